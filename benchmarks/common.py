@@ -7,7 +7,7 @@ import time
 
 from harness import load_recipe
 from harness.builds.source import ensure_source
-from harness.progress import Progress
+from harness.system.progress import Progress
 
 COMMAND = [sys.executable, "-m", "harness"]
 

@@ -10,9 +10,9 @@ if TYPE_CHECKING:
     from harness.api import explain, inspect_model, verify
     from harness.errors import HarnessError
     from harness.recipe.load import load_recipe
-    from harness.recipe.schema import Recipe
-    from harness.records.schema import Record
     from harness.records.store import load_record
+    from harness.schema.recipe import Recipe
+    from harness.schema.record import Record
 
 __version__ = "0.1.0"
 __all__ = ["HarnessError", "Recipe", "Record", "explain", "inspect_model", "load_recipe", "load_record", "verify"]
@@ -20,8 +20,8 @@ __all__ = ["HarnessError", "Recipe", "Record", "explain", "inspect_model", "load
 # Imported on first use, so that `llama-harness --help` does not pay for them.
 _HOMES = {
     "HarnessError": "errors",
-    "Recipe": "recipe.schema",
-    "Record": "records.schema",
+    "Recipe": "schema.recipe",
+    "Record": "schema.record",
     "explain": "api",
     "inspect_model": "api",
     "load_recipe": "recipe.load",

@@ -6,20 +6,21 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-from harness import logfile
-from harness.builds.binaries import check_bin_dir
+from harness.commands import verify as flow
+from harness.commands.explain import explain_log
 from harness.errors import UsageError
-from harness.evidence.explanation import Explanation, explain_log
-from harness.flows import verify as flow
-from harness.flows.attempt import Attempt
-from harness.flows.server_inputs import read_inputs
-from harness.models.identity import ModelIdentity
-from harness.models.opening import open_model
-from harness.progress import SILENT
-from harness.recipe.expecting import load_expectations
+from harness.models.gguf_file import open_model
+from harness.recipe.expectations import load_expectations
 from harness.recipe.load import StrPath, load_recipe
-from harness.recipe.schema import Recipe
-from harness.records.schema import Record
+from harness.recipe.server_inputs import read_inputs
+from harness.records.recorder import Attempt
+from harness.schema.explanation import Explanation
+from harness.schema.model import ModelIdentity
+from harness.schema.recipe import Recipe
+from harness.schema.record import Record
+from harness.subjects.folder import check_bin_dir
+from harness.system import logfile
+from harness.system.progress import SILENT
 
 
 def verify(recipe: Recipe | StrPath = "cpu", *, bin_dir: StrPath | None = None, logs: StrPath = "logs") -> Record:

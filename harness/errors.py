@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from enum import IntEnum
+from enum import IntEnum, StrEnum
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
-    from harness.results import Evidence, FailureClass, Stage
+    from harness.schema.results import Citation, Failure, FailureClass, Stage
 
 
 class Exit(IntEnum):
@@ -24,13 +24,31 @@ class Exit(IntEnum):
 VERDICT_EXITS = {"pass": Exit.PASS, "fail": Exit.FAIL, "inconclusive": Exit.INCONCLUSIVE}
 
 
+class Reason(StrEnum):
+    """A cause that code acts on. Messages are for people, and no code searches them."""
+
+    DISK_FULL = "disk-full"
+    KILLED = "killed"
+    NODE_LOST = "node-lost"
+    PREEMPTED = "preempted"
+    NEWER_FORMAT = "newer-format"
+    UNKNOWN_BUILD_ERROR = "unknown-build-error"
+    NO_DRIVER_LIBRARY = "no-driver-library"
+    NO_ARCHITECTURE = "no-architecture"
+
+
+HOST_FAULTS = frozenset({Reason.DISK_FULL, Reason.KILLED, Reason.NODE_LOST, Reason.PREEMPTED})
+"""Causes that lie with the machine, and say nothing about a commit."""
+
+
 class HarnessError(Exception):
-    """Something went wrong that the user can mend. `hint` says how."""
+    """A problem that the user can fix. `hint` says how."""
 
     exit_code: int = Exit.FAIL
 
-    def __init__(self, summary: str, hint: str = "") -> None:
+    def __init__(self, summary: str, hint: str = "", *, reason: Reason | None = None) -> None:
         super().__init__(summary)
+        self.reason = reason
         self.summary = summary
         self.hint = hint
 
@@ -51,12 +69,23 @@ class StageError(HarnessError):
     """A stage failed, for a reason that has a failure class."""
 
     def __init__(
-        self, class_: FailureClass, stage: Stage, summary: str, hint: str, evidence: Iterable[Evidence] = ()
+        self,
+        class_: FailureClass,
+        stage: Stage,
+        summary: str,
+        hint: str,
+        evidence: Iterable[Citation] = (),
+        *,
+        reason: Reason | None = None,
     ) -> None:
-        super().__init__(summary, hint)
+        super().__init__(summary, hint, reason=reason)
         self.class_ = class_
         self.stage = stage
         self.evidence = tuple(evidence)
+
+    @classmethod
+    def from_failure(cls, failure: Failure, stage: Stage) -> StageError:
+        return cls(failure.class_, stage, failure.summary, failure.hint, failure.evidence, reason=failure.reason)
 
 
 def bad_model(summary: str, hint: str) -> StageError:

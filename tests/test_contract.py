@@ -11,8 +11,8 @@ from harness.recipe.cells import cells_of, read_matrix
 from harness.records import store
 from harness.records.audit import audit
 from harness.records.json_schemas import generate
-from harness.records.schema import Kind
 from harness.reports.text import inert
+from harness.schema.record import Kind
 from tests.support import models
 from tests.support.command import COMMAND, FIXTURES, ROOT
 from tests.support.records import read, unpack_samples

@@ -12,14 +12,14 @@ import yaml
 from typer.testing import CliRunner
 
 import harness as api
-from harness.builds.cleanup import Entry
-from harness.builds.readiness import Diagnosis
 from harness.cli.main import app
 from harness.errors import Exit
-from harness.evidence.explanation import Explanation
-from harness.recipe.matrix import Matrix
-from harness.records.audit import Audit
-from harness.records.gate import Gate
+from harness.schema.audit import Audit
+from harness.schema.cache import Entry
+from harness.schema.doctor import Diagnosis
+from harness.schema.explanation import Explanation
+from harness.schema.gate import Gate
+from harness.schema.matrix import Matrix
 from tests.support.command import FIXTURES, ROOT, need
 from tests.support.records import captured
 

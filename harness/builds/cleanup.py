@@ -6,15 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Literal
 
-from harness import cache
 from harness.backends import BACKENDS
 from harness.builds.git import UnavailableError, git
 from harness.errors import UsageError
-from harness.frozen import Frozen
-
-Kind = Literal["build", "source", "derived", "history", "pack"]
+from harness.schema.cache import Entry, Kind
+from harness.system import cache
 
 # The cache may be a folder that holds other things too. Only what has our names is ours.
 _OUR_NAMES: dict[Kind, str] = {
@@ -33,19 +30,6 @@ _FOLDERS: dict[Kind, str] = {
 }
 _MODEL_SUFFIXES = (".gguf", ".safetensors")
 _MODEL_MAGIC = (b"GGUF", b"tjgg", b"lmgg", b"fmgg")
-
-
-class Entry(Frozen):
-    name: str
-    kind: Kind
-    path: str
-    bytes: int
-    modified: datetime
-    model: str | None = None
-    """The repository or file that a derived entry holds."""
-    state: Literal["kept", "removed", "in use"] = "kept"
-    set_aside: tuple[str, ...] = ()
-    """Where the models and edited sources of a removed folder are now."""
 
 
 def entries(describe: Callable[[Path], str | None]) -> list[Entry]:

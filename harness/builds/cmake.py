@@ -6,24 +6,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness import host, logfile, process
 from harness.backends import BACKENDS, DEVICE_SWITCHES, is_on
 from harness.builds.toolchain import Toolchain
 from harness.errors import StageError
-from harness.evidence.build_failures import diagnose_build
-from harness.files import raise_if_full, read_fact
-from harness.frozen import Frozen
-from harness.progress import Advance
-from harness.recipe.schema import Recipe
-from harness.results import Evidence
+from harness.parsers.build_failures import diagnose_build
+from harness.schema.build import Compiler
+from harness.schema.recipe import Recipe
+from harness.schema.results import Citation
+from harness.system import host, logfile, process
+from harness.system.files import raise_if_full, read_fact
+from harness.system.progress import Advance
 
 _REPORTED = re.compile(r"(GGML|LLAMA)_|BUILD_SHARED_LIBS$|CMAKE_((C|CXX|CUDA|HIP)_(FLAGS(_RELEASE)?|ARCHITECTURES))$")
-
-
-class Compiler(Frozen):
-    id: str | None
-    version: str | None
-    path: str | None
 
 
 @dataclass(frozen=True)
@@ -125,13 +119,13 @@ def job_count(cores: int, memory_bytes: int, gib_per_job: float) -> int:
     return max(1, min(cores, int(memory_bytes / (gib_per_job * 2**30))))
 
 
-def _ignored_options(log: Path) -> dict[str, Evidence]:
+def _ignored_options(log: Path) -> dict[str, Citation]:
     """CMake tells of unused options only in words, and only the first time. A folder is configured once."""
     ignored, listing = {}, False
     for number, text in enumerate(log.read_text(errors="replace").split("\n"), start=1):
         name = re.fullmatch(r"\s+(\S+)" if listing else r"\s+(\S+) is deprecated and will be ignored", text)
         if name:
-            ignored[name[1]] = Evidence(file=log.name, line=number, text=text.strip())
+            ignored[name[1]] = Citation(file=log.name, line=number, text=text.strip())
         listing = "Manually-specified variables were not used" in text or (listing and bool(name or not text))
     return ignored
 
@@ -143,7 +137,7 @@ def _never_named(undeclared: Iterable[str], scripts: Iterable[Path]) -> list[str
     return [name for name in undeclared if name.startswith("GGML_") and name not in named]
 
 
-def _check_options(recipe: Recipe, effective: Mapping[str, str], ignored: Mapping[str, Evidence | None]) -> None:
+def _check_options(recipe: Recipe, effective: Mapping[str, str], ignored: Mapping[str, Citation | None]) -> None:
     switch = BACKENDS[recipe.backend].switch
     wanted = {**({} if recipe.backend == "cpu" else {switch: "ON"}), **recipe.build.options}
     if unused := [name for name in wanted if name in ignored]:

@@ -4,9 +4,9 @@ import re
 import shutil
 from pathlib import Path
 
-from harness import environment, process
 from harness.errors import PrerequisiteError
-from harness.progress import Advance
+from harness.system import environment, process
+from harness.system.progress import Advance
 
 PROBE_SECONDS = 8
 

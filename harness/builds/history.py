@@ -6,11 +6,11 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness import cache
 from harness.builds.git import UnavailableError, git, list_refs
 from harness.errors import StageError
-from harness.progress import Progress
-from harness.secrets import hide_logins
+from harness.redaction import hide_logins
+from harness.system import cache
+from harness.system.progress import Progress
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from harness.backends import BACKENDS, DEVICE_SWITCHES, Backend, is_on
 from harness.builds.toolchain import Toolchain
-from harness.recipe.schema import Recipe
+from harness.schema.recipe import Recipe
 
 
 def cmake_options(recipe: Recipe, toolchain: Toolchain) -> dict[str, str]:

@@ -6,8 +6,8 @@ from harness.backends import BACKENDS
 from harness.builds.probe import ARCHITECTURES, COMPILERS, failure_class, probe
 from harness.builds.toolchain import Toolchain
 from harness.errors import PrerequisiteError, StageError
-from harness.progress import Progress
-from harness.recipe.schema import Recipe
+from harness.schema.recipe import Recipe
+from harness.system.progress import Progress
 
 
 def preflight(recipe: Recipe, toolchain: Toolchain, tree: Path, log: Path, will_run: bool, progress: Progress) -> None:

@@ -5,16 +5,16 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from harness import environment, host, logfile, process
 from harness.backends import BACKENDS, Backend, Need, is_on
 from harness.builds.options import cmake_options, named_architectures, targets_this_hosts_gpus
-from harness.builds.readiness import Finding
 from harness.builds.toolchain import Toolchain
-from harness.evidence.build_failures import diagnose_build
-from harness.evidence.expectations import only_software
-from harness.files import read_fact
-from harness.recipe.schema import Recipe
-from harness.results import FailureClass
+from harness.checks.placement.expectations import only_software
+from harness.parsers.build_failures import diagnose_build
+from harness.schema.doctor import Finding
+from harness.schema.recipe import Recipe
+from harness.schema.results import FailureClass
+from harness.system import environment, host, logfile, process
+from harness.system.files import read_fact
 
 _PROJECT = Path(__file__).parent / "probes"
 _SECONDS = 300

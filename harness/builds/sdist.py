@@ -7,9 +7,9 @@ import tarfile
 import zlib
 from pathlib import Path
 
-from harness import environment, process
 from harness.builds.git import UnavailableError, git
-from harness.recipe.schema import Sdist
+from harness.schema.recipe import Sdist
+from harness.system import environment, process
 
 # Only the objects are taken: the archive's config and hooks are not ours to trust.
 _WANTED = re.compile(

@@ -7,15 +7,15 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from harness import cache
 from harness.builds import sdist
 from harness.builds.git import UnavailableError, git, list_refs, tag_patterns
 from harness.errors import StageError
-from harness.files import read_fact
-from harness.progress import Advance, Progress
 from harness.recipe.pins import is_url
-from harness.recipe.schema import Pin, Place, Sdist
-from harness.secrets import hide_logins
+from harness.redaction import hide_logins
+from harness.schema.recipe import Pin, Place, Sdist
+from harness.system import cache
+from harness.system.files import read_fact
+from harness.system.progress import Advance, Progress
 
 _ORIGIN_FILE, _TAG_FILE = ".git/llama-harness-origin", ".git/llama-harness-tag"
 

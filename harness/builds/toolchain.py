@@ -14,10 +14,10 @@ from pathlib import Path
 import cmake
 import ninja
 
-from harness import environment, host, process
 from harness.backends import BACKENDS, Backend, Compiler
 from harness.errors import PrerequisiteError
-from harness.recipe.schema import Recipe
+from harness.schema.recipe import Recipe
+from harness.system import environment, host, process
 
 _BUILD_VARIABLES = (
     *("CC", "CXX", "CFLAGS", "CXXFLAGS", "CPPFLAGS", "LDFLAGS", "CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH"),

@@ -7,9 +7,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 from harness.cli import options, progress
-from harness.cli.attempts import conclude
-from harness.cli.diagnosis import Placement
+from harness.cli.options import Placement
 from harness.cli.output import reporting_errors
+from harness.cli.recorded import conclude
 from harness.errors import UsageError
 
 
@@ -35,10 +35,10 @@ def check_server(
 
     Example: llama-harness check-server http://127.0.0.1:9931 --model model.gguf --log server.log --expect full
     """
-    from harness.flows import check_server as flow
-    from harness.flows.attempt import Attempt
-    from harness.flows.server_inputs import read_inputs
-    from harness.recipe.expecting import load_recipe_for_server
+    from harness.commands import check_server as flow
+    from harness.recipe.expectations import load_recipe_for_server
+    from harness.recipe.server_inputs import read_inputs
+    from harness.records.recorder import Attempt
 
     with reporting_errors(as_json):
         address = flow.base_url(url)

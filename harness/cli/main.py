@@ -10,30 +10,49 @@ from typing import Annotated
 import typer
 
 from harness import __version__
-from harness.cli import attempts, check_server, checking, comparing, diagnosis, measuring, releasing, tools
+from harness.cli import (
+    attest,
+    audit,
+    bench,
+    bisect,
+    build,
+    check_server,
+    clean,
+    compare,
+    diff,
+    doctor,
+    explain,
+    gate,
+    matrix,
+    model,
+    pin,
+    report,
+    tune,
+    verify,
+)
 from harness.errors import Exit
-from harness.secrets import hide_logins
+from harness.redaction import hide_logins
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 for command in (
-    attempts.verify,
-    attempts.build,
+    verify.verify,
+    build.build,
     check_server.check_server,
-    measuring.bench,
-    measuring.tune,
-    comparing.compare,
-    comparing.bisect,
-    releasing.matrix,
-    releasing.gate,
-    checking.report,
-    checking.diff,
-    checking.audit,
-    checking.attest,
-    diagnosis.doctor,
-    diagnosis.explain,
-    tools.model,
-    tools.pin,
-    tools.clean,
+    bench.bench,
+    tune.tune,
+    compare.compare,
+    bisect.bisect,
+    matrix.matrix,
+    gate.gate,
+    report.report,
+    diff.diff,
+    audit.audit,
+    attest.attest,
+    doctor.doctor,
+    explain.explain,
+    model.model,
+    pin.pin,
+    clean.clean,
 ):
     app.command()(command)
 

@@ -1,5 +1,6 @@
 """Arguments and options that several commands share."""
 
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -52,3 +53,31 @@ RecordFolders = Annotated[
 Trust = Annotated[
     list[Path] | None, Option(metavar="KEY", help="Demand a signature by this public key, or by another given.")
 ]
+
+
+RUN_HELP = "A run's folder, or its record.json."
+
+
+LOOKS = (10, 30)
+
+Rounds = Annotated[
+    int | None,
+    Option(metavar="N", min=6, max=100, help="Processes for each side and workload. By default 10, or 30 in doubt."),
+]
+Threshold = Annotated[float, Option(metavar="PERCENT", min=0, max=50, help="The least change of speed that counts.")]
+
+
+class Placement(StrEnum):
+    full = "full"
+    partial = "partial"
+    none = "none"
+
+
+Callers = Annotated[int | None, Option(metavar="N", min=1, max=256, help="The most callers at once. The default is 4.")]
+
+
+MatrixName = Annotated[
+    str | None, Argument(metavar="[FILE]", help="A matrix. By default, recipes/matrices/default.yaml.")
+]
+MatrixPin = Annotated[str | None, Option("--pin", metavar="NAME|COMMIT", help="This pin in place of all the matrix's.")]
+At = Annotated[str, Option(metavar="BRANCH=COMMIT,...", help="Where the matrix's branches were.", show_default=False)]

@@ -12,11 +12,11 @@ from typing import IO, TYPE_CHECKING
 import typer
 
 from harness.errors import HarnessError, StageError, as_harness_error
+from harness.redaction import hide_logins
 from harness.reports.text import aligned, inert
-from harness.secrets import hide_logins
 
 if TYPE_CHECKING:
-    from harness.reports.screen import Screen
+    from harness.reports.screens.base import Screen
 
 _COLOURS = {
     "PASS": "green",

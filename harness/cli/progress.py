@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from harness.progress import Advance, Progress
 from harness.reports.text import duration, inert
+from harness.system.progress import Advance, Progress
 
 _LINE_SECONDS = 30
 

@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from harness import files
 from harness.errors import StageError, bad_model
 from harness.models.derived import Made, hash_shown, made, need_room
-from harness.models.lineage import Step
-from harness.progress import Progress
+from harness.schema.model import LineageStep
+from harness.system import files
+from harness.system.progress import Progress
 
 MAX_MEMBERS = 10_000
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ")
@@ -37,7 +37,7 @@ def unpacked(path: Path, progress: Progress) -> AbstractContextManager[Made]:
         if files.signature(path) != before:
             raise bad_model(f"{path} changed while it was unpacked", "Run again, and leave it alone.")
 
-    return made(Step(step="unpack", inputs={path.name: hash_shown(path, progress)}), make, progress)
+    return made(LineageStep(step="unpack", inputs={path.name: hash_shown(path, progress)}), make, progress)
 
 
 def _unpack(path: Path, folder: Path) -> None:

@@ -13,15 +13,15 @@ from importlib import metadata
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from harness import environment, process
 from harness.errors import PrerequisiteError, StageError, bad_model
 from harness.models.derived import Made, made, need_room
+from harness.models.gguf_file import Model
 from harness.models.header import HeaderError, read_header
-from harness.models.lineage import Step
-from harness.models.opening import Model
-from harness.models.weights import Weights
-from harness.progress import Progress
-from harness.results import Evidence, FailureClass
+from harness.models.safetensors_folder import Weights
+from harness.schema.model import LineageStep
+from harness.schema.results import Citation, FailureClass
+from harness.system import environment, process
+from harness.system.progress import Progress
 
 CONVERTER = "convert_hf_to_gguf.py"
 SECONDS = 12 * 3600
@@ -84,7 +84,7 @@ def converted(
             raise bad_model(f"{weights.folder} changed during the conversion", "Run again, and leave it alone.")
         return packages
 
-    step = Step(step="convert", tool=CONVERTER, commit=commit, arguments=arguments, inputs=dict(weights.files))
+    step = LineageStep(step="convert", tool=CONVERTER, commit=commit, arguments=arguments, inputs=dict(weights.files))
     return made(step, make, progress, partial(_accept, CONVERTER, log))
 
 
@@ -109,7 +109,7 @@ def needs_quantizing(model: Model, wanted: str | None) -> bool:
 
 
 def quantized(
-    model: Model, kind: str, program: Path, tool: Step, env: Mapping[str, str], log: Path, progress: Progress
+    model: Model, kind: str, program: Path, tool: LineageStep, env: Mapping[str, str], log: Path, progress: Progress
 ) -> AbstractContextManager[Made]:
     """`tool` has the program's commit and hashes."""
     identity = model.identity
@@ -146,7 +146,7 @@ def check_tool(done: process.Finished, tool: str, log: Path) -> None:
     if _HOST_LACKS.search(why):
         raise PrerequisiteError(f"{tool} failed: {why}", "Install what it names, or free some space.")
     class_, hint = _class_of(why, done.status)
-    evidence = (Evidence(file=log.name, line=number, text=found[0]) for number, found in errors)
+    evidence = (Citation(file=log.name, line=number, text=found[0]) for number, found in errors)
     raise StageError(class_, "model", f"{tool} failed: {why}", hint or f"Read {log.name}.", evidence)
 
 

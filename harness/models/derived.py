@@ -10,10 +10,10 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from harness import cache, files, quiet
 from harness.errors import PrerequisiteError
-from harness.models.lineage import Step
-from harness.progress import Progress
+from harness.schema.model import LineageStep
+from harness.system import cache, files, locks
+from harness.system.progress import Progress
 
 _STAMP, _FILES = "step.json", "files"
 _SPARE_BYTES = 64 << 20
@@ -22,7 +22,7 @@ _SPARE_BYTES = 64 << 20
 @dataclass(frozen=True)
 class Made:
     folder: Path
-    step: Step
+    step: LineageStep
 
     @property
     def first(self) -> Path:
@@ -36,7 +36,7 @@ Accept = Callable[[Path, dict[str, str]], None]
 
 
 @contextmanager
-def made(step: Step, make: Make, progress: Progress, accept: Accept | None = None) -> Iterator[Made]:
+def made(step: LineageStep, make: Make, progress: Progress, accept: Accept | None = None) -> Iterator[Made]:
     """`clean` stays away until the block ends."""
     key = hashlib.sha256(json.dumps(step.model_dump(), sort_keys=True).encode()).hexdigest()
     entry = cache.folder("derived") / f"{step.step}-{key[:24]}"
@@ -46,13 +46,13 @@ def made(step: Step, make: Make, progress: Progress, accept: Accept | None = Non
             done = _proven(entry, step, progress)
             if done is None:
                 # An old stamp stays till then: it proves nothing by itself, and tells `clean` which files are ours.
-                with quiet.busy(progress):
+                with locks.share_host(progress):
                     done = _make(folder, step, make, accept, progress)
                 files.write_text(entry / _STAMP, done.model_dump_json(indent=2))
         yield Made(folder, done)
 
 
-def _make(folder: Path, step: Step, make: Make, accept: Accept | None, progress: Progress) -> Step:
+def _make(folder: Path, step: LineageStep, make: Make, accept: Accept | None, progress: Progress) -> LineageStep:
     scratch = folder.with_name("unfinished")
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir(parents=True)
@@ -73,9 +73,9 @@ def _make(folder: Path, step: Step, make: Make, accept: Accept | None, progress:
     return step.model_copy(update={"packages": packages, "outputs": outputs})
 
 
-def _proven(entry: Path, step: Step, progress: Progress) -> Step | None:
+def _proven(entry: Path, step: LineageStep, progress: Progress) -> LineageStep | None:
     with suppress(OSError, ValidationError):
-        done = Step.model_validate_json((entry / _STAMP).read_bytes())
+        done = LineageStep.model_validate_json((entry / _STAMP).read_bytes())
         same_step = done.model_copy(update={"packages": {}, "outputs": {}}) == step
         if same_step and done.outputs and hash_files(entry / _FILES, done.outputs, progress) == done.outputs:
             return done
@@ -86,14 +86,16 @@ def own_files(entry: Path) -> set[Path]:
     """What the harness itself has put in an entry."""
     own = {entry / _STAMP, *(entry / "unfinished").rglob("*")}
     with suppress(OSError, ValidationError):
-        own |= {entry / _FILES / name for name in Step.model_validate_json((entry / _STAMP).read_bytes()).outputs}
+        own |= {
+            entry / _FILES / name for name in LineageStep.model_validate_json((entry / _STAMP).read_bytes()).outputs
+        }
     return own
 
 
 def describe(entry: Path) -> str | None:
     """Which model an entry belongs to, for a listing."""
     with suppress(OSError, ValueError):
-        step = Step.model_validate_json((entry / _STAMP).read_bytes())
+        step = LineageStep.model_validate_json((entry / _STAMP).read_bytes())
         return step.repository or min(step.inputs if step.step == "unpack" else step.outputs)
     return None
 

@@ -11,8 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from harness import cache, files
-from harness.progress import Progress
+from harness.system import cache, files
+from harness.system.progress import Progress
 
 # Within one tick of a file system's clock, a second write would leave the times as they are.
 _SETTLED_NS = 2 * 10**9

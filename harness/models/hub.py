@@ -8,10 +8,10 @@ from pathlib import Path
 
 from harness.errors import HarnessError, bad_model
 from harness.models.derived import Made, made, need_room
-from harness.models.lineage import Step
-from harness.models.weights import check_names, used_files
-from harness.progress import Progress
-from harness.recipe.schema import ModelSettings
+from harness.models.safetensors_folder import check_names, used_files
+from harness.schema.model import LineageStep
+from harness.schema.recipe import ModelSettings
+from harness.system.progress import Progress
 
 _SHARD = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
 _GIT_HASH = re.compile("[0-9a-f]{40}")
@@ -55,7 +55,7 @@ def downloaded(settings: ModelSettings, progress: Progress, tensors: bool = True
                 summary = f"the copy of {name} is not the one that {repository} has at {commit[:12]}"
                 raise bad_model(summary, f"Remove {(folder / name).resolve()}, and run again.")
 
-    step = Step(step="download", repository=repository, revision=commit, arguments=(choice,) if choice else ())
+    step = LineageStep(step="download", repository=repository, revision=commit, arguments=(choice,) if choice else ())
     return made(step, make, progress, accept)
 
 

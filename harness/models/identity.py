@@ -7,10 +7,9 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from harness.frozen import Frozen
 from harness.ggml_types import FILE_TYPES, TENSOR_TYPES
 from harness.models.header import Array, Header
-from harness.models.lineage import Step
+from harness.schema.model import ModelIdentity, Shard, Tokenizer
 
 _TEMPLATE = "tokenizer.chat_template"
 _ORIGIN = re.compile(
@@ -18,42 +17,6 @@ _ORIGIN = re.compile(
     r"|repo_url|(source|base_model|dataset)\..+)|quantize\.imatrix\..+"
 )
 _GUESSED = 1024
-
-
-class Shard(Frozen):
-    filename: str
-    bytes: int
-    sha256: str
-
-
-class Tokenizer(Frozen):
-    model: str | None
-    pre: str | None
-    vocab_size: int | None
-    sha256: str | None
-    """Over every `tokenizer.ggml.*` key, so it is the same for all quantizations of one model."""
-
-
-class ModelIdentity(Frozen):
-    filename: str
-    path: str | None = None
-    """Where the file was, on the host that read it."""
-    bytes: int
-    """Of all shards together."""
-    sha256: str
-    """Of the file. For a split model, of the shards' hashes, one to a line."""
-    sha256_remembered: bool = False
-    """It was taken on an earlier run, and the file's size, inode and times are as they were then."""
-    architecture: str | None
-    quantization: str | None
-    shards: tuple[Shard, ...]
-    """Every file of a split model. Empty for a model in one file."""
-    declared: dict[str, str]
-    """The origin that the file's metadata claims. Nothing checks it."""
-    lineage: tuple[Step, ...] = ()
-    """The steps by which the harness made the file. Empty for a GGUF that it was given."""
-    tokenizer: Tokenizer
-    chat_template_sha256: str | None
 
 
 def identify(shards: Sequence[Shard], headers: Sequence[Header]) -> ModelIdentity:

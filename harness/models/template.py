@@ -9,10 +9,10 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any
 
-from harness import process
-from harness.recipe.held_out import Message
+from harness.schema.server import Message
+from harness.system import process
 
-_SCRIPT = Path(__file__).with_name("render_template.py")
+_SCRIPT = Path(__file__).parent / "scripts/render_template.py"
 _SECONDS = 30
 
 _THINKING: tuple[dict[str, bool], ...] = ({}, {"enable_thinking": True}, {"enable_thinking": False})

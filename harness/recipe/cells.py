@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 from harness.backends import BACKENDS
 from harness.errors import UsageError
-from harness.recipe import mistakes, pins, shipped, yaml_text
+from harness.recipe import pins, shipped, validation, yaml_text
 from harness.recipe.load import load_recipe
-from harness.recipe.matrix import Extra, Matrix, Selector, Traits
-from harness.recipe.schema import Recipe
+from harness.schema.matrix import Extra, Matrix, Selector, Traits
+from harness.schema.recipe import Recipe
 
 MAX_CELLS = 256  # the most jobs in one of GitHub's matrices
 _HINT = "Mend the matrix; docs/nightly.md lists every key."
@@ -61,8 +61,8 @@ def read_matrix(name: str | None, pin: str | None = None, source: str | None = N
     document = yaml_text.read_file(path)
     data = document.data
     given = {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
-    matrix, found = mistakes.validate(Matrix, given)
-    found += mistakes.duplicates(document)
+    matrix, found = validation.validate(Matrix, given)
+    found += validation.duplicates(document)
     if found or matrix is None:
         raise UsageError("\n".join(mistake.in_file(str(path), document) for mistake in found), _HINT)
     place = pins.anchored(source, Path.cwd()) if source else matrix.source and pins.anchored(matrix.source, path.parent)
@@ -108,7 +108,7 @@ def select(
     wanted = _words(patterns)
     for pattern in wanted:
         if not any(is_named(cell, pattern) for cell in cells):
-            advice = mistakes.nearest(pattern, [cell.id for cell in cells])
+            advice = validation.nearest(pattern, [cell.id for cell in cells])
             raise UsageError(
                 f"--only {pattern} selects no cell; {advice}", "`llama-harness matrix --list` has the ids."
             )

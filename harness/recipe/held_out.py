@@ -14,6 +14,7 @@ from typing import Any
 import webencodings
 
 from harness.errors import UsageError
+from harness.schema.server import Message
 
 MAX_BYTES = 64 << 20
 _MOST_TITLE_LINES = 20
@@ -21,7 +22,6 @@ _MOST_NAMED = 10
 _COLUMNS = ("messages", "question", "context", "answer")
 _SHAPE = "Each row needs `messages` that end with the assistant's answer, or `question` and `answer`."
 
-Message = dict[str, str]
 Row = tuple[int, Mapping[str, Any] | str]
 """A line's number, with its fields or with what is wrong with it."""
 

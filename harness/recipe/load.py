@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import UsageError
-from harness.recipe import mistakes, paths, pins, repeating, rules, shipped, yaml_text
-from harness.recipe.mistakes import Mistake
-from harness.recipe.schema import Recipe
+from harness.recipe import from_record, paths, pins, rules, shipped, validation, yaml_text
+from harness.recipe.validation import Mistake
 from harness.recipe.yaml_text import KeyPath
+from harness.schema.recipe import Recipe
 
 StrPath = str | os.PathLike[str]
 
@@ -37,12 +37,12 @@ def load_recipe(
     Raises `UsageError`, which lists every mistake.
     """
     path = _locate(os.fspath(recipe), Path(base))
-    from_record = repeating.is_record(path)
-    document = yaml_text.Document(repeating.recipe_in(path)) if from_record else yaml_text.read_file(path)
+    is_record = from_record.is_record(path)
+    document = yaml_text.Document(from_record.recipe_in(path)) if is_record else yaml_text.read_file(path)
     if not isinstance(document.data, dict):
         raise UsageError(f"{path}: not a recipe", "A recipe is a mapping with at least `source` and `backend`.")
     data = {"name": path.stem, **_without_empty_sections(document.data)}
-    found = list(mistakes.duplicates(document))
+    found = list(validation.duplicates(document))
 
     flagged: dict[KeyPath, str] = {}
     _expand(data, path.parent, found)
@@ -52,16 +52,16 @@ def load_recipe(
         _assign(data, key, value)
         _expand(data, Path(base).absolute(), found)
 
-    valid, invalid = mistakes.validate(Recipe, data)
+    valid, invalid = validation.validate(Recipe, data)
     found += invalid
     # What is left is still checked, so that one round of mending is enough.
-    if rest := valid or mistakes.validate(Recipe, {**data, "source": _ANY_PIN})[0]:
+    if rest := valid or validation.validate(Recipe, {**data, "source": _ANY_PIN})[0]:
         found += rules.contradictions(rest)
     if found or valid is None:
         lines = (_place(mistake, flagged, path, document) for mistake in found)
         raise UsageError("\n".join(lines), "Mend the recipe; docs/recipes.md lists every key.")
-    if from_record:
-        repeating.check_repeatable(valid, list(flagged), trust_record)
+    if is_record:
+        from_record.check_repeatable(valid, list(flagged), trust_record)
     return _resolved(valid, deep)
 
 
@@ -81,7 +81,7 @@ def _locate(name: str, base: Path) -> Path:
     if path.exists() or path.suffix in {".yaml", ".yml"} or os.sep in name:
         return path
     raise UsageError(
-        f"no recipe is named {name!r}; {mistakes.nearest(name, named)}", "Give a shipped name or a YAML file."
+        f"no recipe is named {name!r}; {validation.nearest(name, named)}", "Give a shipped name or a YAML file."
     )
 
 
@@ -117,7 +117,7 @@ def parse_override(override: str) -> tuple[KeyPath, Any]:
         raise UsageError(f"--set {override}: not KEY=VALUE", "Write it like --set run.tokens=32.")
     value = yaml_text.parse(text, f"--set {key}")
     if value.duplicates:
-        raise UsageError(next(mistakes.duplicates(value)).describe(f"--set {key}"), "Give each key once.")
+        raise UsageError(next(validation.duplicates(value)).describe(f"--set {key}"), "Give each key once.")
     # In a flag, ` #` starts no comment.
     is_plain = isinstance(value.data, str) and text.strip()[0] not in "'\"|>"
     as_typed = not text or text.lstrip().startswith("#") or (is_plain and " #" in text)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.recipe.pins import absolute
-from harness.recipe.schema import CANARY
+from harness.schema.recipe import CANARY
 
 _HUB = "hf:"
 

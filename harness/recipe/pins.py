@@ -6,10 +6,10 @@ from pathlib import Path
 
 import yaml
 
-from harness import files
 from harness.errors import UsageError
-from harness.recipe import mistakes, shipped, yaml_text
-from harness.recipe.schema import Pin, Place
+from harness.recipe import shipped, validation, yaml_text
+from harness.schema.recipe import Pin, Place
+from harness.system import files
 
 
 def is_url(place: str) -> bool:
@@ -33,8 +33,8 @@ def with_places_under(pin: Pin, base: Path) -> Pin:
 
 def read(path: Path) -> Pin:
     document = yaml_text.read_file(path)
-    pin, found = mistakes.validate(Pin, document.data)
-    found += mistakes.duplicates(document)
+    pin, found = validation.validate(Pin, document.data)
+    found += validation.duplicates(document)
     if found or pin is None:
         raise UsageError("\n".join(mistake.in_file(str(path), document) for mistake in found), "Mend the pin.")
     return with_places_under(pin, path.parent)
@@ -58,7 +58,7 @@ def find(name: str, base: Path) -> Pin:
     if re.fullmatch("[0-9a-fA-F]{7,39}", name):
         raise UsageError(f"{name!r} is a short hash; a pin needs all 40 digits", "Give the full commit hash.")
     raise UsageError(
-        f"no pin is named {name!r}; {mistakes.nearest(name, named)}", "`llama-harness pin REF` writes a new pin."
+        f"no pin is named {name!r}; {validation.nearest(name, named)}", "`llama-harness pin REF` writes a new pin."
     )
 
 

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from pydantic import ValidationError
 
 from harness.backends import BACKENDS, DEVICE_SWITCHES, DOWNLOAD_OPTIONS, OLD_SWITCHES, is_on
-from harness.recipe.bench import MAX_POINTS, BenchSettings
-from harness.recipe.mistakes import Mistake, nearest
-from harness.recipe.run import OF_A_SERVER, SETTINGS
-from harness.recipe.schema import CANARY, CANARY_REPLY, ModelSettings, Recipe
-from harness.recipe.server import ServerSettings
-from harness.secrets import Secrets
+from harness.recipe.validation import Mistake, nearest
+from harness.redaction import Secrets
+from harness.schema.bench_settings import MAX_POINTS, BenchSettings
+from harness.schema.recipe import CANARY, CANARY_REPLY, ModelSettings, Recipe
+from harness.schema.run_settings import OF_A_SERVER, SETTINGS
+from harness.schema.server_settings import ServerSettings
 
 _OWNED_FLAGS = {
     "the model must be the one that was hashed; use `model`": (

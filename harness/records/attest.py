@@ -13,10 +13,10 @@ from securesystemslib.dsse import Envelope
 from securesystemslib.exceptions import Error as SigningError
 from securesystemslib.signer import CryptoSigner, Key, SSlibKey
 
-from harness import files
 from harness.errors import UsageError
-from harness.records.schema import Record
 from harness.records.store import MAX_BYTES, RECORD, Stored
+from harness.schema.record import Record
+from harness.system import files
 
 BUNDLE = "attestation.intoto.jsonl"
 PASSWORD = "LLAMA_HARNESS_KEY_PASSWORD"

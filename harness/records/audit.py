@@ -1,35 +1,22 @@
 """Whether a record is what its run wrote, and whether its evidence gives its verdict. It needs nothing else."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
-from harness import files
+from harness.checks.outcome import Outcome
 from harness.errors import VERDICT_EXITS, Exit
-from harness.evidence.offload import Offload
-from harness.evidence.outcome import Outcome
-from harness.frozen import Frozen
 from harness.records.rejudging import Evidence, checks_of_a_pass
-from harness.records.schema import Record
 from harness.records.store import RECORD, Stored, judge_hash
-from harness.results import Verdict
+from harness.schema.audit import Audit, Result
+from harness.schema.offload import Offload
+from harness.schema.record import Record
+from harness.system import files
 
 if TYPE_CHECKING:
     from securesystemslib.signer import Key
 
-Result = Literal["sound", "altered", "untrusted", "judged otherwise", "unfinished"]
 EXITS = {"sound": Exit.PASS, "altered": Exit.FAIL, "untrusted": Exit.FAIL}
 _WITNESSES = ("driver", "operations", "arithmetic", "backend_ops")
-
-
-class Audit(Frozen):
-    id: str
-    verdict: Verdict
-    """The record's own. A sound record may be of a failure."""
-    result: Result
-    problems: tuple[str, ...] = ()
-    derived: tuple[str, ...] = ()
-    """The checks that were judged again. The others are as the record states them."""
-    signed_by: str | None = None
 
 
 def audit(stored: Stored, trusted: Sequence["Key"] = ()) -> Audit:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from harness.records.schema import Difference, Record
+from harness.schema.record import Difference, Record
 
 Facts = Iterator[tuple[str, object]]
 

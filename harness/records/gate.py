@@ -5,42 +5,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from pathlib import PurePath
-from typing import Literal
 
-from harness.frozen import Frozen
 from harness.recipe.cells import Cell, is_named
-from harness.recipe.matrix import Waiver
-from harness.records.audit import Audit
-from harness.records.counting import HashOf, is_about, objections
-from harness.records.gather import Damaged, Gathered
-from harness.records.schema import Record
+from harness.records.cell_match import HashOf, is_about, objections
+from harness.records.find import Gathered
 from harness.records.store import RECORD, Stored, folder_name
+from harness.schema.audit import Audit
+from harness.schema.gate import CellResult, Damaged, Gate, Status
+from harness.schema.matrix import Waiver
+from harness.schema.record import Record
 
-Status = Literal["pass", "fail", "inconclusive", "missing", "built", "not run"]
 _CLOCK_SKEW = timedelta(hours=1)
-
-
-class CellResult(Frozen):
-    id: str
-    commit: str
-    required: bool
-    status: Status
-    reason: str = ""
-    record: str | None = None
-    flaky: bool = False
-    """It has both passed and failed."""
-    waiver: Waiver | None = None
-
-    @property
-    def blocks(self) -> bool:
-        return self.required and self.status != "pass" and not self.waiver
-
-
-class Gate(Frozen):
-    verdict: Literal["pass", "fail"]
-    summary: str
-    cells: tuple[CellResult, ...]
-    damaged: tuple[Damaged, ...]
 
 
 @dataclass(frozen=True)

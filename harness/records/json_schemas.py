@@ -4,9 +4,9 @@ import json
 import sys
 from pathlib import Path
 
-from harness.recipe.matrix import Matrix
-from harness.recipe.schema import Pin, Recipe
-from harness.records.schema import Record
+from harness.schema.matrix import Matrix
+from harness.schema.recipe import Pin, Recipe
+from harness.schema.record import Record
 
 _DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
 

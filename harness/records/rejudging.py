@@ -7,25 +7,26 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from harness import logfile
-from harness.evidence import backend_ops, operations, score, template
-from harness.evidence.canary import canary_recipe, judge_canary
-from harness.evidence.libraries import judge_libraries
-from harness.evidence.lines import Origin
-from harness.evidence.observation import Observation
-from harness.evidence.offload import Offload
-from harness.evidence.outcome import Outcome, as_required, failed, undecided
-from harness.evidence.placement import judge_placement
-from harness.evidence.ratio import judge_ratios, ratio_of
-from harness.evidence.reader import read_facts
-from harness.evidence.references import judge_references
-from harness.evidence.speed import NAME as BENCH
-from harness.evidence.speed import judge_rows
-from harness.evidence.tokenizer import Compared
-from harness.evidence.verdict import Judgement, judge_run, judge_where
-from harness.evidence.weights import TensorTable
-from harness.recipe.schema import CANARY, Recipe
-from harness.records.schema import Record
+from harness.analysis.ratio import judge_ratios, ratio_of
+from harness.analysis.speed import NAME as BENCH
+from harness.analysis.speed import judge_rows
+from harness.checks import backend_ops, operations
+from harness.checks.canary import canary_recipe, judge_canary
+from harness.checks.libraries import judge_libraries
+from harness.checks.outcome import Outcome, as_required, failed, undecided
+from harness.checks.placement.from_log import judge_placement
+from harness.checks.process import Judgement, judge_run, judge_where
+from harness.checks.reference_speeds import judge_references
+from harness.checks.server import score, template
+from harness.checks.tokenizer import Compared
+from harness.parsers.lines import Origin
+from harness.parsers.llama_log import read_facts
+from harness.parsers.scheduler_dump import last_graph
+from harness.schema.observation import Observation, TensorTable
+from harness.schema.offload import Offload
+from harness.schema.recipe import CANARY, Recipe
+from harness.schema.record import Record
+from harness.system import logfile
 
 _RUN = ("build", "run", "libraries", "model", "placement", "reply", "driver")
 _SERVER = ("server.health", "server.identity", "server.placement", "server.template", "server.chat")
@@ -113,10 +114,13 @@ class Evidence:
     def _witnesses(self, recipe: Recipe) -> Iterator[Outcome]:
         """One that crashed or was unavailable left no evidence that could turn it into a pass."""
         if self._statuses.get(operations.NAME) in ("confirmed", "contradicted"):
-            graph = operations.last_graph(logfile.from_file(self._path("operations.log")), self._log_format)
+            graph = last_graph(logfile.from_file(self._path("operations.log")), self._log_format)
             yield operations.judge_operations(graph, recipe)
         if "arithmetic.observed.json" in self.record.files or self._statuses.get("arithmetic") == "confirmed":
-            from harness.evidence.arithmetic import Distances, judge_arithmetic  # imports numpy
+            from harness.checks.arithmetic import (
+                Distances,  # imports numpy
+                judge_arithmetic,  # imports numpy
+            )
 
             distances = Distances.model_validate_json(self._read("arithmetic.observed.json"))
             yield judge_arithmetic(distances, recipe.witnesses.tolerance)

@@ -13,10 +13,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from harness import files
 from harness.errors import UsageError
-from harness.records.schema import FORMAT, Record
-from harness.secrets import Secrets
+from harness.redaction import Secrets
+from harness.schema.record import FORMAT, Record
+from harness.system import files
 
 RECORD = "record.json"
 MAX_BYTES = 16 << 20
@@ -24,7 +24,7 @@ MAX_VALUES, MAX_OBJECTS = 500_000, 50_000
 _MOST_MISTAKES = 10_000
 
 _HINT = f"Give a run's folder or its {RECORD}."
-_JUDGING = ("evidence/*.py", "recipe/*.py", "records/*.py", "backends.py", "ggml_types.py", "logfile.py")
+_JUDGING = ("checks/**/*.py", "parsers/**/*.py", "analysis/**/*.py", "schema/**/*.py", "*.py")
 
 
 @dataclass(frozen=True)

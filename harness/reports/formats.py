@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from harness.records.gather import standing
-from harness.reports.runs import Overview, Run
+from harness.records.find import latest_by
+from harness.reports.overview import Overview, RunSummary
 from harness.reports.text import aligned, inert
 
 Table = Sequence[Mapping[str, str]]
@@ -53,12 +53,12 @@ def _tables(overview: Overview) -> Iterator[tuple[str, Table]]:
             )
 
 
-def _word(run: Run) -> str:
+def _word(run: RunSummary) -> str:
     return "built only" if run.status == "built" else run.status.upper()
 
 
-def _open_troubles(overview: Overview) -> list[Run]:
-    newest = standing(overview.runs, lambda run: (run.commit, run.cell))
+def _open_troubles(overview: Overview) -> list[RunSummary]:
+    newest = latest_by(overview.runs, lambda run: (run.commit, run.cell))
     return [run for run in newest.values() if run.status in ("fail", "inconclusive")]
 
 

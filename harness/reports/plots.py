@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from harness.evidence.ratio import Ratio
-from harness.evidence.speed import Row, hardware_of
+from harness.analysis.speed import hardware_of
 from harness.reports.text import inert
+from harness.schema.speed import Ratio, Row
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from harness.secrets import hide_logins
+from harness.redaction import hide_logins
 
 # GitHub Actions obeys `::name::` at the start of a line and `##[name]` anywhere; Azure obeys `##vso[`.
 _WORKFLOW_COMMAND = re.compile(r"(?<=:)(?<!\w:)(?=:[\w-])|(?<=\\n:)(?=:)|(?<=#)(?=#(?:vso)?\[)")

@@ -11,9 +11,10 @@ from harness.recipe.cells import cells_of, read_matrix
 from harness.records import store
 from harness.records.audit import audit
 from harness.records.diff import diff
-from harness.records.gather import Gathered
-from harness.reports import formats, page, screen
-from harness.reports.runs import overview_of
+from harness.records.find import Gathered
+from harness.reports import formats, html_page
+from harness.reports.overview import overview_of
+from harness.reports.screens import run
 from tests.support.command import FIXTURES, ROOT
 from tests.support.records import unpack_samples
 
@@ -26,13 +27,13 @@ def gguf(data, folder):
     with suppress(HarnessError):
         identity = inspect_model(folder / "m.gguf")
         identity.model_dump_json()
-        screen.of_model(identity)
+        run.of_model(identity)
 
 
 def log(data, folder):
     found = explain(io.BytesIO(data), expect="full")
     found.model_dump_json()
-    screen.of_explanation(found, expected=True)
+    run.of_explanation(found, expected=True)
     assert found.verdict != "pass" or found.offload.evidence
 
 
@@ -58,10 +59,10 @@ def record(data, folder):
     with suppress(HarnessError):
         stored = store.read(run)
         audit(stored)
-        screen.of_record(stored.record, stored.path)
+        run.of_record(stored.record, stored.path)
         diff(stored.record, stored.record)
         overview = overview_of(Gathered([stored], []))
-        for render in (formats.as_terminal, formats.as_markdown, formats.as_junit, page.as_html):
+        for render in (formats.as_terminal, formats.as_markdown, formats.as_junit, html_page.as_html):
             render(overview)
 
 

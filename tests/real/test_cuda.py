@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from harness import cache
+from harness.system import cache
 from tests.support.command import Harness, need
 
 pytestmark = [pytest.mark.long, pytest.mark.skipif(platform.system() != "Linux", reason="CUDA builds only on Linux")]

@@ -13,7 +13,8 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from harness import load_recipe, process, verify
+from harness import load_recipe, verify
+from harness.system import process
 from tests.support import hub as stand_in
 from tests.support import models
 from tests.support.command import COMMAND, Harness, need, wait_for

@@ -9,8 +9,8 @@ import sys
 import openai
 import pytest
 
-from harness import files
 from harness.models.canary import TEMPLATE
+from harness.system import files
 from tests.support import models
 from tests.support.command import address_space
 from tests.support.servers import CLIENT, free_port, is_gone, llama_server, stop, write_adapter

@@ -6,8 +6,8 @@ import json
 import re
 
 import harness
-from harness.evidence.lines import Log
-from harness.evidence.reader import read_facts
+from harness.parsers.lines import Log
+from harness.parsers.llama_log import read_facts
 
 MIB = 2**20
 

@@ -5,8 +5,8 @@ import shutil
 import tarfile
 from datetime import UTC, datetime, timedelta
 
-from harness import files
 from harness.records.store import folder_name, judge_hash, seal_of
+from harness.system import files
 from tests.support.command import FIXTURES
 
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from harness import HarnessError, load_recipe
-from harness.flows.make_model import make_model
-from harness.progress import SILENT
+from harness.commands.model import make_model
+from harness.system.progress import SILENT
 from tests.support import models
 from tests.support.project import Project
 

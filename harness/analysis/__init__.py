@@ -1,0 +1,1 @@
+"""Statistics, the tuning search and bisection."""

@@ -1,0 +1,167 @@
+"""One cached folder for each distinct build, reused only on proof."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from harness.backends import is_on
+from harness.builds.binaries import Binaries, hash_folder
+from harness.builds.cleanup import remove_but_models
+from harness.builds.cmake import Configured, Project
+from harness.builds.options import cmake_options, targets_this_hosts_gpus
+from harness.builds.preflight import preflight
+from harness.builds.source import check_tree, confirmed_tag, ensure_source, origin_of, tree_for
+from harness.builds.toolchain import Toolchain, find_toolchain
+from harness.errors import PrerequisiteError, StageError
+from harness.schema.base import Frozen
+from harness.schema.build import CLI, Build, Compiler, Source
+from harness.schema.recipe import Recipe
+from harness.system import cache, files, host, locks
+from harness.system.gpus import find_gpus
+from harness.system.progress import Progress
+from harness.toolkits.cuda import architectures
+
+_STAMP = "stamp.json"
+_SPECIAL_TO_CMAKE = re.compile(r'[";$\\\[\]\n]')
+
+
+class Stamp(Frozen):
+    """Written last, after a build that succeeded."""
+
+    key: str
+    origin: str
+    tag: str | None
+    options: dict[str, str]
+    compilers: dict[str, Compiler]
+    programs: tuple[str, ...]
+    files: dict[str, str]
+    architectures: tuple[str, ...] | None
+
+
+@contextmanager
+def built(
+    recipe: Recipe, extras: Sequence[str], logs: Path, progress: Progress, *, will_run: bool = False
+) -> Iterator[Binaries]:
+    """Yield llama-cli and those of `extras` that the commit has. `clean` leaves them alone until the block ends."""
+    toolchain = find_toolchain(recipe)
+    key = _key(recipe, toolchain)
+    folder = cache.folder("builds") / f"{recipe.backend}-{recipe.source.commit[:12]}-{key[:12]}"
+    with cache.using(folder):
+        with cache.making(folder, progress), ThreadPoolExecutor() as pool:
+            # Someone who has edited the tree must not think that the edit is being tested.
+            checking = pool.submit(_check_any_tree, recipe.source.commit)
+            proven = _proven_stamp(folder, key, progress)
+            checking.result()
+            if proven and all(name in proven.files for name in extras if name in proven.programs):
+                stamp = proven
+            else:
+                with locks.share_host(progress):
+                    stamp = _build(Project(folder, recipe, toolchain, logs), key, extras, proven, will_run, progress)
+        tag = stamp.tag if stamp.tag == recipe.source.tag else None
+        yield Binaries(
+            Source(commit=recipe.source.commit, tag=tag, origin=stamp.origin),
+            Build(
+                backend=recipe.backend,
+                options=stamp.options,
+                compilers=stamp.compilers,
+                files=stamp.files,
+                reused=stamp is proven,
+                bin_dir=str(folder / "build/bin"),
+                architectures=stamp.architectures,
+            ),
+        )
+
+
+def _check_any_tree(commit: str) -> None:
+    with cache.using(tree := tree_for(commit)):
+        if tree.exists():
+            check_tree(tree, commit)
+
+
+def _key(recipe: Recipe, toolchain: Toolchain) -> str:
+    options = cmake_options(recipe, toolchain)
+    flags = [*options.values(), *toolchain.identity.values()]
+    native = is_on(options["GGML_NATIVE"]) or any("=native" in value for value in flags)
+    inputs = {
+        "commit": recipe.source.commit,
+        "options": options,
+        # Our own defaults may go unused; the recipe's may not. Asking for one must not reuse an unchecked build.
+        "asked": sorted(recipe.build.options),
+        "toolchain": toolchain.identity,
+        "cpu": host.cpu_identity() if native else None,
+        "gpus": _gpu_identity(toolchain) if targets_this_hosts_gpus(recipe, toolchain) else [],
+    }
+    return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
+
+
+def _gpu_identity(toolchain: Toolchain) -> list[str]:
+    kinds = sorted({gpu.architecture for gpu in find_gpus() if gpu.architecture})
+    # Among unlike cards, `native` means the visible ones.
+    visible = sorted(f"{name}={value}" for name, value in toolchain.env.items() if name.endswith("_VISIBLE_DEVICES"))
+    return [*kinds, *visible] if len(kinds) > 1 else kinds
+
+
+def _proven_stamp(folder: Path, key: str, progress: Progress) -> Stamp | None:
+    try:
+        stamp = Stamp.model_validate_json((folder / _STAMP).read_bytes())
+    except (FileNotFoundError, ValidationError):
+        return None
+    if stamp.key == key and hash_folder(folder / "build/bin", progress) == stamp.files:
+        return stamp
+    progress.notice(f"The files of {folder.name} are not the ones that were built. Building it again.")
+    return None
+
+
+def _build(
+    project: Project, key: str, extras: Sequence[str], proven: Stamp | None, will_run: bool, progress: Progress
+) -> Stamp:
+    """Build from nothing or, in a proven folder, add the programs that it lacks."""
+    folder, pin = project.folder, project.recipe.source
+    if odd := _SPECIAL_TO_CMAKE.search(str(folder)):
+        summary = f"CMake cannot build in {cache.root()}, because of the {odd[0]!r} in that path"
+        raise PrerequisiteError(summary, "Set LLAMA_HARNESS_CACHE to another folder.")
+    with cache.using(tree_for(pin.commit)):
+        tree = ensure_source(pin, progress, project.logs / "source.log")
+        (folder / _STAMP).unlink(missing_ok=True)
+        if proven:
+            configured = Configured(proven.options, proven.compilers, proven.programs)
+        else:
+            preflight(project.recipe, project.toolchain, tree, project.logs / "probe.log", will_run, progress)
+            configured = _configure_afresh(project, tree, progress)
+        if CLI not in configured.programs:
+            hint = "It needs LLAMA_BUILD_TOOLS, LLAMA_BUILD_COMMON and LLAMA_BUILD_SERVER."
+            raise StageError("build-environment", "build", f"with these options there is no {CLI} to build", hint)
+        targets = [CLI, *(name for name in extras if name in configured.programs)]
+        with progress.step(f"Building {', '.join(targets)} for {project.recipe.backend}") as advance:
+            project.compile(targets, advance)
+        check_tree(tree, pin.commit)
+        origin, tag = origin_of(tree), confirmed_tag(tree)
+    binaries, nvcc = folder / "build/bin", project.toolchain.compilers.get("CUDA")
+    stamp = Stamp(
+        key=key,
+        origin=origin,
+        tag=tag,
+        options=configured.options,
+        compilers=configured.compilers,
+        programs=configured.programs,
+        files=hash_folder(binaries, progress),
+        architectures=architectures(binaries.glob("*"), nvcc) if nvcc else None,
+    )
+    if missing := [target for target in targets if target not in stamp.files]:
+        raise StageError("build-environment", "build", f"the build made no bin/{missing[0]}", "Check build.options.")
+    files.write_text(folder / _STAMP, stamp.model_dump_json(indent=2))
+    return stamp
+
+
+def _configure_afresh(project: Project, tree: Path, progress: Progress) -> Configured:
+    remove_but_models(project.folder)
+    project.folder.mkdir(exist_ok=True)
+    (project.folder / "source").symlink_to(Path("../../sources") / tree.name)
+    with progress.step("Configuring"):
+        return project.configure(cmake_options(project.recipe, project.toolchain))

@@ -1,0 +1,24 @@
+"""Whether the code that ran is the code that was hashed."""
+
+from collections.abc import Mapping
+from pathlib import PurePath
+
+from harness.checks.outcome import Outcome, failed, passed, undecided
+
+_NAME = "libraries"
+_HINT = "Remove the other build from LD_LIBRARY_PATH, LD_PRELOAD, DYLD_LIBRARY_PATH and GGML_BACKEND_PATH."
+
+
+def judge_libraries(loaded: Mapping[str, str] | None, hashed: Mapping[str, str], backend: str | None) -> Outcome:
+    """`loaded` has the hash of each llama.cpp file in the running process, by path. `backend` holds the weights."""
+    if not loaded:
+        return undecided(_NAME, "the files that the program had loaded could not be listed")
+    known = set(hashed.values())
+    if strangers := [path for path, digest in loaded.items() if digest not in known]:
+        summary = f"the run loaded {', '.join(strangers[:3])}, which is not among this build's hashed files"
+        return failed(_NAME, "runtime-environment", summary, _HINT)
+    # Under another file name, a preloaded library takes the place of ours without showing above.
+    for core in ("libllama.", "libggml.", "libggml-base.", "libggml-cpu", f"libggml-{backend}"):
+        if any(name.startswith(core) for name in hashed) and not any(PurePath(p).name.startswith(core) for p in loaded):
+            return failed(_NAME, "runtime-environment", f"the run did not load this build's {core.rstrip('.')}", _HINT)
+    return passed(_NAME, f"the {len(loaded)} llama.cpp files in the process are the hashed ones")

@@ -1,0 +1,75 @@
+"""A check together with the failure behind it, and the verdict that several add up to."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from harness.schema.results import Check, Citation, Failure, FailureClass, Stage, Verdict
+
+
+@dataclass(frozen=True)
+class Outcome:
+    check: Check
+    failure: Failure | None = None
+
+    def at(self, stage: Stage) -> "Outcome":
+        return Outcome(self.check, self.failure and self.failure.model_copy(update={"stage": stage}))
+
+    def named(self, name: str) -> "Outcome":
+        return Outcome(self.check.model_copy(update={"name": name}), self.failure)
+
+
+def passed(name: str, detail: str) -> Outcome:
+    return Outcome(Check(name=name, status="pass", detail=detail))
+
+
+def undecided(name: str, detail: str) -> Outcome:
+    return Outcome(Check(name=name, status="inconclusive", detail=detail))
+
+
+def failed(name: str, class_: FailureClass, summary: str, hint: str, evidence: Iterable[Citation] = ()) -> Outcome:
+    return failed_with(name, Failure(class_=class_, stage="run", summary=summary, hint=hint, evidence=tuple(evidence)))
+
+
+def failed_with(name: str, failure: Failure) -> Outcome:
+    return Outcome(Check(name=name, status="fail", detail=failure.summary), failure)
+
+
+def confirmed(name: str, detail: str) -> Outcome:
+    return Outcome(Check(name=name, status="confirmed", detail=detail))
+
+
+def contradicted(
+    name: str, class_: FailureClass, summary: str, hint: str, evidence: Iterable[Citation] = ()
+) -> Outcome:
+    failure = Failure(class_=class_, stage="witness", summary=summary, hint=hint, evidence=tuple(evidence))
+    return Outcome(Check(name=name, status="contradicted", detail=summary), failure)
+
+
+def unavailable(name: str, reason: str) -> Outcome:
+    return Outcome(Check(name=name, status="unavailable", detail=reason))
+
+
+def as_required(outcome: Outcome, setting: str, class_: FailureClass) -> Outcome:
+    """A witness that is unavailable fails only where the recipe requires it."""
+    check = outcome.check
+    if check.status != "unavailable" or setting != "required":
+        return outcome
+    summary = f"the recipe requires the {check.name} witness, which is unavailable: {check.detail}"
+    hint = f"Mend that, or change witnesses.{check.name} in the recipe."
+    return Outcome(check, Failure(class_=class_, stage="witness", summary=summary, hint=hint))
+
+
+def first_failure(outcomes: Iterable[Outcome]) -> Failure | None:
+    failing = [outcome for outcome in outcomes if outcome.failure]
+    if failing and failing[0].check.name == "reply":
+        # A wrong template is found later than the wrong reply that it causes.
+        failing.sort(key=lambda outcome: outcome.check.name != "server.template")
+    return failing[0].failure if failing else None
+
+
+def verdict_of(outcomes: Sequence[Outcome]) -> Verdict:
+    """A pass needs positive evidence: some check, and none that failed or could not be decided."""
+    if first_failure(outcomes):
+        return "fail"
+    statuses = {outcome.check.status for outcome in outcomes}
+    return "pass" if "pass" in statuses and "inconclusive" not in statuses else "inconclusive"

@@ -1,0 +1,1 @@
+"""Where the weights are, and whether that was expected."""

@@ -1,0 +1,108 @@
+"""Where the model ran. `offloaded N/M layers` is a claim; buffers are evidence."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from typing import Literal
+
+from harness.checks.placement import buffer_sizes
+from harness.checks.placement.buffer_sizes import Conclusion
+from harness.parsers import device_names
+from harness.parsers.lines import Line
+from harness.parsers.log_facts import Load, LogFacts
+from harness.schema.observation import TensorTable
+from harness.schema.offload import Device, Layers, Offload
+
+_HOST_FIRST = re.compile("mem required|system memory used")
+
+
+def judge_placement(facts: LogFacts, table: TensorTable | None = None) -> Offload:
+    load, holders = facts.load, _holders(facts)
+    conclusion = _conclude(facts, table, holders)
+    placed_on = holders if conclusion.placement != "none" else ()
+    backends = sorted({device_names.backend_of(each.name, each.description) or "" for each in placed_on})
+    described = [facts.devices[each.name].line for each in holders if each.name in facts.devices]
+    buffers = [buffer.line for buffer in (*load.weights.values(), *load.kv_cache.values())]
+    claim = [load.claim.line] if load.claim else []
+    return Offload(
+        placement=conclusion.placement,
+        backend={"none": "cpu", "unknown": None}.get(conclusion.placement, "+".join(backends)),
+        summary=conclusion.summary,
+        layers=Layers(
+            claimed=load.claim.value if load.claim else None,
+            placed=conclusion.placed,
+            total=load.total or (table.blocks + 1 if table else None),
+        ),
+        devices=placed_on,
+        host_bytes=round(sum(b.bytes for name, b in load.weights.items() if device_names.is_host(name))) or None,
+        kv_cache=_kv_cache(load),
+        evidence=tuple(line.cite() for line in sorted({*described, *claim, *buffers[:40], *conclusion.lines})),
+    )
+
+
+def _conclude(facts: LogFacts, table: TensorTable | None, holders: Iterable[Device]) -> Conclusion:
+    load = facts.load
+    if not load.is_real:
+        return _without_buffers(facts)
+    for device in holders:
+        if not device_names.backend_of(device.name, device.description):
+            return Conclusion("unknown", None, f"it is not known whether {device.name} is a device or the host")
+    if not holders:
+        return _without_device_buffers(facts)
+    return buffer_sizes.against_table(load, table) if table else buffer_sizes.from_log_alone(facts)
+
+
+def _without_buffers(facts: LogFacts) -> Conclusion:
+    no_gpu = facts.device_failure or facts.no_gpu
+    if no_gpu and facts.ran and all(map(device_names.is_host, facts.devices)):
+        lines: tuple[Line, ...] = (*filter(None, [facts.no_gpu]), facts.ran)
+        return Conclusion("none", 0, "the model ran, and llama.cpp had no GPU", lines)
+    claim = facts.load.claim
+    if claim and claim.value == 0:
+        return Conclusion("none", 0, "no layer was sent to a device")
+    return Conclusion("unknown", None, "the log shows no buffers with weights")
+
+
+def _without_device_buffers(facts: LogFacts) -> Conclusion:
+    load = facts.load
+    claimed = load.claim.value if load.claim else 0
+    cut_after = claimed and not facts.list_is_closed
+    cut_before = not load.claim and not all(map(device_names.is_host, load.kv_cache))
+    # In 2023 the host's share came first, then the claim, then the devices' share.
+    host_first = any(_HOST_FIRST.search(buffer.line.text) for buffer in load.weights.values())
+    cut_between = host_first and (claimed or (not load.claim and not all(map(device_names.is_host, facts.devices))))
+    if cut_after or cut_before or cut_between:
+        return Conclusion("unknown", None, "the log has only a part of the list of weight buffers")
+    if claimed:
+        return Conclusion("none", 0, f"llama.cpp claims {claimed} layers on a GPU, but every weight is on the host")
+    return Conclusion("none", 0, "every weight is on the host")
+
+
+def _holders(facts: LogFacts) -> tuple[Device, ...]:
+    load = facts.load
+    # In 2023 a build with a GPU reported its scratch buffer as used VRAM, even with no layers on it.
+    if load.whole_layers and load.claim and load.claim.value == 0:
+        return ()
+    held: Counter[str] = Counter()
+    for name, buffer in load.weights.items():
+        behind = [] if device_names.is_host(name) or not load.is_real else device_names.devices_of(name, facts.devices)
+        for device in behind:
+            held[device] += round(buffer.bytes / len(behind))
+    return tuple(_device(name, size, facts) for name, size in sorted(held.items()))
+
+
+def _device(name: str, size: int, facts: LogFacts) -> Device:
+    # A buffer split by rows, in older commits, carries the backend's name and no number.
+    described = facts.devices.get(name) or facts.devices.get(f"{name}0")
+    if described is None:
+        return Device(name=name, description=None, software=False, weight_bytes=size)
+    description = described.description.encode(errors="replace").decode()
+    software = described.is_cpu or device_names.is_software(name, description)
+    return Device(name=name, description=description, software=software, weight_bytes=size)
+
+
+def _kv_cache(load: Load) -> Literal["device", "host", "mixed", "unknown"]:
+    sides = {device_names.is_host(name) for name in load.kv_cache}
+    if len(sides) != 1:
+        return "mixed" if sides else "unknown"
+    return "host" if True in sides else "device"

@@ -1,0 +1,72 @@
+"""Whether llama.cpp cuts text into the tokens that the model was trained on."""
+
+import re
+from collections.abc import Callable, Iterable
+
+from harness.checks.outcome import Outcome, failed, passed, undecided
+from harness.schema.base import Frozen
+
+NAME = "tokenizer"
+
+# The special ids, and whether they are added, do not change how a text is cut.
+_OVERRIDE = re.compile(r"(tokenizer\.ggml\.(?!add_\w+_token=|\w+_token_id=)\w+)=")
+_HINT = (
+    "Check tokenizer.ggml.pre and any --override-kv, or convert again with this commit. If it was just converted, "
+    "compare its tokenizer.json with the base model's: transformers can rewrite that file when it saves."
+)
+
+PROBES = (
+    "Hello world, it's a test. DON'T you think they'll've SEEN it?",
+    "Caf\u00e9 cr\u00e8me, na\u00efve \u00c5ngstr\u00f6m, Stra\u00dfe, se\u00f1or, \u0141\u00f3d\u017a",
+    "\u4f60\u597d\uff0c\u4e16\u754c\u3002\u3053\u3093\u306b\u3061\u306f \uc548\ub155\ud558\uc138\uc694",
+    "\u041f\u0440\u0438\u0432\u0435\u0442, \u0645\u0631\u062d\u0628\u0627 \U0001f999\U0001f680!",
+    "7 42 123 1234 1234567, 3.14159 and 2024-01-31 cost $1,000.50 (x2  99)",
+    "one  two   three\tfour\n\nfive \n six.\n\n\nSeven\r\neight   ",
+    "def f(x_1):\n    return {'a': x_1 ** 2}  # ok\n\tif (a->b != c[0]) { camelCase(); } // /usr/bin",
+)
+
+
+class Original(Frozen):
+    """What transformers made of the model's own files."""
+
+    ids: dict[str, list[int]]
+    """For each of the probes, and for its special tokens."""
+    template: str | None
+    bos_token: str | None
+    eos_token: str | None
+
+
+class Compared(Frozen):
+    """What is stored of a comparison, so that it can be judged again."""
+
+    original: dict[str, list[int]]
+    found: dict[str, list[int]]
+
+    def judge(self, name: str) -> Outcome:
+        original = Original(ids=self.original, template=None, bos_token=None, eos_token=None)
+        return judge_tokenizer(name, original, self.found.__getitem__)
+
+
+def compare(original: Original, tokenize: Callable[[str], list[int]]) -> Compared:
+    """Up to the first text that differs."""
+    found = {}
+    for text, wanted in original.ids.items():
+        found[text] = tokenize(text)
+        if found[text] != wanted:
+            break
+    return Compared(original=original.ids, found=found)
+
+
+def overridden_key(words: Iterable[str]) -> str | None:
+    """A key of the tokenizer that these arguments to llama.cpp replace."""
+    return next((found[1] for word in words if (found := _OVERRIDE.search(word))), None)
+
+
+def judge_tokenizer(name: str, original: Original, tokenize: Callable[[str], list[int]]) -> Outcome:
+    if not any(original.ids.values()):
+        return undecided(name, "the original tokenizer gave no tokens")
+    for text, wanted in original.ids.items():
+        if (found := tokenize(text)) != wanted:
+            summary = f"the tokenizer differs from the original's on {text!r:.200}: {found} in place of {wanted}"
+            return failed(name, "output", summary, _HINT)
+    return passed(name, f"{len(original.ids)} probes have the original tokenizer's ids")

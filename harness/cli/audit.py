@@ -1,0 +1,60 @@
+"""The `audit` command."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument
+
+from harness.cli import options
+from harness.cli.options import RUN_HELP
+from harness.cli.output import print_json, print_screen, reporting_errors
+from harness.errors import Exit, HarnessError, UsageError
+
+if TYPE_CHECKING:
+    from securesystemslib.signer import Key
+
+    from harness.records.store import Stored
+
+
+def trusted_keys(paths: list[Path] | None) -> list[Key]:
+    if not paths:
+        return []
+    from harness.records.attest import load_trusted
+
+    return [load_trusted(path) for path in paths]
+
+
+def audit(
+    run: Annotated[Path, Argument(metavar="RUN", help=RUN_HELP)],
+    trust: options.Trust = None,
+    as_json: options.Json = False,
+) -> None:
+    """Check a record's hashes, and derive its verdict again from the stored evidence. It needs no model or build.
+
+    Example: llama-harness audit logs/20261226T041010Z-cuda-350a09 --trust release.pub
+    """
+    from harness.records import audit as auditing
+    from harness.reports.screens import release
+
+    with reporting_errors(as_json):
+        found = auditing.audit(read_for_audit(run), trusted_keys(trust))
+    print_screen(release.of_audit(found), as_json)
+    if as_json:
+        print_json(found.model_dump(mode="json"))
+    raise typer.Exit(auditing.EXITS.get(found.result, Exit.INCONCLUSIVE))
+
+
+def read_for_audit(run: Path) -> Stored:
+    """A record that is there and cannot be read has failed. One that is not there is a wrong path."""
+    from harness.records import store
+
+    try:
+        return store.read(run)
+    except UsageError as error:
+        is_there = (run / store.RECORD).exists() or (run.name == store.RECORD and run.exists())
+        if is_there and "upgrade" not in error.hint.lower():
+            raise HarnessError(error.summary, "The record is damaged. Fetch it again, or run again.") from None
+        raise

@@ -1,0 +1,58 @@
+"""The `compare` command."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from harness.cli import options, progress
+from harness.cli.options import LOOKS, Rounds, Threshold
+from harness.cli.output import reporting_errors
+from harness.cli.recorded import conclude
+
+
+def compare(
+    a: Annotated[str, Argument(metavar="A", help="A recipe, or a pin or full commit hash for --recipe.")],
+    b: Annotated[str, Argument(metavar="B", help="The same. The ratio is B's speed over A's.")],
+    recipe: Annotated[str, Option("--recipe", metavar="RECIPE", help="The recipe for a side that is a pin.")] = "cpu",
+    set_a: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="As --set, for A alone.")] = None,
+    set_b: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="As --set, for B alone.")] = None,
+    bin_dir_b: Annotated[Path | None, Option(metavar="DIR", help="As --bin-dir, for B alone.")] = None,
+    rounds: Rounds = None,
+    threshold: Threshold = 5,
+    model: options.Model = None,
+    pin: options.Pin = None,
+    source: options.Source = None,
+    bin_dir: options.BinDir = None,
+    overrides: options.Overrides = None,
+    csv: options.Csv = None,
+    logs: options.Logs = Path("logs"),
+    as_json: options.Json = False,
+) -> None:
+    """Measure two recipes or pins in turns. It exits 1 if B is slower, and 4 if that cannot be told.
+
+    Example: llama-harness compare default v0.7.0 --recipe cuda --model model.gguf
+    """
+    from harness.commands import compare as flow
+    from harness.recipe.for_bench import BRIEF, load_for_measuring, names_a_pin
+    from harness.records.recorder import Attempt
+    from harness.subjects.folder import check_bin_dir
+
+    with reporting_errors(as_json):
+        recipes = [
+            load_for_measuring(
+                recipe if names_a_pin(name) else name,
+                defaults=BRIEF,
+                model=model,
+                pin=name if names_a_pin(name) else pin,
+                source=source,
+                overrides=[*(overrides or ()), *(own or ())],
+            )
+            for name, own in ((a, set_a), (b, set_b))
+        ]
+        bin_dirs = [each and check_bin_dir(each) for each in (bin_dir, bin_dir_b or bin_dir)]
+        rules = flow.CompareSettings((rounds,) if rounds else LOOKS, threshold / 100)
+        rules.check(recipes[0])
+        work = partial(flow.compare, recipes=recipes, bin_dirs=bin_dirs, rules=rules)
+        conclude(Attempt(recipes[0], "compare", logs, progress.for_stderr()), work, logs, as_json, {"compare.csv": csv})

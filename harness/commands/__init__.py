@@ -1,0 +1,1 @@
+"""One module per command: validate the input, order the steps, and record."""

@@ -1,0 +1,71 @@
+"""Resolve a tag, branch or commit, and write it down."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.builds.git import UnavailableError, git, list_refs, tag_patterns
+from harness.builds.source import ensure_source, moved_tag, tree_for
+from harness.errors import StageError, UsageError
+from harness.recipe import pins, shipped
+from harness.redaction import HIDDEN, hide_logins
+from harness.schema.recipe import UPSTREAM, Pin
+from harness.system import cache
+from harness.system.progress import Progress
+
+
+@dataclass(frozen=True)
+class Pinned:
+    pin: Pin
+    path: Path
+
+
+def write_pin(ref: str, source: str | None, output: Path | None, progress: Progress) -> Pinned:
+    if not re.fullmatch(r"\w[\w./+-]*", ref):
+        raise UsageError(f"{ref!r} is not the name of a tag, branch or commit", "Give one such as v0.7.0 or master.")
+    place = str(pins.anchored(source or UPSTREAM, Path.cwd()))
+    path = output or shipped.LOCAL_PINS / f"{ref.replace('/', '-')}.yaml"
+    earlier = [pins.read(path)] if path.exists() else []
+    pin = resolve(ref, place, progress)
+
+    for known in (*earlier, *(known for known in pins.all_shipped() if place in known.from_)):
+        if pin.tag and known.tag == pin.tag and known.commit != pin.commit:
+            raise moved_tag(pin.tag, known.commit, pin.commit, place)
+    # A pin gets committed, so a login stays out of it: git's credential helpers supply that.
+    places = [hide_logins(place).replace(f"{HIDDEN}@", "")]
+    same = [known for known in (*earlier, *pins.all_shipped()) if known.commit == pin.commit]
+    pin = pin.model_copy(update={"from_": tuple(dict.fromkeys([*places, *(p for k in same for p in k.from_)]))})
+    for known in earlier:
+        if known.commit != pin.commit:
+            progress.notice(f"{path} was at {known.commit}.")
+    pins.write(pin, path)
+    return Pinned(pin, path)
+
+
+def resolve(ref: str, place: str, progress: Progress) -> Pin:
+    if re.fullmatch("[0-9a-fA-F]{40}", ref):
+        # No ref need lead to it, so the only proof that it exists is to have it.
+        pin = Pin.model_validate({"commit": ref, "from": [place]})
+        with cache.using(tree_for(pin.commit)):
+            ensure_source(pin, progress)
+        return pin
+    try:
+        refs = list_refs(place, *tag_patterns(ref), f"refs/heads/{ref}", "HEAD", cwd=cache.folder("sources"))
+    except UnavailableError as error:
+        raise StageError(
+            "source", "source", hide_logins(f"{place}: {error}"), "Give a URL, clone or bundle with --source."
+        ) from None
+    if commit := refs.get(f"refs/tags/{ref}"):
+        return Pin(commit=commit, tag=ref)
+    if commit := refs.get(f"refs/heads/{ref}") or refs.get(ref):
+        return Pin(commit=commit)
+    if Path(place).is_dir():
+        with suppress(UnavailableError):
+            return Pin(commit=git("rev-parse", "--verify", f"{ref}^{{commit}}", cwd=Path(place)).strip())
+    raise StageError(
+        "source",
+        "source",
+        f"{hide_logins(place)} has no tag or branch named {ref}",
+        "Check the spelling. A commit needs all 40 digits, unless --source is a local clone.",
+    )

@@ -1,1 +1,0 @@
-"""Pure judging: stored evidence and a recipe in, a verdict out."""

@@ -1,1 +1,0 @@
-"""Stages put in order."""

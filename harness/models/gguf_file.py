@@ -1,0 +1,152 @@
+"""Find a model's files, read and hash them, and hold them to the recipe. They are only ever read."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from harness.errors import bad_model
+from harness.models.derived import hash_shown
+from harness.models.hashing import Hash
+from harness.models.header import SAFETENSORS, Header, HeaderError, read_header
+from harness.models.identity import identify
+from harness.schema.model import LineageStep, ModelIdentity, Shard
+from harness.schema.recipe import CANARY, ModelSettings
+from harness.system import cache, files
+from harness.system.progress import SILENT, Progress
+
+CANARY_SHA256 = "125ab384f17ef7b5f4aab93e696f4da501928534525257593a8e6be4cd508480"
+
+_SHARD_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
+_GIVE_A_MODEL = "Give a GGUF, a safetensors folder, a model.tar or hf:ORG/NAME. In a recipe, a path is relative to it."
+_FETCH_AGAIN = "Download or copy the model again, as a GGUF."
+
+
+@dataclass(frozen=True)
+class Model:
+    identity: ModelIdentity
+    paths: tuple[Path, ...]
+    headers: tuple[Header, ...]
+    signatures: tuple[tuple[int, ...] | None, ...]
+
+    @property
+    def path(self) -> Path:
+        return self.paths[0]
+
+    def is_unchanged(self) -> bool:
+        return self.signatures == tuple(map(files.signature, self.paths))
+
+    def check_unchanged(self) -> None:
+        """For the end of work that opened the file again, or had it mapped."""
+        if not self.is_unchanged():
+            raise bad_model("the model changed while it was in use", "Run again, and leave it alone.")
+
+    def header_matches(self, pattern: re.Pattern[bytes]) -> bool:
+        """Search all the text that llama.cpp could copy from the model into its log."""
+        for path, header in zip(self.paths, self.headers, strict=True):
+            with path.open("rb") as file:
+                if pattern.search(file.read(header.bytes)):
+                    return True
+        return False
+
+
+def open_model(name: str, progress: Progress = SILENT, lineage: Sequence[LineageStep] = ()) -> Model:
+    """Identify the GGUF at a path, or the canary."""
+    model = open_unhashed(_canary_path() if name == CANARY else Path(name))
+    just_hashed = lineage[-1].outputs if lineage else {}
+    return hashed(
+        model, [Hash(just_hashed.get(path.name) or hash_shown(path, progress)) for path in model.paths], lineage
+    )
+
+
+def open_unhashed(first: Path) -> Model:
+    """All that the headers tell. The hashes are empty until `hashed` fills them in."""
+    before, header = files.signature(first), _header(first)
+    paths = _shard_paths(first, header)
+    signatures = (before, *map(files.signature, paths[1:]))
+    headers = (header, *map(_header, paths[1:]))
+    _check_shards(paths, headers)
+    return Model(_identity(paths, headers, [Hash("")] * len(paths)), paths, headers, signatures)
+
+
+def hashed(model: Model, hashes: Sequence[Hash], lineage: Sequence[LineageStep] = ()) -> Model:
+    identity = _identity(model.paths, model.headers, hashes)
+    return replace(model, identity=identity.model_copy(update={"lineage": tuple(lineage)}))
+
+
+def _identity(paths: Sequence[Path], headers: Sequence[Header], hashes: Sequence[Hash]) -> ModelIdentity:
+    shards = [
+        Shard(filename=path.name, bytes=path.stat().st_size, sha256=each.sha256)
+        for path, each in zip(paths, hashes, strict=True)
+    ]
+    update = {"path": str(paths[0].absolute()), "sha256_remembered": any(each.remembered for each in hashes)}
+    return identify(shards, headers).model_copy(update=update)
+
+
+def enforce(settings: ModelSettings, identity: ModelIdentity) -> None:
+    first_shard = [shard.sha256 for shard in identity.shards[:1]]
+    for key, wanted, found in (
+        ("sha256", settings.sha256, [identity.sha256, *first_shard]),
+        ("tokenizer_sha256", settings.tokenizer_sha256, [identity.tokenizer.sha256]),
+        ("chat_template_sha256", settings.chat_template_sha256, [identity.chat_template_sha256]),
+    ):
+        if wanted and wanted not in found:
+            raise bad_model(
+                f"{identity.filename} has {key} {found[0] or 'none'}, and the recipe wants {wanted}",
+                f"Fetch the right file or, if this one is right, update model.{key}.",
+            )
+
+
+def _canary_path() -> Path:
+    path = cache.folder(f"canary/{CANARY_SHA256[:12]}") / "canary.gguf"  # releases that share a cache may differ
+    with cache.making(path, SILENT):
+        if not path.is_file() or files.sha256(path) != CANARY_SHA256:
+            from harness.models.canary import write_canary  # imports numpy
+
+            with files.replacing(path) as scratch:
+                write_canary(scratch)
+    return path
+
+
+def _header(path: Path) -> Header:
+    try:
+        if not path.is_file():
+            what = "is not a file" if path.exists() else "does not exist"
+            raise bad_model(f"{path} {what}", _GIVE_A_MODEL)
+        return read_header(path)
+    except HeaderError as error:
+        hint = "Give the folder that holds it and its config.json, to have it converted."
+        raise bad_model(f"{path} {error}", hint if str(error) == SAFETENSORS else _FETCH_AGAIN) from None
+    except OSError as error:
+        raise bad_model(f"{path} cannot be read: {error.strerror}", "Check the path and its permissions.") from None
+
+
+def _shard_paths(first: Path, header: Header) -> tuple[Path, ...]:
+    count = header.number("split.count") or 1
+    if count <= 1:
+        return (first,)
+    name = _SHARD_NAME.fullmatch(first.name)
+    if not name or int(name[3]) != count:
+        raise bad_model(
+            f"{first} is one of {count} shards, but is not named like one",
+            f"llama.cpp finds shards by name: restore NAME-00001-of-{count:05}.gguf and the rest.",
+        )
+    paths = tuple(first.with_name(f"{name[1]}-{number:05}-of-{count:05}.gguf") for number in range(1, count + 1))
+    if first != paths[0]:
+        raise bad_model(f"{first} is not the first shard", f"Give {paths[0].name} instead.")
+    if missing := [path.name for path in paths if not path.exists()]:
+        raise bad_model(
+            f"{len(missing)} of {count} shards missing: {', '.join(missing[:5])}", f"Put every shard in {first.parent}."
+        )
+    return paths
+
+
+def _check_shards(paths: Sequence[Path], headers: Sequence[Header]) -> None:
+    if len(paths) == 1:
+        return
+    for index, (path, header) in enumerate(zip(paths, headers, strict=True)):
+        if (header.number("split.no"), header.number("split.count")) != (index, len(paths)):
+            raise bad_model(f"{path} is not shard {index + 1} of {len(paths)}, whatever its name says", _FETCH_AGAIN)
+    wanted, found = headers[0].number("split.tensors.count"), sum(len(header.tensors) for header in headers)
+    if wanted not in (None, found):
+        raise bad_model(f"the shards of {paths[0]} hold {found} tensors, not {wanted}", _FETCH_AGAIN)

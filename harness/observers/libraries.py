@@ -1,0 +1,49 @@
+"""The llama.cpp files that a running process has mapped."""
+
+import os
+import re
+import shutil
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from harness.parsers.library_names import is_llama_library
+from harness.system import files, process
+
+_GONE = "deleted"
+_INJECTING = ("LD_PRELOAD", "DYLD_INSERT_LIBRARIES", "GGML_BACKEND_PATH")
+_SYMBOL = re.compile(rb"\0_?(ggml|llama)_\w+\0")
+
+
+def loaded_files(pid: int, env: Mapping[str, str]) -> dict[str, str] | None:
+    """Their hashes by path, or None if the system will not tell."""
+    with suppress(psutil.Error, OSError):
+        child = psutil.Process(pid)
+        mapped = _from_proc(pid) if Path(f"/proc/{pid}/maps").exists() else from_lsof(pid)
+        ours = {path for path in mapped if is_llama_library(Path(path).name)} | _injected(mapped, env)
+        hashes = {path: files.sha256(Path(path)) if Path(path).exists() else _GONE for path in {child.exe(), *ours}}
+        return dict(sorted(hashes.items())) if mapped else None
+    return None
+
+
+def _injected(mapped: set[str], env: Mapping[str, str]) -> set[str]:
+    """Files of any name that the environment put into the process, if they have to do with ggml or llama."""
+    words = (word for name in _INJECTING for word in re.split(r"[:\s]", env.get(name, "")) if word)
+    names = {name for word in words for name in (Path(word).name, Path(word).resolve().name)}
+    return {path for path in mapped if Path(path).name in names and _SYMBOL.search(Path(path).read_bytes())}
+
+
+def _from_proc(pid: int) -> set[str]:
+    # A file that was replaced since it was mapped is listed as "NAME (deleted)", and so matches no hash.
+    lines = os.fsdecode(Path(f"/proc/{pid}/maps").read_bytes()).split("\n")
+    return {fields[5] for line in lines if len(fields := line.split(maxsplit=5)) == 6}
+
+
+def from_lsof(pid: int) -> set[str]:
+    """macOS has no /proc, and psutil lists no mappings there."""
+    lsof = shutil.which("lsof") or "/usr/sbin/lsof"
+    done = process.run([lsof, "-n", "-P", "-p", str(pid), "-Fn"], env={"LC_ALL": "C"}, timeout=60)
+    escaped = re.findall(r"^n(/.*)", done.output, re.MULTILINE)
+    return {os.fsdecode(path.encode().decode("unicode_escape").encode("latin-1")) for path in escaped}

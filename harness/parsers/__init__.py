@@ -1,0 +1,1 @@
+"""Program output to facts."""

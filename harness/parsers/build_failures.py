@@ -1,0 +1,141 @@
+"""Why a build failed: the first real error among its warnings, and the cause where that is known."""
+
+import re
+
+from harness.parsers.failure_rule import Finding, Rule, findings
+from harness.parsers.lines import Line, Log, Sieve, any_of, scan
+from harness.schema.results import Failure
+
+_ERROR = re.compile(
+    r"CMake Error|(?:\S+\.\w{1,4}|\{standard input\}|<inline asm>)(?::\d+){1,2}: "
+    r"(?:[Ff]atal |internal compiler )?[Ee]rror: .*"
+    r"|\S+\(\d+(?:,\d+)?\): (?:catastrophic |fatal )?error\b.*"
+    r"|\b(?:cc1(?:plus)?|collect2|[cg]\+\+|g?cc|clang(?:\+\+)?|icp?x|ld|lld)(?:-\d+)?(?:\.\w+)?: "
+    r"(?:fatal |internal compiler )?error: .*"
+    r"|(?:nvcc|ptxas|nvlink) (?:fatal|error) .*|undefined reference to .*|error (?:LNK|MSB)\d+: .*"
+    r"|Makefile:\d+: \*\*\* .*|\b(?:nvcc|hipcc|glslc|cmake): (?:No such file or directory|(?:[Cc]ommand )?not found)"
+    r"|\bld: (?:cannot find|symbol\(s\) not found|library not found).*"
+)
+_STOPPED = re.compile(
+    r"ninja: (?:build stopped|error)|make(?:\[\d+\])?: \*\*\*|Configuring incomplete"
+    r"|\bFAILED: (?:\[code=\d+\] )?(?:bin[/\\]|\S*(?:CMakeFiles|ggml|\.o(?:bj)?\b))"  # Ninja names the target
+    r"|Failed (?:building wheel|to build \W?(?:llama|installable))"
+)
+_INTERRUPTED = re.compile(r"\] (?:Interrupt|Terminated|Error 130|Error 143)\b")
+_BUILDING = (
+    r"(?:Building|Linking) (?:C|CXX|CUDA|HIP) |Build files have been written|compiler identification is",
+    r"ninja: no work to do|Built target |Building wheel",
+    r"[\d)]: warning(?::| #\d| C\d)",
+)
+CHATTER = re.compile(r": (?<=[\d)]: )(?:warning|note|remark)\b")
+"""A compiler's remark on a place in the source. It may name anything that the source holds."""
+
+
+def _cause(pattern: str, summary: str, hint: str, unless: str = "") -> Rule:
+    return Rule("build-environment", pattern, summary, hint, unless)
+
+
+_NO_PACKAGE = _cause(
+    r"Could NOT find (\w+(?: \(missing: [^)]*\))?)"
+    r"|Could not find a package configuration file provided by \"?([\w-]*)",
+    "CMake did not find {}",
+    "Install its development package, or tell CMake where it is.",
+    unless="-- Could",  # an optional package
+)
+_CAUSES = (
+    _cause(
+        r"Killed signal terminated program|unable to execute command: Killed|died due to signal 9"
+        r"|cc1plus: out of memory|internal compiler error: Killed",
+        "the compiler was killed, most likely for lack of memory",
+        "Build with fewer jobs (build.jobs, or -j). The model has nothing to do with it.",
+    ),
+    _cause(r"No space left on device", "the disk is full", "Free some space: `llama-harness clean` lists the builds."),
+    _cause(
+        r"Could not find .?nvcc|CUDA Toolkit not found|No CMAKE_CUDA_COMPILER could be found"
+        r"|Failed to find nvcc|nvcc: (?:No such file|(?:[Cc]ommand )?not found)",
+        "the CUDA toolkit (nvcc) was not found",
+        "Install the toolkit, and put nvcc on the PATH or set CUDAToolkit_ROOT.",
+    ),
+    _cause(
+        r"unsupported (?:GNU|clang) version|/c\+\+/[\d.]+/\S+\(\d+\): error",
+        "the host compiler is too new for this nvcc",
+        "Give nvcc an older compiler in CMAKE_CUDA_HOST_COMPILER, or install a newer toolkit.",
+    ),
+    _cause(
+        r"Unsupported gpu architecture '?(\w+)|is set to \"(native)\", but no",
+        "nvcc cannot build for the architecture {}",
+        "Set CMAKE_CUDA_ARCHITECTURES to the cards that you target. `native` needs a GPU on the builder.",
+    ),
+    _cause(
+        r"error: .*(?:is not a member of|in namespace) .vk.",
+        "the Vulkan headers are too old for this commit",
+        "Install newer headers (the Vulkan SDK, or conda-forge's libvulkan-headers), and set VULKAN_SDK.",
+    ),
+    _NO_PACKAGE,
+    _cause(
+        r"No CMAKE_\w+_COMPILER could be found|is not able to compile a simple test program",
+        "the compiler does not work",
+        "Install a C and C++ compiler, and check CC, CXX and their flags.",
+    ),
+)
+_UNKNOWN_CAUSE = _cause("", "the build failed: {}", "Mend this first error; later ones mostly follow from it.")
+
+PATTERNS = (_ERROR.pattern, _STOPPED.pattern, *(rule.pattern for rule in _CAUSES))
+_SUSPECTS = Sieve((pattern, pattern) for pattern in PATTERNS)
+
+
+class BuildReader:
+    """Fed a log's lines in order."""
+
+    def __init__(self) -> None:
+        self._error: Finding | None = None
+        self._heading: Line | None = None
+        self._reason: Line | None = None
+        self._stopped: Line | None = None
+        self._causes: dict[Rule, Finding] = {}
+
+    @property
+    def has_error(self) -> bool:
+        return self._error is not None
+
+    def read(self, line: Line) -> None:
+        if self._heading and line.number > self._heading.number + 1:
+            self._heading = None
+        elif self._heading and line.text and line.number > self._heading.number:
+            self._reason = line
+        suspects = _SUSPECTS.sift(line.text)
+        if not suspects or CHATTER.search(line.text):
+            return
+        if self._error is None and _ERROR.pattern in suspects and (error := _ERROR.search(line.text)):
+            self._error = Finding(_UNKNOWN_CAUSE, line, error[0][:200])
+            self._heading = line if error[0] == "CMake Error" else None
+        if self._stopped is None and _STOPPED.search(line.text) and not _INTERRUPTED.search(line.text):
+            self._stopped = line
+        new = [rule for rule in _CAUSES if rule.pattern in suspects and rule not in self._causes]
+        for finding in findings(new, line):
+            # CMake says the same words in a warning about a package that it can do without.
+            if finding.rule is not _NO_PACKAGE or (self._error and self._error.detail == "CMake Error"):
+                self._causes[finding.rule] = finding
+
+    def failure(self) -> Failure | None:
+        first = self._error.line if self._error else self._stopped
+        if first is None:
+            return None
+        lines = [first, *filter(None, [self._reason])]
+        for rule in _CAUSES:
+            if rule in self._causes:
+                return self._causes[rule].failure("build", lines)
+        own_words = self._error and self._error.detail != "CMake Error"
+        detail = self._error.detail if self._error and own_words else lines[-1].cite().text
+        return Finding(_UNKNOWN_CAUSE, first, detail.encode(errors="replace").decode()).failure("build", lines)
+
+
+def is_of_a_build(log: Log) -> bool:
+    return any(line.text for line in scan(log, any_of(_BUILDING)))
+
+
+def diagnose_build(log: Log) -> Failure | None:
+    reader = BuildReader()
+    for line in scan(log, any_of(PATTERNS)):
+        reader.read(line)
+    return reader.failure()

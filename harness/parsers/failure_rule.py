@@ -1,0 +1,50 @@
+"""A log line that means a failure."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from harness.errors import Reason
+from harness.parsers.lines import Line
+from harness.schema.results import Failure, FailureClass, Stage
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    class_: FailureClass
+    pattern: str
+    summary: str
+    """`{}` stands for the first group that matched."""
+    hint: str
+    unless: str = ""
+    """A pattern that makes the line harmless."""
+    reason: Reason | None = None
+
+    @cached_property
+    def regex(self) -> re.Pattern[str]:
+        return re.compile(self.pattern)
+
+
+@dataclass(frozen=True)
+class Finding:
+    rule: Rule
+    line: Line
+    detail: str
+
+    def failure(self, stage: Stage, also: Iterable[Line] = ()) -> Failure:
+        return Failure(
+            class_=self.rule.class_,
+            stage=stage,
+            summary=self.rule.summary.format(self.detail),
+            hint=self.rule.hint,
+            reason=self.rule.reason,
+            evidence=tuple(line.cite() for line in sorted({self.line, *also})),
+        )
+
+
+def findings(rules: Iterable[Rule], line: Line) -> Iterator[Finding]:
+    for rule in rules:
+        if (match := rule.regex.search(line.text)) and not (rule.unless and re.search(rule.unless, line.text)):
+            detail = next(filter(None, match.groups()), "").strip()[:200]
+            yield Finding(rule, line, detail.encode(errors="replace").decode())

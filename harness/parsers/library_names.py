@@ -1,0 +1,7 @@
+"""Which shared libraries belong to llama.cpp."""
+
+import re
+
+
+def is_llama_library(name: str) -> bool:
+    return bool(re.match(r"lib(llama|ggml|mtmd|llava)", name))

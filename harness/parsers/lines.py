@@ -1,0 +1,220 @@
+"""From a log's text to the few lines that matter, out of whatever wraps them."""
+
+import json
+import re
+from collections.abc import Callable, Generator, Iterable, Iterator
+from functools import partial
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
+
+import re2
+
+from harness.schema.results import Citation
+
+MAX_LINE = 2000
+"""The rest of a longer line is not read. llama.cpp's own lines are far shorter."""
+
+Origin = Literal["foreign", "text", "json"]
+"""Who made a log: someone else, or our own run, with llama.cpp writing text or JSON lines."""
+
+T = TypeVar("T")
+
+_JSON_LINE = 1 << 16
+# The escape byte, and what terminals, syslog, JSON and pastes make of it. A search for each is faster than one for all.
+_ESCAPES = tuple(each.encode() for each in ("\x1b", "^[", "#033", "\\u001b", "\u241b", "\ufffd"))
+_COLOURS = tuple(re.compile(re.escape(each) + rb"\[[0-9;?]*[A-Za-z]") for each in _ESCAPES)
+_PREFIX = re.compile(r"(?:\d+\.\d\d\.\d{3}\.\d{3} )?[IWED] ")
+_MESSAGE_KEYS = ("log", "msg", "MESSAGE", "message")
+_BYTE_ARRAY = re.compile(rb'"MESSAGE" ?: ?\[([\d, ]+)\]')
+_CHAT = re.compile(r'"(?:content|prompt|messages)\\?":')
+_METADATA = re.compile(r"(?:print_info|llm_load_print_meta): general\.")
+# Compilers right-align the line number in five columns, which tells it from a number in a wrapper's prefix.
+_SOURCE_ECHO = re.compile(
+    r"(?:\S+ )? *\d{1,5} \| "
+    r"|(?:[\w.: -]+ \|)?[^|]*\| (?<=(?: {5}\d| {4}\d\d| {3}\d{3}| {2}\d{4}|(?<!task) \d{5}) \| )"
+)
+_BARE_SOURCE_ECHO = re.compile(rb"\n *\d{1,5} \| [^\r\n]*")
+_HEADING = b"CMake Error"  # the reason is on the next line
+
+_SEARCH = re2.Options()
+_SEARCH.encoding = re2.Options.Encoding.LATIN1
+_SEARCH.never_capture = _SEARCH.never_nl = True
+_SEARCH.max_mem = 48 << 20
+
+
+class Log(NamedTuple):
+    name: str
+    pieces: Iterable[str]
+
+
+class Line(NamedTuple):
+    file: str
+    number: int
+    text: str
+    from_logger: bool = True
+    """False for what a program that logs JSON printed directly. Such text may show a failure, never a placement."""
+
+    def cite(self) -> Citation:
+        return Citation(
+            file=self.file, line=self.number, text=self.text.strip()[:300].encode(errors="replace").decode()
+        )
+
+
+def any_of(patterns: Iterable[str]) -> Any:
+    """RE2 finds any of a hundred patterns in one pass over bytes, in a time that no log can blow up."""
+    either = "|".join(f"(?:{pattern})" for pattern in patterns)
+    return re2.compile(f"(?:{either}).*".encode(), _SEARCH)  # up to the line's end, so that a line is found once
+
+
+class Sieve(Generic[T]):
+    """Tells which of many patterns a line holds, at the cost of one search."""
+
+    def __init__(self, entries: Iterable[tuple[str, T]]) -> None:
+        self._items: list[T] = []
+        self._set = re2.Set.SearchSet()
+        for pattern, item in entries:
+            self._set.Add(pattern)
+            self._items.append(item)
+        self._set.Compile()
+
+    def sift(self, text: str) -> list[T]:
+        """The items whose pattern is in `text`, in the order that they were given."""
+        found = self._set.Match(text.encode(errors="replace"))
+        return [self._items[index] for index in sorted(found)] if found else []
+
+
+Search = Callable[[Any], Iterator[Line]]
+"""Finds lines in one block of a log, given a pattern made by `any_of`."""
+
+
+def scan(
+    log: Log, wanted: Any, origin: Origin = "foreign", after_block: Callable[[Search], None] | None = None
+) -> Iterator[Line]:
+    """Yield each line that `wanted`, made by `any_of`, finds. Then an empty one, numbered as the last whole line.
+
+    `after_block` may search each block again, for lines that are common and seldom matter.
+    """
+    number, after_heading = 1, False
+    for whole in _blocks(log.pieces):
+        block = _without_source(_plain(whole)) if origin == "foreign" else whole
+        search = partial(_lines, log.name, origin, block, number)
+        number = yield from search(wanted, after_heading)
+        if after_block:
+            after_block(search)
+        after_heading = _HEADING in block[block.rfind(b"\n", 0, -1) + 1 :]
+    yield Line(log.name, number - 1, "")
+
+
+def _lines(
+    file: str, origin: Origin, block: bytes, number: int, wanted: Any, after_heading: bool = False
+) -> Generator[Line, None, int]:
+    """`number` is that of the block's first line. Returns that of the next block's."""
+    counted = 0
+    for start, end in _spans(block, wanted, after_heading):
+        number += block.count(b"\n", counted, start)
+        counted = start
+        raw = block[start : min(start + _JSON_LINE, end)].decode(errors="replace")
+        text, from_logger = (_unwrapped(raw), True) if origin == "foreign" else _own(raw, origin)
+        # A progress bar redraws itself with carriage returns, and the next message follows on its line.
+        for part in text.split("\r") if origin == "foreign" else (text,):
+            if (kept := part[:MAX_LINE].rstrip(" \t\r\n\ufffd")) and not _is_quotation(kept):
+                yield Line(file, number, kept, from_logger)
+    return number + block.count(b"\n", counted)
+
+
+def _blocks(pieces: Iterable[str]) -> Iterator[bytes]:
+    """The same text, cut only at line ends."""
+    rest = b""
+    for piece in pieces:
+        block, newline, tail = piece.encode(errors="replace").rpartition(b"\n")
+        if newline:
+            yield rest + block + newline
+            rest = b""
+        rest = (rest + tail)[:_JSON_LINE]
+    if rest:
+        yield rest
+
+
+def _plain(block: bytes) -> bytes:
+    """Colours go before the search, as compilers put them inside `file:1:2: error:`. NULs are UTF-16 with no mark."""
+    block = block.replace(b"\0", b"")
+    if block.find(b'"MESSAGE"', 0, _JSON_LINE) >= 0:  # each of journald's records has one
+        block = _BYTE_ARRAY.sub(_as_string, block)
+    if b"\xc2" in block:  # a search for one byte is much faster than one for two
+        block = block.replace("\N{NO-BREAK SPACE}".encode(), b" ")
+    for escape, colour in zip(_ESCAPES, _COLOURS, strict=True):
+        if escape[0] in block:
+            block = colour.sub(b"", block)
+    return block
+
+
+def _as_string(array: re.Match[bytes]) -> bytes:
+    """journald's JSON gives a message with colours as a list of its bytes."""
+    message = bytes(int(each) % 256 for each in re.findall(rb"\d{1,3}", array[1]))
+    return b'"MESSAGE":' + json.dumps(message.decode(errors="replace"), ensure_ascii=False).encode()
+
+
+def _without_source(block: bytes) -> bytes:
+    """Blank the source that a compiler echoes. `_is_quotation` would drop it too, but one line at a time."""
+    return _BARE_SOURCE_ECHO.sub(b"\n", block) if b"^" in block else block  # its caret points into the source
+
+
+def _spans(block: bytes, wanted: Any, after_heading: bool) -> Iterator[tuple[int, int]]:
+    """Where each wanted line lies in the block, and each line that follows a heading."""
+    matches, end = wanted.finditer(block), 0
+    while end < len(block):
+        if after_heading:
+            start, end = end, block.find(b"\n", end) + 1 or len(block)
+        elif (match := next(matches, None)) is None:
+            return
+        else:
+            at, line_end = match.span()
+            if at < end:  # given already, as it follows a heading
+                continue
+            start, end = block.rfind(b"\n", 0, at) + 1, line_end + 1
+        yield start, end
+        after_heading = block.find(_HEADING, start, end) >= 0
+
+
+def _is_quotation(text: str) -> bool:
+    """These lines repeat what a model, a prompt or a source file says."""
+    return (
+        " - kv " in text
+        or (": general." in text and bool(_METADATA.search(text)))
+        or ('"' in text and bool(_CHAT.search(text)))
+        or ("example_format" in text or "Model metadata: " in text)
+        or (" | " in text and bool(_SOURCE_ECHO.match(text)))
+        or (text.endswith(");") and '"' in text)  # nvcc and older compilers echo source without a line number
+    )
+
+
+def _unwrapped(text: str) -> str:
+    """Prefixes of journald, Compose and the like may stay: patterns are searched for in a foreign line."""
+    if "{" not in text:
+        return text
+    for _ in range(2):  # llama.cpp's JSON may lie inside Docker's
+        if (brace := text.find('{"')) < 0:
+            brace = text.find('{ "')  # older journald
+        if brace < 0 or (message := _message(text[brace:])) is None:
+            break
+        text = message
+    return text
+
+
+def _own(text: str, origin: Origin) -> tuple[str, bool]:
+    if origin == "json":
+        message = _message(text)
+        return (text, False) if message is None else (message, True)
+    prefix = _PREFIX.match(text)
+    return text[prefix.end() if prefix else 0 :], True
+
+
+def _message(text: str) -> str | None:
+    """The first line of a JSON record's message. Any further lines are text that the message quotes."""
+    try:
+        record = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    for key in _MESSAGE_KEYS if isinstance(record, dict) else ():
+        if isinstance(message := record.get(key), str):
+            return message.lstrip("\n").partition("\n")[0]
+    return None

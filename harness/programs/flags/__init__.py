@@ -1,0 +1,1 @@
+"""Settings to flags and back, by the program's --help."""

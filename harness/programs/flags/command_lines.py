@@ -1,0 +1,93 @@
+"""The command lines of llama-cli and llama-server."""
+
+import re
+from collections.abc import Container, Iterator
+from pathlib import Path
+
+from harness.programs.flags.from_settings import ALL_LAYERS, setting_arguments, slot_arguments
+from harness.programs.flags.help import Flags
+from harness.programs.flags.renamed import up_to_date
+from harness.schema.recipe import Recipe
+
+_TRACE_LEVEL, _DEBUG_LEVEL = "4", "5"
+_OVERRIDING = re.compile(r"-ot|--override[-_]tensor|-n?cmoe|--(n[-_])?cpu[-_]moe")
+
+
+def cli_arguments(recipe: Recipe, model: Path, flags: Flags, transcript: Path) -> list[str]:
+    run = up_to_date(recipe.run, recipe.run.args, flags)
+    return [
+        # Flags act as they are parsed, and some start the backends: logging must come first.
+        *log_arguments(flags, as_json=flags.logs_json),
+        *("-m", str(model), flags.need("--ctx-size"), str(run.context)),
+        *placement_arguments(recipe, flags),
+        *setting_arguments(run, flags),
+        *(flags.need("--n-predict", "--predict"), str(run.tokens)),
+        *(flags.need("--temp", "--temperature"), "0", flags.need("--seed"), str(run.seed)),
+        *(flag for flag in ("--jinja", "--no-escape", "--offline") if flag in flags),
+        *(() if flags.has_chat_ui else (flags.need("--conversation"), flags.need("--no-display-prompt"))),
+        *(("--output-file", str(transcript)) if "--output-file" in flags else ()),
+        *("-p", run.prompt),
+        *run.args,
+    ]
+
+
+def server_arguments(recipe: Recipe, model: Path, flags: Flags, port: int) -> list[str]:
+    assert recipe.server
+    run, args = recipe.run, (*recipe.run.args, *recipe.server.args)
+    # At the debug level a server logs every token of every request. Only overridden tensors need that level.
+    overrides = (
+        run.cpu_moe or "LLAMA_ARG_OVERRIDE_TENSOR" in run.env or any(_OVERRIDING.fullmatch(word) for word in args)
+    )
+    return [
+        *log_arguments(flags, as_json="--log-jsonl" in flags, level=_DEBUG_LEVEL if overrides else _TRACE_LEVEL),
+        *(flags.need("--temp", "--temperature"), "0", flags.need("--seed"), str(run.seed)),
+        *("--host", recipe.server.host, "--port", str(port)),
+        *(("--offline",) if "--offline" in flags else ()),
+        *serving_arguments(recipe, model, flags),
+    ]
+
+
+def serving_arguments(recipe: Recipe, model: Path, flags: Flags) -> list[str]:
+    """The part of the server's command line that a user would keep."""
+    run = up_to_date(recipe.run, (*recipe.run.args, *(recipe.server.args if recipe.server else ())), flags)
+    return [
+        *("-m", str(model), flags.need("--ctx-size"), str(run.context), flags.need("--jinja")),
+        *placement_arguments(recipe, flags),
+        *setting_arguments(run, flags),
+        *slot_arguments(run, flags),
+        *run.args,
+    ]
+
+
+def tool_arguments(recipe: Recipe, cli: Flags, own: Flags, without: Container[str] = ()) -> list[str]:
+    """The recipe's settings, as far as one of llama.cpp's other tools has them."""
+    run = up_to_date(recipe.run, recipe.run.args, cli)
+    groups = cli.grouped(run.args)
+    return [
+        *log_arguments(own, as_json=cli.logs_json),
+        *placement_arguments(recipe, own),
+        *setting_arguments(run, own),
+        *(word for flag, values in groups if flag in own and flag not in without for word in (flag, *values)),
+    ]
+
+
+def log_arguments(flags: Flags, as_json: bool, level: str = _DEBUG_LEVEL) -> Iterator[str]:
+    if as_json:
+        yield "--log-jsonl"
+    if flags.mentions("--log-colors", "off"):
+        yield from ("--log-colors", "off")
+    yield from (flags.need("-lv"), level)
+
+
+def placement_arguments(recipe: Recipe, flags: Flags) -> Iterator[str]:
+    layers = recipe.run.gpu_layers
+    if layers == "auto":
+        yield from (flags.need("--fit"), "on")
+    elif "--fit" in flags:
+        yield from ("--fit", "off")
+    if recipe.backend == "cpu":
+        # Binaries built elsewhere may have a GPU backend, and -ngl 0 would still send it prompts.
+        yield from ("--device", "none") if "--device" in flags else (flags.need("-ngl"), "0")
+    elif layers != "auto":
+        everything = "all" if flags.mentions("-ngl", "'all'") else ALL_LAYERS
+        yield from (flags.need("-ngl"), everything if layers == "all" else str(layers))

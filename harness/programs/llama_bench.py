@@ -1,0 +1,85 @@
+"""llama-bench: one process for one row, so that its log and its memory belong to that row alone."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from harness.programs.flags.from_settings import ALL_LAYERS, setting_arguments
+from harness.programs.flags.help import Flags
+from harness.schema.recipe import Recipe
+from harness.schema.run_settings import OF_A_SERVER, RunSettings
+from harness.schema.speed import SpeedTest
+
+_FIT_MARGIN_MIB = "1024"  # what llama-cli leaves
+_SAME = ("-sm", "--split-mode", "-mg", "--main-gpu", "--numa", "-lm", "--load-mode", "-lzm", "--lazy-mode", "--rpc")
+_OVERRIDES = ("-ot", "--override-tensor")
+_SWITCHES = {
+    **dict.fromkeys(("-nkvo", "--no-kv-offload"), ("--no-kv-offload", "1")),
+    **dict.fromkeys(("-nr", "--no-repack"), ("--repack", "0")),
+    "--no-op-offload": ("--no-op-offload", "1"),
+    "--no-host": ("--no-host", "1"),
+}
+
+
+def bench_arguments(
+    recipe: Recipe, model: Path, work: SpeedTest, repetitions: int, cli: Flags, own: Flags
+) -> list[str]:
+    run, prefill = recipe.run, work.test == "prefill"
+    threads = (prefill and run.batch_threads) or run.threads
+    # A flag that is given twice starts a sweep.
+    devices = ["none"] if recipe.backend == "cpu" and "--device" in own else run.devices
+    run = run.changed({"threads": threads, "batch_threads": None, "devices": devices})
+    return [
+        *("-v", "-o", "jsonl", "-m", str(model), "-r", str(repetitions)),
+        *("-p", str(work.tokens if prefill else 0), "-n", str(0 if prefill else work.tokens)),
+        *((own.need("--n-depth"), str(work.depth)) if work.depth else ()),
+        *_layers(recipe, own),
+        *setting_arguments(run, own),
+        *_other_args(run, cli, own),
+    ]
+
+
+def _layers(recipe: Recipe, own: Flags) -> Sequence[str]:
+    layers = 0 if recipe.backend == "cpu" else recipe.run.gpu_layers
+    if layers == "auto":
+        return (own.need("--fit-target"), _FIT_MARGIN_MIB, own.need("--fit-ctx"), str(recipe.run.context))
+    return ("-ngl", ALL_LAYERS if layers == "all" else str(layers))
+
+
+def _other_args(run: RunSettings, cli: Flags, own: Flags) -> Iterator[str]:
+    groups = list(cli.grouped(run.args))
+    if patterns := [value for flag, values in groups if flag in _OVERRIDES for value in values]:
+        yield from ("-ot", ";".join(patterns).replace(",", ";"))
+    for flag, values in groups:
+        yield from _translated(flag, values, own)
+
+
+def _translated(flag: str, values: Sequence[str], own: Flags) -> Sequence[str]:
+    words = (flag, *values) if flag in _SAME else _SWITCHES.get(flag, ())
+    return words if words and words[0] in own else ()
+
+
+def applied(run: RunSettings, cli: Flags, own: Flags) -> RunSettings:
+    """The part of the settings that llama-bench can be told."""
+    groups = [(flag, *values) for flag, values in cli.grouped(run.args) if _is_taken(flag, values, own)]
+    kept = {
+        "args": tuple(word for group in groups for word in group),
+        "env": {name: value for name, value in run.env.items() if not name.startswith("LLAMA_ARG_")},
+        "context": run.context if run.gpu_layers == "auto" else RunSettings().context,
+    }
+    return run.model_copy(update=kept | dict.fromkeys(OF_A_SERVER))
+
+
+def left_out(run: RunSettings, cli: Flags, own: Flags) -> list[str]:
+    """The rest, as flags with their values and as NAME=VALUE."""
+    kept = applied(run, cli, own)
+    groups = [(flag, *values) for flag, values in cli.grouped(run.args) if not _is_taken(flag, values, own)]
+    names = [name for name in (*OF_A_SERVER, "context") if getattr(run, name) != getattr(kept, name)]
+    return [
+        *(word for group in groups for word in group),
+        *(f"env.{name}={value}" for name, value in run.env.items() if name not in kept.env),
+        *(f"run.{name}={getattr(run, name)}".lower() for name in names),
+    ]
+
+
+def _is_taken(flag: str, values: Sequence[str], own: Flags) -> bool:
+    return flag in _OVERRIDES or bool(_translated(flag, values, own))

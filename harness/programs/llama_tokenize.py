@@ -1,0 +1,26 @@
+"""Token ids from llama-tokenize."""
+
+import json
+import re
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+
+from harness.errors import StageError
+from harness.parsers.llama_log import read_facts
+from harness.programs.clean_environment import Sandbox
+from harness.system import logfile, process
+
+_IDS = re.compile(r"^\[[\d, ]*\]$", re.MULTILINE)
+
+
+def tokenize(program: Path, model: Path, box: Sandbox, log: Path, text: str) -> list[int]:
+    with NamedTemporaryFile(prefix="llama-harness-") as file:
+        Path(file.name).write_bytes(text.encode())
+        argv: process.Argv = [program, "-m", model, "-f", file.name, "--ids", "--no-bos", "--no-escape"]
+        env = {name: value for name, value in box.env.items() if not name.startswith("LLAMA_ARG_")}
+        done = process.run(argv, env=env, cwd=box.cwd, timeout=600, log=log)
+    if done.ok and (lines := _IDS.findall(done.output)):
+        return list(json.loads(lines[-1]))
+    if found := read_facts(logfile.from_file(log)).failure:
+        raise StageError(found.class_, "model", found.summary, found.hint, found.evidence)
+    raise StageError("crash", "model", f"{program.name} gave no tokens: {done.last_line:.200}", f"Read {log.name}.")

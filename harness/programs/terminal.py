@@ -1,0 +1,106 @@
+"""One conversation with llama-cli on a terminal: wait for the reply, look at the process, leave."""
+
+import os
+import re
+import select
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO, Generic, TypeVar
+
+import pexpect
+
+from harness.programs.clean_environment import Sandbox
+from harness.programs.flags.help import Flags
+from harness.system import process
+
+Seen = TypeVar("Seen")
+
+_WAITING = re.compile(rb"\n> (?:\x1b\[[0-9;]*m)*\Z")
+_MAX_SCREEN_BYTES = 16 << 20
+_STDOUT, _STDERR = 1, 2
+
+
+class _StoppedError(Exception):
+    """The message says what llama-cli did."""
+
+
+@dataclass(frozen=True)
+class Session(Generic[Seen]):
+    status: int | None
+    stopped_because: str | None
+    seen: Seen | None
+    """What `examine` returned, if llama-cli got as far as waiting for more input."""
+
+
+def converse(
+    argv: process.Argv,
+    flags: Flags,
+    box: Sandbox,
+    *,
+    log: Path,
+    screen: Path,
+    timeout: int,
+    examine: Callable[[int], Seen],
+) -> Session[Seen]:
+    """The log and the screen are written as they come, so both outlast a timeout or Ctrl-C."""
+    # The chat screen is drawn on /dev/tty, which leaves stdout to the log. Older programs reply on stdout.
+    logged = (_STDOUT, _STDERR) if flags.has_chat_ui else (_STDERR,)
+    seen = None
+    with (
+        screen.open("wb", buffering=0) as file,
+        process.on_terminal(argv, env=box.env, cwd=box.cwd, log=log, logged_fds=logged) as child,
+    ):
+        watcher = _Watcher(child, file, log, timeout)
+        try:
+            if watcher.read_until(_WAITING):
+                assert child.pid is not None
+                seen = examine(child.pid)
+                # Should a reply only look like the prompt, this waits in the terminal until it is read.
+                with suppress(OSError):
+                    child.send(b"/exit\n" if flags.has_chat_ui else b"\x04")
+                watcher.read_until(None)
+            return Session(watcher.status(), None, seen)
+        except _StoppedError as error:
+            return Session(None, str(error), seen)
+
+
+class _Watcher:
+    def __init__(self, child: "pexpect.spawn[bytes]", screen: BinaryIO, log: Path, timeout: int) -> None:
+        self.child, self.screen, self.log, self.timeout = child, screen, log, timeout
+        self.deadline = time.monotonic() + timeout
+
+    def read_until(self, pattern: re.Pattern[bytes] | None) -> bool:
+        """Whether the screen came to end with `pattern` before the program ended."""
+        tail = b""
+        while not (pattern and pattern.search(tail)):
+            self._check_limits()
+            data = self._read()
+            if data is None:
+                return False
+            self.screen.write(data)
+            tail = (tail + data)[-100:]
+        return True
+
+    def _read(self) -> bytes | None:
+        """None once the terminal has closed. pexpect's own read would then wait for the exit, without a limit."""
+        if not select.select([self.child.child_fd], [], [], 0.2)[0]:
+            return b"" if self.child.isalive() else None
+        try:
+            return os.read(self.child.child_fd, 65536) or None
+        except OSError:
+            return None
+
+    def status(self) -> int:
+        while self.child.isalive():
+            self._check_limits()
+            time.sleep(0.005)
+        return self.child.exitstatus or -(self.child.signalstatus or 0)
+
+    def _check_limits(self) -> None:
+        if time.monotonic() > self.deadline:
+            raise _StoppedError(f"did not finish within {self.timeout} s")
+        if self.screen.tell() > _MAX_SCREEN_BYTES or self.log.stat().st_size > process.MAX_OUTPUT_BYTES:
+            raise _StoppedError("printed without end")

@@ -1,0 +1,57 @@
+"""Expectations given on their own, for a run that has no recipe."""
+
+from collections.abc import Iterable, Sequence
+
+from harness.backends import BACKENDS
+from harness.errors import UsageError
+from harness.recipe import validation
+from harness.recipe.load import load_recipe, parse_override
+from harness.recipe.yaml_text import KeyPath
+from harness.schema.recipe import Expectations, Recipe
+from harness.schema.server_settings import ServerSettings
+
+
+def load_expectations(offload: str | None, backend: str | None, overrides: Iterable[str]) -> Expectations | None:
+    """None if nothing at all is expected."""
+    if backend is not None and backend not in BACKENDS:
+        raise UsageError(f"no backend is named {backend!r}", validation.nearest(backend, BACKENDS))
+    data = {"offload": offload} if offload else {}
+    for override in overrides:
+        key, value = parse_override(override)
+        if len(key) != 2 or key[0] != "expect" or key[1] == "reply":
+            raise UsageError(f"--set {override}: a log cannot show that", "Set an expect.* key other than reply.")
+        data[str(key[1])] = value
+    expectations, found = validation.validate(Expectations, data)
+    if found:
+        raise UsageError("\n".join(each.describe("--set expect") for each in found), "docs/recipes.md lists the keys.")
+    return expectations if data or backend else None
+
+
+def load_recipe_for_server(
+    name: str | None, model: str | None, pin: str | None, overrides: Sequence[str], check_placement: bool = True
+) -> tuple[Recipe, Expectations]:
+    """Settings for checking a server. Without a recipe no backend is meant, and any placement unless one is named."""
+    keys = [key for override in overrides for key in _keys(*parse_override(override))]
+    wants_device = any(key[:1] == ("expect",) and key[1:] != ("reply",) for key in keys)
+    if not check_placement and (wants_device or ("backend",) in keys):
+        raise UsageError("--no-placement contradicts an expectation of placement", "Leave one of them out.")
+    if name is None and any(key[0] in ("backend", "source") for key in keys):
+        raise UsageError("--set backend and --set source need --recipe", "Give --recipe, such as cuda, or --pin.")
+    # Only a backend with devices lets every expectation through. The build is for quantizing alone.
+    base = name or ("vulkan" if wants_device else "cpu")
+    recipe = load_recipe(base, model=model, pin=pin, overrides=overrides)
+    expect = recipe.expect
+    if name is None:
+        recipe = recipe.model_copy(update={"name": "check-server", "backend": "cpu"})
+        offload = expect.offload if ("expect", "offload") in keys else None
+        expect = expect.model_copy(
+            update={"offload": offload, "software_device": expect.software_device or not wants_device}
+        )
+    return recipe.model_copy(update={"server": recipe.server or ServerSettings()}), expect
+
+
+def _keys(key: KeyPath, value: object) -> list[KeyPath]:
+    """What an override sets, whether it is written `a.b=c` or `a={b: c}`."""
+    if isinstance(value, dict):
+        return [each for name, inner in value.items() for each in _keys((*key, name), inner)]
+    return [] if value is None else [key]

@@ -1,0 +1,45 @@
+"""Recipes for the commands that measure, which always have a `bench` section."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from harness.errors import UsageError
+from harness.recipe import pins, shipped
+from harness.recipe.load import load_recipe
+from harness.schema.bench_settings import BenchSettings, Decode
+from harness.schema.recipe import Recipe
+
+BRIEF = BenchSettings(decode=Decode(tokens=64, depths=(0,)), repetitions=2)
+"""For commands that start many processes, and so need less from each."""
+
+
+def load_for_measuring(
+    name: str,
+    *,
+    server: bool | None = None,
+    callers: int | None = None,
+    defaults: BenchSettings | None = None,
+    overrides: Sequence[str] = (),
+    **flags: Any,
+) -> Recipe:
+    """`server` switches bench.server on or off. `defaults` stand in for the keys of `bench` that are not given."""
+    if callers:
+        counts = sorted({callers, *(2**power for power in range(callers.bit_length()))})
+        overrides = [*overrides, f"bench.server.callers={counts}"]
+    elif server:
+        # Taking away a key that is not there makes its section, and leaves the recipe's own keys alone.
+        overrides = [*overrides, "bench.server.on=null"]
+    recipe = load_recipe(name, overrides=overrides, **flags)
+    given = {key: getattr(recipe.bench, key) for key in recipe.bench.model_fields_set} if recipe.bench else {}
+    bench = (defaults or BenchSettings()).model_copy(update=given | ({"server": None} if server is False else {}))
+    return recipe.model_copy(update={"bench": bench})
+
+
+def names_a_pin(name: str) -> bool:
+    if name in shipped.by_name(shipped.LOCAL_RECIPES, shipped.RECIPES):
+        return False
+    with suppress(UsageError):
+        return bool(pins.find(name, Path.cwd()))
+    return False

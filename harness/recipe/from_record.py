@@ -1,0 +1,84 @@
+"""The recipe inside a record. A record is untrusted, and a recipe can run programs."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from harness.backends import BACKENDS
+from harness.errors import UsageError
+from harness.recipe import pins
+from harness.recipe.yaml_text import KeyPath
+from harness.redaction import HIDDEN
+from harness.schema.recipe import Recipe
+from harness.schema.server_settings import is_loopback
+
+_MAX_BYTES = 16 << 20
+_PLAIN_VALUE = re.compile(r"[\w.,;*+-]*")
+_PLAIN_OPTION = re.compile(
+    r"(GGML|LLAMA)_(?!.*(FLAG|PATH|DIR|TOOLCHAIN))\w+|CMAKE_\w+_ARCHITECTURES|\w*GPU_TARGETS|BUILD_SHARED_LIBS|CMAKE_BUILD_TYPE"
+)
+_DRIVER_VARIABLES = {name for backend in BACKENDS.values() for name in backend.driver_variables}
+# Paths and addresses, and the flags that give a server tools.
+_REACHING = re.compile(r"[/:~]|^--(rpc|tools|agent|mcp|ui.mcp|webui.mcp|hf|\w+-default|\w+-spec)|^-(ag|hf)")
+
+
+def is_record(path: Path) -> bool:
+    return (path / "record.json").is_file() or (path.suffix == ".json" and "record" in path.name)
+
+
+def recipe_in(path: Path) -> dict[str, Any]:
+    file = path / "record.json" if path.is_dir() else path
+    try:
+        with file.open("rb") as stream:
+            record = json.loads(stream.read(_MAX_BYTES))
+        recipe = _without_nulls(record["recipe"])
+        # What was resolved then is asked for now, as with a branch of the hub.
+        for step in (record["model"] or {}).get("lineage", [])[:1]:
+            recipe["model"] |= {"revision": step["revision"]} if step["step"] == "download" else {}
+        known = [pin for pin in pins.all_shipped() if pin.commit == recipe["source"]["commit"]]
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise UsageError(f"{file}: not a record with a recipe", "Give the record.json of a run.") from None
+    return recipe | ({"source": known[0].model_dump(mode="json", exclude_none=True)} if known else {})
+
+
+def _without_nulls(data: dict[str, Any]) -> dict[str, Any]:
+    return {key: _without_nulls(v) if isinstance(v, dict) else v for key, v in data.items() if v is not None}
+
+
+def check_repeatable(recipe: Recipe, given: list[KeyPath], trusted: bool) -> None:
+    """`given` are the keys that the command line has set, which are the user's own."""
+
+    def theirs(keys: Iterator[str]) -> list[str]:
+        return [key for key in keys if not any(f"{key}.".startswith(".".join(map(str, own)) + ".") for own in given)]
+
+    if HIDDEN in recipe.model_dump_json():
+        raise UsageError(
+            "the record's recipe had a secret, which is not stored", f"Give the {HIDDEN} value with --set."
+        )
+    if not trusted and (risky := theirs(_able_to_run_code(recipe))):
+        hint = "Read them in the record. If you trust it, add --trust-record to `verify`."
+        raise UsageError(f"the record's recipe sets {', '.join(risky)}, which can run programs or reach out", hint)
+
+
+def _able_to_run_code(recipe: Recipe) -> Iterator[str]:
+    # A commit's CMake files are a program. Even llama.cpp's own URL serves the commits of any fork.
+    if recipe.source.commit not in {pin.commit for pin in pins.all_shipped()}:
+        yield "source"
+    for name, value in recipe.build.options.items():
+        yield from () if _PLAIN_OPTION.fullmatch(name) and _PLAIN_VALUE.fullmatch(value) else [f"build.options.{name}"]
+    yield from (f"build.env.{name}" for name in recipe.build.env)
+    for name, value in recipe.run.env.items():
+        is_plain = (name in _DRIVER_VARIABLES or name.startswith("GGML_")) and _PLAIN_VALUE.fullmatch(value)
+        yield from () if is_plain and "PATH" not in name else [f"run.env.{name}"]
+    server = recipe.server
+    found = {
+        "run.args": any(_REACHING.search(word.replace("_", "-")) for word in recipe.run.args),
+        "bench.sweep": recipe.bench and any(name.startswith("env.") for name in recipe.bench.sweep),
+        "server.args": server and any(_REACHING.search(word.replace("_", "-")) for word in server.args),
+        "server.host": server and not is_loopback(server.host),
+        "server.client": server and server.client,
+        "server.held_out.command": server and server.held_out and server.held_out.command,
+    }
+    yield from (key for key, risky in found.items() if risky)

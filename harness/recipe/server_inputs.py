@@ -1,0 +1,76 @@
+"""The files and the key that a recipe's `server` section names, read before any work."""
+
+import csv
+import os
+import re
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+from harness.errors import UsageError
+from harness.parsers.answers import as_json
+from harness.recipe.held_out import HeldOutSet, read_set
+from harness.schema.recipe import Recipe
+
+_ADAPTER_FLAGS = ("--lora", "--lora-scaled")
+_TAKES_FILES = re.compile(
+    r"--(?!hf-|log-)[\w-]+-(?:file|path)|--(?:lora|control-vector)(?:-scaled)?|-(?:m|md|mm|jf|lcs)"
+    r"|--(?:path|model|mmproj|model-draft|spec-draft-model|lookup-cache-static|mcp-servers-config|ple|shard)"
+)
+
+
+@dataclass(frozen=True)
+class ServerInputs:
+    held_out: HeldOutSet | None = None
+    template: str | None = None
+    api_key: str | None = None
+    adapters: tuple[str, ...] = ()
+
+
+def read_inputs(recipe: Recipe, api_key: str | None = None) -> ServerInputs:
+    """Raises `UsageError`."""
+    if (server := recipe.server) is None:
+        return ServerInputs()
+    options = [(flag.replace("_", "-"), value) for flag, value in pairwise((*recipe.run.args, *server.args))]
+    for flag, value in options:
+        if _TAKES_FILES.fullmatch(flag) and not all(path.startswith("/") for path in _paths(flag, value)):
+            raise UsageError(f"{flag} {value}: the server runs in an empty folder", "Give an absolute path.")
+    adapters = tuple(path for flag, value in options if flag in _ADAPTER_FLAGS for path in _paths(flag, value))
+    held_out = read_set(Path(server.held_out.path), server.held_out.system_prompt) if server.held_out else None
+    if held_out and server.held_out and server.held_out.match == "json":
+        for example in held_out.examples:
+            if as_json(example.answer) is None:
+                raise UsageError(
+                    f"{server.held_out.path}:{example.line}: the answer is not JSON",
+                    "Mend it, or choose another match.",
+                )
+    key = api_key or _api_key(recipe, dict(options))
+    if key and not re.fullmatch(r"[!-~]+", key):
+        raise UsageError("the API key holds a space, a line end or a letter outside ASCII", "Copy it again.")
+    return ServerInputs(held_out, server.template and _read(server.template), key, adapters)
+
+
+def _paths(flag: str, value: str) -> list[str]:
+    """Adapters and control vectors are given as `FILE,FILE` or `FILE:SCALE,FILE:SCALE`."""
+    paths = next(csv.reader(value.splitlines()), []) if flag.startswith(("--lora", "--control-vector")) else [value]
+    return [path.rsplit(":", 1)[0] for path in paths] if flag.endswith("-scaled") else paths
+
+
+def _api_key(recipe: Recipe, flags: dict[str, str]) -> str | None:
+    assert recipe.server
+    if name := recipe.server.api_key_env:
+        if not os.environ.get(name):
+            raise UsageError("the variable that server.api_key_env names is not set", "Set it to the API key.")
+        return os.environ[name]
+    keys = _read(flags["--api-key-file"]) if "--api-key-file" in flags else ""
+    keys = flags.get("--api-key") or keys or recipe.run.env.get("LLAMA_API_KEY", "")
+    return re.split(r"[,\n]", keys.strip())[0] or None
+
+
+def _read(path: str) -> str:
+    try:
+        return Path(path).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise UsageError(
+            f"{path}: {getattr(error, 'strerror', 'not UTF-8 text')}", "Check the recipe's server section."
+        ) from None

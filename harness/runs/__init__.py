@@ -1,1 +1,0 @@
-"""Stage: run llama.cpp's programs and observe them."""

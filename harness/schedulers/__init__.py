@@ -1,0 +1,1 @@
+"""How a whole command is run on another machine."""

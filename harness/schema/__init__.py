@@ -1,0 +1,1 @@
+"""The classes of every stored or printed format."""

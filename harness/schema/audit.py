@@ -1,0 +1,19 @@
+"""What `audit` prints."""
+
+from typing import Literal
+
+from harness.schema.base import Frozen
+from harness.schema.results import Verdict
+
+Result = Literal["sound", "altered", "untrusted", "judged otherwise", "unfinished"]
+
+
+class Audit(Frozen):
+    id: str
+    verdict: Verdict
+    """The record's own. A sound record may be of a failure."""
+    result: Result
+    problems: tuple[str, ...] = ()
+    derived: tuple[str, ...] = ()
+    """The checks that were judged again. The others are as the record states them."""
+    signed_by: str | None = None

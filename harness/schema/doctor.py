@@ -1,0 +1,31 @@
+"""What `doctor` reports."""
+
+from typing import Literal
+
+from harness.backends import BackendName
+from harness.schema.base import Frozen
+from harness.schema.host import Host
+
+
+class Finding(Frozen):
+    """One thing that building or running needs."""
+
+    name: str
+    needed_to: Literal["build", "run"]
+    status: Literal["ok", "missing", "unknown"]
+    detail: str = ""
+    hint: str = ""
+
+
+class Readiness(Frozen):
+    recipe: str
+    backend: BackendName
+    can_build: bool
+    can_run: bool | None
+    """Null if that cannot be told without the build tools."""
+    findings: tuple[Finding, ...]
+
+
+class Diagnosis(Frozen):
+    host: Host
+    recipes: tuple[Readiness, ...]

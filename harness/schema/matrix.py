@@ -1,0 +1,78 @@
+"""What a matrix file holds. The published JSON Schema is generated from these classes."""
+
+from datetime import date
+from typing import Annotated
+
+from pydantic import BeforeValidator, Field
+
+from harness.schema.base import Frozen
+from harness.schema.values import Natural, Scalar, Text, as_list, shaped
+
+Names = Annotated[tuple[Text, ...], BeforeValidator(as_list, json_schema_input_type=list[str] | str)]
+Word = Annotated[str, shaped(r"[A-Za-z0-9][A-Za-z0-9._-]*", "is not a plain word")]
+Label = Annotated[str, shaped(r"\w[\w .:/=,@+-]*", "is not a plain label")]
+Branch = Annotated[str, shaped(r"[A-Za-z0-9][A-Za-z0-9./_-]*", "is not the name of a branch")]
+
+
+class Slurm(Frozen):
+    constraint: Text | None = None
+    partition: Text | None = None
+    gpus: Natural | None = None
+    """By default 1 where the recipe wants a real GPU."""
+    time: Scalar | None = None
+    """As sbatch takes it, such as 90 or 1:30:00."""
+    args: tuple[Scalar, ...] = ()
+
+
+class Selector(Frozen):
+    """Each key may be a pattern, such as `v0.*`. One that is left out matches everything."""
+
+    recipe: Names = ()
+    pin: Names = ()
+    model: Names = ()
+
+
+class Traits(Frozen):
+    required: bool = True
+    labels: Annotated[tuple[Label, ...], BeforeValidator(as_list, json_schema_input_type=list[str] | str)] = ()
+    """Of the CI runner. Without any, a hosted runner takes the cell."""
+    image: Label | None = None
+    """The container for its CI job."""
+    set: Names = ()
+    """Changes to the recipe, as for --set."""
+    slurm: Slurm = Slurm()
+
+
+class Rule(Selector, Traits):
+    """Traits for the cells that match. A later rule wins."""
+
+
+class Extra(Selector, Traits):
+    name: Word | None = None
+    """Tells apart cells that differ only in their machine."""
+
+
+class Waiver(Frozen):
+    cell: Text
+    reason: Annotated[Text, shaped(r".*\S.*", "is no reason")]
+    until: date
+    """The last day on which it holds, in UTC."""
+
+
+class Matrix(Frozen):
+    """Recipes, pins and models, crossed."""
+
+    format: Annotated[int, Field(ge=1, le=1)] = 1
+    recipes: Names = ()
+    pins: Names = ()
+    """Without pins or branches, each recipe has its own pin."""
+    branches: Annotated[tuple[Branch, ...], BeforeValidator(as_list, json_schema_input_type=list[str] | str)] = ()
+    models: Names = ()
+    source: Text | None = None
+    """As --source."""
+    exclude: tuple[Selector, ...] = ()
+    include: tuple[Extra, ...] = ()
+    """Further cells. One without `pin` or `model` is crossed with the matrix's."""
+    rules: tuple[Rule, ...] = ()
+    max_age_days: Annotated[int, Field(ge=1, le=36500)] = 7
+    waivers: tuple[Waiver, ...] = ()

@@ -1,0 +1,38 @@
+"""Where a model's weights were: the `offload` part of a record."""
+
+from typing import Literal
+
+from harness.schema.base import Frozen
+from harness.schema.results import Citation
+
+Placement = Literal["full", "partial", "none", "unknown"]
+
+
+class Layers(Frozen):
+    claimed: int | None = None
+    """What the log says."""
+    placed: int | None = None
+    """Layers with every tensor on a device, as far as the evidence shows. The output layer counts as one."""
+    total: int | None = None
+
+
+class Device(Frozen):
+    name: str
+    description: str | None
+    software: bool
+    """It computes on the CPU."""
+    weight_bytes: int
+
+
+class Offload(Frozen):
+    placement: Placement = "unknown"
+    backend: str | None = None
+    """The backend that holds the weights: cpu for none, null for unknown. Several are joined with `+`."""
+    summary: str = "the model was not run"
+    layers: Layers = Layers()
+    devices: tuple[Device, ...] = ()
+    """The devices that hold weights."""
+    host_bytes: int | None = None
+    """The weights on the host, inputs included, as the log gives them."""
+    kv_cache: Literal["device", "host", "mixed", "unknown"] = "unknown"
+    evidence: tuple[Citation, ...] = ()

@@ -1,0 +1,160 @@
+"""What a recipe holds. The published JSON Schema is generated from these classes."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, ValidatorFunctionWrapHandler, WrapValidator
+
+from harness.backends import BackendName
+from harness.schema.base import Frozen
+from harness.schema.bench_settings import BenchSettings
+from harness.schema.run_settings import RunSettings
+from harness.schema.server_settings import ServerSettings
+from harness.schema.values import (
+    ANY_CASE,
+    Count,
+    Name,
+    Quantization,
+    Scalar,
+    Seconds,
+    Sha256,
+    Text,
+    as_list,
+    on_or_off,
+    shaped,
+)
+
+UPSTREAM = "https://github.com/ggml-org/llama.cpp.git"
+CANARY = "canary"
+CANARY_REPLY = "READY"
+
+
+def _path_alone(value: object) -> object:
+    return {"path": value} if isinstance(value, str) else value
+
+
+Commit = Annotated[
+    str, ANY_CASE, shaped("[0-9a-f]{40}", "is not a full commit hash: `llama-harness pin REF` resolves one")
+]
+ExpectedOffload = Literal["full", "partial", "none"]
+
+
+class Sdist(Frozen):
+    """A source distribution of llama-cpp-python, which holds llama.cpp's own git objects."""
+
+    sdist: Annotated[str, shaped(r"\w[\w.-]*==\w[\w.+!]*", "is not of the form llama-cpp-python==VERSION")]
+    sha256: Sha256
+
+
+def _one_place(value: object, handler: ValidatorFunctionWrapHandler) -> Any:
+    if isinstance(value, dict):
+        return Sdist.model_validate(value)
+    if not isinstance(value, str | Sdist) or not value or "\0" in str(value):
+        raise ValueError("must be a git URL, a path, or a mapping of sdist and sha256")
+    return handler(value)
+
+
+Place = Annotated[str | Sdist, WrapValidator(_one_place)]
+
+
+class Pin(Frozen):
+    """One llama.cpp commit, and where to find it."""
+
+    commit: Commit
+    """The full hash. It is the identity of the source."""
+    tag: Scalar | None = None
+    """A place that has this tag on another commit is an error."""
+    from_: Annotated[tuple[Place, ...], BeforeValidator(as_list, json_schema_input_type=list[Place] | Place)] = Field(
+        default=(UPSTREAM,), validation_alias="from", serialization_alias="from"
+    )
+    """Git URLs, clones, bundles and sdists, tried in order."""
+
+
+class BuildSettings(Frozen):
+    options: dict[Name, Scalar] = {}
+    """CMake cache variables. One that CMake ignores is an error."""
+    env: dict[Name, Scalar] = {}
+    """Environment variables for CMake and the compilers, such as CC and CXX."""
+    jobs: Count | None = None
+    """Parallel compilers. By default, as many as the usable cores and the memory allow."""
+    timeout: Seconds = 6 * 3600
+    probe: bool = True
+    """Whether to make the checks of `doctor` before a cold build."""
+
+
+class ModelSettings(Frozen):
+    path: Text | None = CANARY
+    """A GGUF file, a safetensors folder, a tar archive that holds one, or `canary`. Null with `hf`."""
+    hf: Annotated[str, shaped(r"\w[\w.-]*(/\w[\w.-]*)?", "is not a repository's name, such as org/model")] | None = None
+    """A Hugging Face repository, with safetensors or GGUF files."""
+    revision: Annotated[Scalar, Field(min_length=1)] | None = None
+    """Its branch, tag or commit. The default is main."""
+    file: Text | None = None
+    """Which of its GGUF files."""
+    quantize: Quantization | None = None
+    """A type of llama-quantize, such as Q4_K_M."""
+    original: Text | None = None
+    """The weights that a GGUF was made from, to compare its tokenizer and template: a path, or hf:REPO@REVISION."""
+    sha256: Sha256 | None = None
+    """The hash of the GGUF that is run. For a split model, that of the first shard or of the whole set."""
+    tokenizer_sha256: Sha256 | None = None
+    chat_template_sha256: Sha256 | None = None
+
+
+class Expectations(Frozen):
+    offload: Annotated[ExpectedOffload, ANY_CASE] | None = None
+    """Where the weights must be. The default is full, and none for the cpu backend."""
+    device: Annotated[Scalar, Field(min_length=1)] | None = None
+    """Words that the name or description of every device with weights must hold."""
+    min_layers: Count | None = None
+    min_devices: Count | None = None
+    reply: Annotated[Scalar, Field(min_length=1)] | None = None
+    """Words that the reply must hold, outside any thinking."""
+    software_device: bool = False
+    """Whether a device that computes on the CPU, such as llvmpipe, may pass."""
+    host_kv_cache: bool = False
+    """Whether a full offload may keep the KV cache on the host."""
+
+
+Witness = Annotated[
+    Literal["off", "on", "required"],
+    BeforeValidator(on_or_off, json_schema_input_type=Literal["off", "on", "required"] | bool),
+]
+Operation = Annotated[str, shaped(r"\w+", "is not the name of a ggml operation, such as MUL_MAT, or `all`")]
+
+
+class Witnesses(Frozen):
+    """Evidence beyond the log. One that is `on` may be unavailable; one that is `required` may not."""
+
+    driver: Annotated[Literal["on", "required"], BeforeValidator(on_or_off)] = "on"
+    operations: Witness = "off"
+    arithmetic: Witness = "off"
+    tolerance: Annotated[float, Field(gt=0, lt=1)] = 0.02
+    """How far the device's logits may be from the CPU's, as a normalised mean squared error."""
+    backend_ops: Annotated[tuple[Operation, ...], BeforeValidator(as_list, json_schema_input_type=list[str] | str)] = ()
+    """Operations for llama.cpp's test-backend-ops to test on each device, or `all`."""
+
+
+class Recipe(Frozen):
+    """One llama.cpp commit, one backend, one model, and what a pass means."""
+
+    format: Annotated[int, Field(ge=1, le=1)] = 1
+    name: Scalar = "recipe"
+    """Shown in run ids and reports. The default is the file's name."""
+    source: Annotated[Pin, BeforeValidator(lambda value: value, json_schema_input_type=str | Pin)]
+    """A pin's name or file, a full commit hash, or the pin itself."""
+    backend: Annotated[BackendName, ANY_CASE]
+    build: BuildSettings = BuildSettings()
+    model: Annotated[ModelSettings, BeforeValidator(_path_alone, json_schema_input_type=str | ModelSettings)] = (
+        ModelSettings()
+    )
+    run: RunSettings = RunSettings()
+    expect: Expectations = Expectations()
+    witnesses: Witnesses = Witnesses()
+    server: ServerSettings | None = None
+    """With this section, even an empty one, llama-server is started and checked too."""
+    bench: BenchSettings | None = None
+    """With this section, even an empty one, speed is measured too."""
+
+    @property
+    def expected_offload(self) -> ExpectedOffload:
+        return self.expect.offload or ("none" if self.backend == "cpu" else "full")

@@ -1,0 +1,93 @@
+"""What a record holds. The published JSON Schema is generated from these classes."""
+
+from typing import Final, Literal
+
+from pydantic import AwareDatetime
+
+from harness.schema.base import Frozen
+from harness.schema.build import Build, Source
+from harness.schema.host import Host
+from harness.schema.model import ModelIdentity
+from harness.schema.offload import Offload
+from harness.schema.recipe import Recipe
+from harness.schema.results import Check, Failure, Verdict
+from harness.schema.server import Server
+from harness.schema.speed import Bench, Bisection, Comparison, Tuning
+
+FORMAT: Final = 1
+
+Kind = Literal["verify", "build", "check-server", "bench", "tune", "compare", "bisect"]
+
+
+class Run(Frozen):
+    argv: tuple[str, ...]
+    env: dict[str, str]
+    """The recipe's variables, and those that steer drivers and the loader."""
+    removed_env: tuple[str, ...]
+    """The names of shell variables that were kept from llama.cpp."""
+    inputs: dict[str, str] = {}
+    """The SHA-256 of each file that run.args or run.env names, such as a LoRA adapter."""
+    tokens: int
+    """The tokens generated, as llama.cpp counts them."""
+    reply: str
+    thinking: str
+    timings: dict[str, int | float]
+    """As llama.cpp prints them. They are no measurement of speed."""
+
+
+class CellMark(Frozen):
+    id: str
+    name: str | None
+    """Of a cell that stands for one machine. Only records with its name count for it."""
+
+
+class Difference(Frozen):
+    topic: str
+    a: str | None
+    b: str | None
+
+
+class Repeat(Frozen):
+    record: str
+    differences: tuple[Difference, ...]
+
+
+class Record(Frozen):
+    """One attempt. A part is null if the attempt did not get that far."""
+
+    format: Literal[1]
+    id: str
+    kind: Kind
+    """A `build` record says that the build succeeded, and nothing about a run."""
+    harness: str
+    """The version of llama-harness that wrote it."""
+    judge: str | None = None
+    """A hash of the code that judged it."""
+    cell: CellMark | None = None
+    repeats: Repeat | None = None
+    started: AwareDatetime
+    finished: AwareDatetime | None = None
+    """Null while the attempt runs, and for ever if it was killed."""
+    verdict: Verdict = "inconclusive"
+    exit_code: int | None = None
+    failure: Failure | None = None
+    recipe: Recipe | None
+    """Null only for a check-server that was given none."""
+    host: Host
+    source: Source | None = None
+    """Null with --bin-dir."""
+    build: Build | None = None
+    model: ModelIdentity | None = None
+    run: Run | None = None
+    offload: Offload = Offload()
+    server: Server | None = None
+    bench: Bench | None = None
+    tuning: Tuning | None = None
+    comparison: Comparison | None = None
+    bisection: Bisection | None = None
+    checks: tuple[Check, ...] = ()
+    notices: tuple[str, ...] = ()
+    files: dict[str, str] = {}
+    """The SHA-256 of each file beside the record."""
+    seal: str | None = None
+    """The SHA-256 of all else in the record. It shows an edit; only a signature shows who made one."""

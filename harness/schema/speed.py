@@ -1,0 +1,141 @@
+"""The `bench`, `tuning`, `comparison` and `bisection` parts of a record."""
+
+from typing import Literal
+
+from harness.schema.base import Frozen
+from harness.schema.bench_settings import Phase
+from harness.schema.offload import Offload
+from harness.schema.results import Failure, Verdict
+
+
+class SpeedTest(Frozen):
+    test: Phase
+    tokens: int
+    """The tokens that are timed. For a server, those of each reply."""
+    depth: int
+    """The tokens in the context before them. For a server, each prompt's."""
+    callers: int | None = None
+
+    @property
+    def label(self) -> str:
+        if self.callers:
+            return f"{self.callers} caller{'s' * (self.callers > 1)}"
+        return f"{self.test} {self.tokens}{f' at {self.depth}' if self.depth else ''}"
+
+
+class Usage(Frozen):
+    other_load: float | None = None
+    """The cores that other processes kept busy meanwhile."""
+    peak_memory_bytes: int | None = None
+    gpu_memory_bytes: int | None = None
+    gpu_utilisation: int | None = None
+    """The highest percentage that was seen."""
+
+
+class Percentiles(Frozen):
+    p50: float
+    p90: float
+    p99: float
+    samples: tuple[float, ...]
+
+
+class Loss(Frozen):
+    """Against the model that was quantized, as llama-perplexity gives it."""
+
+    kl_divergence: float
+    standard_error: float
+    same_top_token: float
+
+
+class Row(SpeedTest):
+    varied: dict[str, str]
+    """What sets it apart from the other rows of its test."""
+    verdict: Verdict
+    detail: str
+    failure: Failure | None = None
+    tokens_per_second: float | None = None
+    """The median of the samples. Null, and there are no samples, unless the verdict is pass."""
+    samples: tuple[float, ...] = ()
+    first_token_ms: Percentiles | None = None
+    latency_ms: Percentiles | None = None
+    loss: Loss | None = None
+    conditions: dict[str, str]
+    usage: Usage
+    offload: Offload
+    argv: tuple[str, ...]
+    log: str
+
+    @property
+    def title(self) -> str:
+        return ", ".join([self.label, *(f"{name}={value}" for name, value in self.varied.items())])
+
+
+class Bench(Frozen):
+    rows: tuple[Row, ...] = ()
+
+
+Change = Literal["faster", "slower", "no change", "inconclusive"]
+
+
+class Ratio(SpeedTest):
+    """B's speed over A's."""
+
+    a: tuple[float, ...]
+    b: tuple[float, ...]
+    """Tokens per second, one figure for each round."""
+    ratio: float
+    interval: tuple[float, float] | None
+    """Null if there are too few rounds for one."""
+    change: Change
+
+    def describe(self) -> str:
+        interval = "{:.3f} to {:.3f}".format(*self.interval) if self.interval else "too few rounds for an interval"
+        return f"{self.label}: {self.ratio:.3f} times the speed ({interval})"
+
+
+class Comparison(Frozen):
+    a: str
+    b: str
+    """The ids of the records in which the two sides were verified."""
+    threshold: float
+    looks: int = 1
+    """How often it was allowed to be judged. The looks share the risk of a false alarm."""
+    differences: dict[str, tuple[str | None, str | None]] = {}
+    ratios: tuple[Ratio, ...] = ()
+
+
+class Tuning(Frozen):
+    settings: dict[str, str]
+    """The winner's changes to the recipe's `run` section."""
+    gain: Ratio | None
+    """The winner against the recipe's own settings. Null if either gave no speed, or no time was left."""
+    findings: tuple[str, ...]
+    argv: tuple[str, ...]
+    """llama-server with these settings."""
+    env: dict[str, str] = {}
+    """The variables that it needs."""
+    seconds: float
+
+
+Question = Literal["build", "placement", "output", "score", "speed"]
+Answer = Literal["good", "bad", "skipped"]
+
+
+class BisectStep(Frozen):
+    commit: str
+    subject: str
+    answer: Answer
+    detail: str
+    record: str
+    """The id of its own record."""
+
+
+class Bisection(Frozen):
+    good: str
+    bad: str
+    question: Question | None
+    threshold: float
+    """The loss of speed that makes a commit bad: half of what the bad end surely loses, and at least --threshold."""
+    steps: tuple[BisectStep, ...] = ()
+    first_bad: tuple[str, ...] = ()
+    """One commit, or several where skipped ones hide which it is."""

@@ -1,0 +1,1 @@
+"""Work that writes evidence. A step never judges."""

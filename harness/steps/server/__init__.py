@@ -1,0 +1,1 @@
+"""Start a server, send it requests, and score its replies."""

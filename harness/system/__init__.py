@@ -1,0 +1,1 @@
+"""Child processes, files, the cache, locks and facts about the host."""

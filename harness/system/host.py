@@ -1,0 +1,97 @@
+"""What this machine has: processor, memory and GPUs."""
+
+import math
+import os
+import platform
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from harness.schema.host import Host
+from harness.system import process
+from harness.system.files import read_fact
+from harness.system.gpus import find_gpus
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_CAPABILITIES = {"ipc_lock": 14, "sys_nice": 23}
+
+
+def describe() -> Host:
+    return Host(
+        os=os_name(),
+        kernel=platform.release(),
+        machine=platform.machine(),
+        cpu=_cpu_name(),
+        physical_cores=psutil.cpu_count(logical=False),
+        usable_cores=usable_cores(),
+        memory_bytes=psutil.virtual_memory().total,
+        gpus=find_gpus(),
+    )
+
+
+def os_name() -> str:
+    if platform.system() == "Darwin":
+        return f"macOS {platform.mac_ver()[0]}"
+    with suppress(OSError):
+        return platform.freedesktop_os_release()["PRETTY_NAME"]
+    return platform.system()
+
+
+def advice_for_os(advice: Mapping[str, str]) -> str:
+    """Pick from advice by family of system: debian, fedora, arch, macos or any."""
+    families = ["macos"] if platform.system() == "Darwin" else []
+    with suppress(OSError):
+        release = platform.freedesktop_os_release()
+        families += [release["ID"], *release.get("ID_LIKE", "").split()]
+    return next((advice[family] for family in families if family in advice), advice["any"])
+
+
+def _cpu_name() -> str:
+    if platform.system() == "Darwin":
+        return process.run(["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"], timeout=10).last_line
+    return next(iter(_cpuinfo("model name")), platform.machine())
+
+
+def cpu_identity() -> list[str]:
+    """All that code compiled with -march=native depends on."""
+    return [_cpu_name(), *_cpuinfo("flags|Features|isa|CPU implementer|CPU part|cpu family|model")]
+
+
+def _cpuinfo(fields: str) -> list[str]:
+    return sorted(set(re.findall(rf"^(?:{fields})\s*: (.*)$", read_fact(Path("/proc/cpuinfo")), re.MULTILINE)))
+
+
+def has_capability(name: str) -> bool:
+    """Root in a container often lacks these. Outside Linux, root has them."""
+    effective = re.search(r"^CapEff:\s*(\w+)", read_fact(Path("/proc/self/status")), re.MULTILINE)
+    return bool(int(effective[1], 16) >> _CAPABILITIES[name] & 1) if effective else os.geteuid() == 0
+
+
+def usable_cores(cgroups: Path = _CGROUPS) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for group in _own_cgroups(cgroups, "cpu"):
+        limit = (
+            read_fact(group / "cpu.max")
+            or f"{read_fact(group / 'cpu.cfs_quota_us')} {read_fact(group / 'cpu.cfs_period_us')}"
+        )
+        if quota := re.fullmatch(r"(\d+) (\d+)", limit):
+            cores = min(cores, math.ceil(int(quota[1]) / int(quota[2])))
+    return cores
+
+
+def usable_memory(cgroups: Path = _CGROUPS) -> int:
+    names = ("memory.max", "memory.limit_in_bytes")
+    limits = (read_fact(group / name) for group in _own_cgroups(cgroups, "memory") for name in names)
+    return min([psutil.virtual_memory().available, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def _own_cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's control group and those above it, in either version of cgroups."""
+    for line in read_fact(Path("/proc/self/cgroup")).splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(name.lstrip("/"))
+            yield from (root / controllers / part for part in (group, *group.parents))

@@ -1,0 +1,1 @@
+"""The code that one vendor's toolkit needs."""
