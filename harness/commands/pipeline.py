@@ -48,6 +48,7 @@ class Ready:
 def get_ready(attempt: Attempt, bin_dir: Path | None, held: ExitStack, programs: Sequence[str] = ()) -> Ready:
     """`held` keeps the build and the model in the cache."""
     recipe = attempt.recipe
+    _note_subject(attempt, bin_dir)
     # The model comes first: a bad file should not cost a build.
     workshop = ModelPreparer(recipe, attempt.folder, attempt, held)
     unquantized = _noted(attempt, workshop.begin(remember=attempt.record.cell is None))
@@ -117,6 +118,7 @@ def programs_to_measure(bench: BenchSettings | None) -> list[str]:
 @contextmanager
 def binaries_for(attempt: Attempt, bin_dir: Path | None, more: Sequence[str]) -> Iterator[Binaries]:
     recipe, will_run = attempt.recipe, attempt.record.kind != "build"
+    _note_subject(attempt, bin_dir)
     if bin_dir and is_pack(bin_dir):
         with unpacked(bin_dir, attempt) as binaries:
             attempt.note(source=binaries.source, build=binaries.build)
@@ -139,6 +141,11 @@ def binaries_for(attempt: Attempt, bin_dir: Path | None, more: Sequence[str]) ->
         attempt.note(source=binaries.source, build=binaries.build)
         attempt.add([passed("build", "reused: its files have their hashes" if binaries.build.reused else "built")])
         yield binaries
+
+
+def _note_subject(attempt: Attempt, bin_dir: Path | None) -> None:
+    attempt.note(subject="source" if bin_dir is None else "archive" if is_pack(bin_dir) else "folder")
+    attempt.checkpoint()
 
 
 def _note_hidden_inputs(attempt: Attempt) -> None:

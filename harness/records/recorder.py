@@ -12,6 +12,7 @@ from harness.checks.outcome import Outcome, failed_with, first_failure, undecide
 from harness.errors import VERDICT_EXITS, Exit, HarnessError, StageError, as_harness_error, host_error
 from harness.records import store
 from harness.records.diff import diff
+from harness.records.fingerprint import fingerprint_of
 from harness.redaction import Secrets
 from harness.schema.recipe import Recipe
 from harness.schema.record import FORMAT, Kind, Record, Repeat
@@ -40,6 +41,7 @@ class Attempt(Progress):
                 judge=store.judge_hash(),
                 started=started,
                 recipe=recipe,
+                fingerprint=fingerprint_of(recipe),
                 host=machine,
             )
             # An attempt that is killed leaves this one behind.

@@ -6,6 +6,7 @@ from pydantic import AwareDatetime
 
 from harness.schema.base import Frozen
 from harness.schema.build import Build, Source
+from harness.schema.fingerprint import Fingerprint
 from harness.schema.host import Host
 from harness.schema.model import ModelIdentity
 from harness.schema.offload import Offload
@@ -17,6 +18,7 @@ from harness.schema.speed import Bench, Bisection, Comparison, Tuning
 FORMAT: Final = 1
 
 Kind = Literal["verify", "build", "check-server", "bench", "tune", "compare", "bisect"]
+SubjectKind = Literal["source", "folder", "archive", "server"]
 
 
 class Run(Frozen):
@@ -64,6 +66,9 @@ class Record(Frozen):
     judge: str | None = None
     """A hash of the code that judged it."""
     cell: CellMark | None = None
+    subject: SubjectKind | None = None
+    """What was verified: a build of the recipe's commit, the folder or archive of --bin-dir, or a running server."""
+    fingerprint: Fingerprint | None = None
     repeats: Repeat | None = None
     started: AwareDatetime
     finished: AwareDatetime | None = None
