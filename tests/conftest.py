@@ -5,6 +5,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.support.command import Harness
 from tests.support.project import Project
+from tests.support.stand_ins import StandIns
 
 settings.register_profile(
     "seeded", derandomize=True, max_examples=150, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -41,3 +42,17 @@ def canary(tmp_path_factory):
     path = tmp_path_factory.mktemp("canary") / "canary.gguf"
     write_canary(path)
     return path
+
+
+@pytest.fixture(scope="session")
+def stand_ins(tmp_path_factory):
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    return StandIns(shared / "stand-ins").build()
+
+
+@pytest.fixture
+def runnable_project(project, stand_ins):
+    """The tiny project, at a commit that builds the stand-ins for llama-cli and llama-server."""
+    project.commit(stand_ins.sources())
+    return project

@@ -61,6 +61,11 @@ class Harness:
     def folder(self, result):
         return self.cwd / "logs" / result.json["id"]
 
+    def audit(self, result):
+        """Audit the record that a command printed. Return the audit's result and the record's verdict."""
+        audit = self("audit", self.folder(result), "--json").json
+        return audit["result"], audit["verdict"]
+
 
 def lacking(reason):
     """Skip on a developer's machine. In CI, which installs everything, a missing tool is a failure."""

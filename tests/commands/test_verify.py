@@ -1,0 +1,31 @@
+"""`verify` from the command line, on the stand-ins, with the audit of each record."""
+
+import shutil
+
+import pytest
+
+
+@pytest.mark.parametrize(("recipe", "placement"), [("cpu", "none"), ("vulkan-software", "full")])
+def test_a_run_that_is_placed_as_expected_passes(harness, stand_ins, canary, recipe, placement):
+    model = shutil.copy(canary, "a copy.gguf")
+    result = harness.verify(recipe, "--bin-dir", stand_ins.bin_dir, "--model", model, code=0)
+    assert (result.json["offload"]["placement"], result.json["run"]["reply"]) == (placement, "READY")
+    assert harness.audit(result) == ("sound", "pass")
+
+
+def test_a_fallback_to_the_cpu_fails(harness, stand_ins):
+    env = {"STAND_IN_LOG": "fallback"}
+    result = harness.verify("vulkan-software", "--bin-dir", stand_ins.bin_dir, env=env, code=1)
+    assert (result.failure["class"], result.json["offload"]["placement"]) == ("placement", "none")
+    assert harness.audit(result) == ("sound", "fail")
+
+
+def test_a_build_from_source_passes_with_its_server_and_fails_with_a_wrong_reply(harness, runnable_project):
+    passing = harness.verify("cpu", *runnable_project.flags, settings=["server={}"], code=0)
+    assert passing.json["source"]["commit"] == runnable_project.head
+    assert passing.check("server.chat")["status"] == "pass"
+    assert harness.audit(passing) == ("sound", "pass")
+
+    failing = harness.verify("cpu", *runnable_project.flags, env={"STAND_IN_REPLY": "?"}, code=1)
+    assert (failing.failure["class"], failing.check("reply")["status"]) == ("output", "fail")
+    assert harness.audit(failing) == ("sound", "fail")
