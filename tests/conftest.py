@@ -53,6 +53,6 @@ def stand_ins(tmp_path_factory):
 
 @pytest.fixture
 def runnable_project(project, stand_ins):
-    """The tiny project, at a commit that builds the stand-ins for llama-cli and llama-server."""
+    """The tiny project, at a commit that builds the stand-ins."""
     project.commit(stand_ins.sources())
     return project

@@ -29,3 +29,20 @@ def test_a_build_from_source_passes_with_its_server_and_fails_with_a_wrong_reply
     failing = harness.verify("cpu", *runnable_project.flags, env={"STAND_IN_REPLY": "?"}, code=1)
     assert (failing.failure["class"], failing.check("reply")["status"]) == ("output", "fail")
     assert harness.audit(failing) == ("sound", "fail")
+
+
+def test_the_operations_of_a_run_on_the_cpu_are_confirmed(harness, stand_ins):
+    result = harness.verify("cpu", "--bin-dir", stand_ins.bin_dir, settings=["witnesses.operations=required"], code=0)
+    assert result.check("operations")["status"] == "confirmed"
+    assert harness.audit(result) == ("sound", "pass")
+
+
+@pytest.mark.parametrize(("witness", "value"), [("arithmetic", "required"), ("backend_ops", "[ADD]")])
+@pytest.mark.parametrize(
+    ("arithmetic", "status", "verdict"), [("right", "confirmed", "pass"), ("wrong", "contradicted", "fail")]
+)
+def test_a_witness_checks_the_devices_arithmetic(harness, stand_ins, witness, value, arithmetic, status, verdict):
+    settings, env = [f"witnesses.{witness}={value}"], {"STAND_IN_ARITHMETIC": arithmetic}
+    result = harness.verify("vulkan-software", "--bin-dir", stand_ins.bin_dir, settings=settings, env=env)
+    assert result.check(witness)["status"] == status
+    assert harness.audit(result) == ("sound", verdict)

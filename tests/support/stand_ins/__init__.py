@@ -1,11 +1,13 @@
-"""Stand-ins for llama-cli and llama-server, which replay what the real programs printed for the canary.
+"""Stand-ins for llama.cpp's programs, which replay what the real programs printed for the canary.
 
 Three logs can be replayed: `cpu`, `software` (full offload to lavapipe) and `fallback` (the Vulkan build with
-`-dev none`). The arguments choose among them, as they would in the real programs. These variables override that:
+`-dev none`). The arguments choose among them, as they would in the real programs. These variables plant faults:
 
-    STAND_IN_LOG     the name of the log
-    STAND_IN_REPLY   what the model says, in place of READY
-    STAND_IN_STATUS  the exit status of llama-cli
+    STAND_IN_LOG         the name of the log, whatever the arguments are
+    STAND_IN_REPLY       what the model says, in place of READY
+    STAND_IN_STATUS      the exit status of llama-cli
+    STAND_IN_SPEED       llama-bench's tokens per second, in place of 1000
+    STAND_IN_ARITHMETIC  `wrong` gives the device other logits than the CPU, and fails a test of test-backend-ops
 """
 
 import fcntl
@@ -14,33 +16,31 @@ import os
 import re
 import subprocess
 import sys
-import tarfile
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
 
-from tests.support.command import FIXTURES, wait_for
+from tests.support.command import wait_for
 from tests.support.project import CMAKE
+from tests.support.stand_ins.captures import write_captures
 
 SOURCES = Path(__file__).parent
-LOGS = ("cpu", "software", "fallback")
-PROGRAMS = {"llama-cli": "cli.c", "llama-server": "server.c"}
-
-_PLACEHOLDERS = {
-    r"/cache/llama-harness/canary/\w+/canary\.gguf|/home/user/work/m\.gguf": "@MODEL@",
-    r"f5e6915": "@COMMIT@",
-    r"(?<=listening on http://)[\d.:]+": "@ADDRESS@",
+PROGRAMS = {
+    "llama-cli": "cli.c",
+    "llama-server": "server.c",
+    "llama-bench": "bench.c",
+    "llama-results": "results.c",
+    "test-backend-ops": "backend_ops.c",
 }
+
 _TARGETS = """\
 option(GGML_VULKAN "" OFF)
 execute_process(COMMAND git rev-parse --short=7 HEAD WORKING_DIRECTORY ${CMAKE_SOURCE_DIR}
     OUTPUT_VARIABLE commit OUTPUT_STRIP_TRAILING_WHITESPACE)
 add_compile_definitions(COMMIT="${commit}")
-add_executable(llama-cli cli.c)
-add_executable(llama-server server.c)
-"""
+""" + "".join(f"add_executable({program} {source})\n" for program, source in PROGRAMS.items())
 
 
 @dataclass
@@ -66,7 +66,7 @@ class StandIns:
         with (self.folder / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not all((self.bin_dir / program).exists() for program in PROGRAMS):
-                _write_captures(self.folder / "captures")
+                write_captures(self.folder / "captures")
                 (self.folder / "settings.h").write_text(self._settings())
                 for program, source in PROGRAMS.items():
                     subprocess.run(
@@ -116,58 +116,3 @@ class StandIns:
             "DEFAULT_REPLY": reply,
         }
         return "".join(f"#define {name} {json.dumps(str(text), ensure_ascii=False)}\n" for name, text in values.items())
-
-
-def _write_captures(folder):
-    """Write what the stand-ins replay, taken from the stored records."""
-    stored = _read_stored_files()
-    requests = [json.loads(line) for line in stored["check-server/requests.jsonl"].splitlines()]
-    answers = {request["path"]: request["answer"] for request in requests}
-    captures = {
-        "cli-help.txt": (FIXTURES / "help/f5e6915.txt").read_text(),
-        "server-help.txt": stored["served/server-help.log"].partition("\n")[2],
-        "devices.txt": stored["fallback/devices.log"].partition("\n")[2],
-        "props.json": _with_placeholders(answers["/props"]),
-        "models.json": _with_placeholders(answers["/v1/models"]),
-    }
-    for name in LOGS:
-        text = stored[f"{name}/run.log"]
-        end = text.rindex("\n", 0, text.index("cleaning up before exit")) + 1
-        captures[f"{name}-run.jsonl"] = _with_placeholders(text[:end], address=False)
-        captures[f"{name}-exit.jsonl"] = _with_placeholders(text[end:], address=False)
-        # llama-cli runs a server inside, so the start of its log is also a server's.
-        load = _parse_text_log(stored["check-server/server.log"]) if name == "cpu" else _parse_json_log(text)
-        listening = next(index for index, (_, message) in enumerate(load) if "listening on" in message)
-        captures[f"{name}-load.json"] = _with_placeholders(json.dumps(load[: listening + 1]))
-    folder.mkdir(exist_ok=True)
-    for name, text in captures.items():
-        (folder / name).write_text(text, encoding="utf-8")
-
-
-def _read_stored_files():
-    wanted = re.compile(rf"({'|'.join(LOGS)}|check-server)/|served/server-help")
-    stored = {}
-    for path in FIXTURES.glob("format1/*.tar.xz"):
-        with tarfile.open(path) as archive:
-            for member in archive:
-                if member.isfile() and wanted.match(name := member.name.removeprefix("./")):
-                    stored[name] = archive.extractfile(member).read().decode()
-    return stored
-
-
-def _with_placeholders(text, address=True):
-    for pattern, placeholder in _PLACEHOLDERS.items():
-        if address or placeholder != "@ADDRESS@":
-            text = re.sub(pattern, placeholder, text)
-    return text
-
-
-def _parse_text_log(text):
-    """Return the level and the message of each entry."""
-    _, *parts = re.split(r"^\d+\.\d\d\.\d{3}\.\d{3} ([IW]) ", text, flags=re.MULTILINE)
-    return [({"I": "info", "W": "warn"}[mark], message) for mark, message in zip(parts[::2], parts[1::2], strict=True)]
-
-
-def _parse_json_log(text):
-    entries = map(json.loads, text.splitlines())
-    return [(entry["level"], entry["msg"]) for entry in entries if entry["type"] == "log"]

@@ -1,24 +1,6 @@
 /* A stand-in for llama-cli: replays a captured log, replies on the terminal, and waits for /exit. */
 #include "common.h"
 
-static void put_json(const char *text) {
-    for (const unsigned char *at = (const unsigned char *)text; *at; at++)
-        printf(*at < ' ' ? "\\u%04x" : strchr("\"\\", *at) ? "\\%c" : "%c", *at);
-}
-
-/* Print a captured log in JSON lines, with this run's values for its placeholders. */
-static void replay(const char *name, const char *suffix, const char *model) {
-    for (const char *at = read_capture(name, suffix); *at;) {
-        if (!strncmp(at, "@MODEL@", 7))
-            put_json(model), at += 7;
-        else if (!strncmp(at, "@COMMIT@", 8))
-            put_json(COMMIT), at += 8;
-        else
-            putchar(*at++);
-    }
-    fflush(stdout);
-}
-
 int main(int argc, char **argv) {
     (void)argc;
     answer_queries(argv, "cli");
@@ -26,7 +8,8 @@ int main(int argc, char **argv) {
     const char *transcript = option(argv, "-o", "--output-file", "/dev/null");
     const char *log = choose_log(argv), *reply = setting("STAND_IN_REPLY", DEFAULT_REPLY);
     map_model(model);
-    replay(log, "-run.jsonl", model);
+    int traced = getenv("GGML_SCHED_DEBUG") && !strcmp(log, "cpu"); /* only the CPU's graphs were captured */
+    replay(stdout, log, traced ? "-traced.jsonl" : "-run.jsonl", model);
 
     FILE *file = fopen(transcript, "w");
     if (!file) die(transcript);
@@ -42,6 +25,6 @@ int main(int argc, char **argv) {
     char line[256];
     while (fgets(line, sizeof line, stdin) && strncmp(line, "/exit", 5)) continue;
     fputs("\nExiting...\n", screen);
-    replay(log, "-exit.jsonl", model);
+    replay(stdout, log, "-exit.jsonl", model);
     return atoi(setting("STAND_IN_STATUS", "0"));
 }

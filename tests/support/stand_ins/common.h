@@ -1,4 +1,4 @@
-/* What the stand-ins for llama-cli and llama-server share. */
+/* What the stand-ins for llama.cpp's programs share. */
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -59,6 +59,29 @@ static inline char *read_capture(const char *name, const char *suffix) {
     if (!file || getdelim(&text, &size, '\0', file) < 0) die(path);
     fclose(file);
     return text;
+}
+
+static inline void put_json(FILE *stream, const char *text) {
+    for (const unsigned char *at = (const unsigned char *)text; *at; at++)
+        fprintf(stream, *at < ' ' ? "\\u%04x" : strchr("\"\\", *at) ? "\\%c" : "%c", *at);
+}
+
+/* Print a captured log, with this run's values for its placeholders. */
+static inline void replay(FILE *stream, const char *name, const char *suffix, const char *model) {
+    const char *text = read_capture(name, suffix), *at;
+    while ((at = strchr(text, '@'))) {
+        fwrite(text, 1, at - text, stream);
+        if (!strncmp(at, "@MODEL@", 7) && strstr(suffix, ".jsonl"))
+            put_json(stream, model), text = at + 7;
+        else if (!strncmp(at, "@MODEL@", 7))
+            fputs(model, stream), text = at + 7;
+        else if (!strncmp(at, "@COMMIT@", 8))
+            fputs(COMMIT, stream), text = at + 8;
+        else
+            fputc('@', stream), text = at + 1;
+    }
+    fputs(text, stream);
+    fflush(stream);
 }
 
 /* Answer --help and --list-devices, which end the program. */
