@@ -35,8 +35,8 @@ setup: $(INSTALLED) ## Only set up .venv
 converter: $(INSTALLED) ## Install what converting safetensors needs; `make verify` does so when it must
 	$(PIP) '.[convert]'
 
-test: $(DEV) ## The quick tests, which build no llama.cpp
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8
+test: $(DEV) ## The quick tests, which build no llama.cpp: [ARGS='--log-corpus=DIR']
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 $(ARGS)
 
 test-real: $(DEV) converter ## Tests against real CPU and Vulkan builds
 	$(BIN)/pytest -m real

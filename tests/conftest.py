@@ -1,9 +1,11 @@
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.command import Harness
+from tests.support.corpus import read_corpus
 from tests.support.project import Project
 from tests.support.stand_ins import StandIns
 
@@ -16,12 +18,45 @@ settings.load_profile("seeded")
 os.environ["GIT_ALLOW_PROTOCOL"] = "file"
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--log-corpus",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="DIR",
+        help="also test `explain` on the logs that DIR/labels.json lists; may be repeated",
+    )
+
+
+def pytest_configure(config):
+    config.labelled_logs = read_corpus(config.getoption("--log-corpus"))
+
+
+def pytest_generate_tests(metafunc):
+    if "labelled_log" in metafunc.fixturenames:
+        absent = pytest.param(None, id="none", marks=pytest.mark.skip(reason="no --log-corpus was given"))
+        logs = [pytest.param(log, id=log.path.name) for log in metafunc.config.labelled_logs]
+        metafunc.parametrize("labelled_log", logs or [absent])
+
+
+@pytest.fixture(scope="session")
+def common_tmp_path(tmp_path_factory):
+    """The temporary folder that all workers of this pytest run share."""
+    base = tmp_path_factory.getbasetemp()
+    return base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+
 @pytest.fixture(autouse=True)
-def own_cache(request, tmp_path, monkeypatch):
-    """Quick tests get an empty cache. Real tests share the user's, since a build takes minutes."""
+def own_cache(request, tmp_path, monkeypatch, common_tmp_path):
+    """Quick tests get an empty cache and none of the user's settings. Real tests share the user's cache of builds."""
     if not (request.node.get_closest_marker("real") or request.node.get_closest_marker("long")):
         monkeypatch.setenv("LLAMA_HARNESS_CACHE", str(tmp_path / "cache"))
         monkeypatch.setenv("LLAMA_HARNESS_LOCK", str(tmp_path.parent / "lock"))
+        (home := common_tmp_path / "home").mkdir(exist_ok=True)
+        monkeypatch.setenv("HOME", str(home))
+        for name in ("XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME"):
+            monkeypatch.delenv(name, raising=False)
     monkeypatch.chdir(tmp_path)
 
 
@@ -45,10 +80,8 @@ def canary(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def stand_ins(tmp_path_factory):
-    base = tmp_path_factory.getbasetemp()
-    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
-    return StandIns(shared / "stand-ins").build()
+def stand_ins(common_tmp_path):
+    return StandIns(common_tmp_path / "stand-ins").build()
 
 
 @pytest.fixture

@@ -11,12 +11,8 @@ from harness import explain
 from harness.cli.main import app
 from harness.commands.explain import explain_log
 from harness.parsers.lines import Log
-from tests.support.command import FIXTURES, ROOT
+from tests.support.command import FIXTURES
 from tests.support.logs import WRAPPINGS, explained, gist, load_log
-
-SHARED = ROOT.parent / "shared/logs"
-LABELS = json.loads((SHARED / "labels.json").read_text()) if SHARED.is_dir() else []
-needs_shared = pytest.mark.skipif(not LABELS, reason="the labelled logs of ../shared/logs are not here")
 
 CAPTURED = {path.name: path.read_text() for path in sorted((FIXTURES / "logs").iterdir())}
 PARTIAL = CAPTURED["lavapipe-ffn-on-cpu.log"]
@@ -25,25 +21,6 @@ FULL = load_log([("CPU_Mapped", 30), ("CUDA0", 70)])
 FAILED_BUILD = "[1/9] Building\nsrc/a.cpp:1:2: error: 'x' was not declared\nninja: build stopped: subcommand failed.\n"
 FAILED_CONFIGURE = "-- x86 detected\nCMake Error at CMakeLists.txt:9 (message):\n  LLAMA_CUBLAS is deprecated\n"
 LOGS = CAPTURED | {"full": FULL, "build": FAILED_BUILD, "configure": FAILED_CONFIGURE, "killed": FULL + "Killed\n"}
-
-
-def shared_text(label):
-    return (SHARED / label["file"]).read_bytes().decode(errors="replace")
-
-
-@needs_shared
-@pytest.mark.parametrize("label", LABELS, ids=lambda label: label["file"])
-def test_a_labelled_log(label):
-    found = explain(SHARED / label["file"])
-    read = {
-        "placement": found.offload.placement,
-        "backend": found.offload.backend,
-        "claimed": found.offload.layers.claimed,
-        "total": found.offload.layers.total,
-        "software": any(device.software for device in found.offload.devices),
-        "failure": found.failure and found.failure.class_,
-    }
-    assert read == {key: label[key] for key in read}
 
 
 @pytest.mark.parametrize(
@@ -72,30 +49,6 @@ def test_a_wrapping_changes_nothing(wrapping):
             assert wrapped[1][1].endswith("LLAMA_CUBLAS is deprecated")
         else:
             assert wrapped == clean, name
-
-
-@needs_shared
-@pytest.mark.parametrize("wrapping", WRAPPINGS)
-def test_a_wrapping_changes_no_labelled_log(wrapping):
-    for label in LABELS:
-        if len(text := shared_text(label)) < 5000:
-            found = explained(WRAPPINGS[wrapping](text))
-            read = (found.offload.placement, found.offload.backend, found.failure and found.failure.class_)
-            assert read == (label["placement"], label["backend"], label["failure"]), label["file"]
-
-
-def placements_of_parts(text):
-    """Of every start and every end of a log that is cut at a line about loading."""
-    lines = [line for line in text.splitlines(keepends=True) if any(map(line.__contains__, ("load", "buffer", "spl")))]
-    parts = (part for at in range(len(lines)) for part in (lines[:at], lines[at:]))
-    return {explained("".join(part)).offload.placement for part in parts}
-
-
-@needs_shared
-def test_no_part_of_a_labelled_log_is_more_than_the_whole():
-    for label in LABELS:
-        if label["placement"] != "full" and len(text := shared_text(label)) < 5000:
-            assert "full" not in placements_of_parts(text), label["file"]
 
 
 @settings(max_examples=60)
