@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,10 @@ settings.load_profile("seeded")
 
 # Tests reach no git host: a pin's URL gives way to its sdist.
 os.environ["GIT_ALLOW_PROTOCOL"] = "file"
+
+# The tests start the command hundreds of times. Without cached bytecode, each start compiles the package again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 
 def pytest_addoption(parser):
