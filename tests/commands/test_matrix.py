@@ -12,7 +12,7 @@ from harness import HarnessError
 from harness.recipe.cells import cells_of, read_matrix
 from harness.system import locks
 from harness.system.progress import SILENT
-from tests.support.command import COMMAND
+from tests.support.command import COMMAND, TAR_FILTER
 
 
 def cells(tmp_path, text):
@@ -151,7 +151,7 @@ def test_a_pack_keeps_its_source_and_is_held_to_its_hashes(harness, project, tmp
     assert (taken["source"], taken["build"]["pack"]) == (built["source"], built["id"])
     assert "built with commit" in take("pack.tar.gz", code=1).failure["summary"]
     with tarfile.open(tmp_path / "pack.tar.gz") as archive:
-        archive.extractall(tmp_path / "open", filter="data")
+        archive.extractall(tmp_path / "open", **TAR_FILTER)
     with next(tmp_path.glob("open/bin/libllama.*")).open("ab") as library:
         library.write(b"x")
     assert "libllama" in take("open", "--pin", project.head, code=1).failure["summary"]

@@ -1,9 +1,11 @@
+import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from tests.support.command import Harness, lacking, need
+from tests.support.command import ROOT, Harness, lacking, need
+from tests.support.project import git
 
 
 def _built(recipe, tmp_path_factory):
@@ -41,3 +43,16 @@ def conda_forge(tmp_path_factory):
         return prefix
 
     return install
+
+
+@pytest.fixture(scope="session")
+def repository(tmp_path_factory):
+    """The working tree as it would be committed."""
+    folder = tmp_path_factory.mktemp("repository")
+    for name in git(ROOT, "ls-files", "--cached", "--others", "--exclude-standard").splitlines():
+        if (ROOT / name).exists():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name)
+    for args in (["init"], ["add", "--all"], ["commit", "--message", "All files"]):
+        git(folder, *args)
+    return folder

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 
@@ -14,19 +13,6 @@ from tests.support.project import git
 pytestmark = pytest.mark.real
 
 PIP = ["-m", "pip", "--quiet"]
-
-
-@pytest.fixture(scope="module")
-def repository(tmp_path_factory):
-    """The working tree as it would be committed."""
-    folder = tmp_path_factory.mktemp("repository")
-    for name in git(ROOT, "ls-files", "--cached", "--others", "--exclude-standard").splitlines():
-        if (ROOT / name).exists():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, folder / name)
-    for args in (["init"], ["add", "--all"], ["commit", "--message", "All files"]):
-        git(folder, *args)
-    return folder
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])

@@ -15,7 +15,7 @@ from harness.records import store
 from harness.records.audit import audit
 from harness.records.diff import diff
 from harness.system import files
-from tests.support.command import FIXTURES, need
+from tests.support.command import FIXTURES, TAR_FILTER, need
 from tests.support.records import captured, into_a_pass, read, write
 
 
@@ -25,7 +25,7 @@ def result(folder):
 
 def test_stored_runs_of_format_1_stay_sound(tmp_path):
     with tarfile.open(FIXTURES / "format1/runs.tar.xz") as archive:
-        archive.extractall(tmp_path / "runs", filter="data")
+        archive.extractall(tmp_path / "runs", **TAR_FILTER)
     found = {folder.name: audit(store.read(folder)) for folder in (tmp_path / "runs").iterdir()}
     assert {name: (each.result, each.verdict) for name, each in found.items()} == {
         "cpu": ("sound", "pass"),

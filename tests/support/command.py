@@ -6,6 +6,7 @@ import resource
 import shutil
 import subprocess
 import sys
+import tarfile
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 FIXTURES = ROOT / "tests/fixtures"
 COMMAND = [sys.executable, "-m", "harness"]
+# Arguments for extracting a tar file. Python has no filters before 3.11.4, and warns without one from 3.12.
+TAR_FILTER = {"filter": "data"} if hasattr(tarfile, "data_filter") else {}
 
 
 @dataclass
@@ -39,10 +42,13 @@ class Result:
 @dataclass
 class Harness:
     cwd: Path
+    command: tuple = tuple(COMMAND)
 
     def __call__(self, *args, env=None, code=None, stdin=None, memory=None):
+        if memory:
+            need_linux("only Linux enforces a limit on the address space")
         done = subprocess.run(
-            [*COMMAND, *map(str, args)],
+            [*self.command, *map(str, args)],
             cwd=self.cwd,
             env={**os.environ, **(env or {})},
             input=stdin or b"",
@@ -76,6 +82,11 @@ def need(program):
     return shutil.which(program) or lacking(f"{program} is not installed")
 
 
+def need_linux(reason):
+    if sys.platform != "linux":
+        pytest.skip(reason)
+
+
 def wait_for(condition, seconds=60, pause=0.05):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
@@ -87,6 +98,7 @@ def wait_for(condition, seconds=60, pause=0.05):
 @contextmanager
 def address_space(limit):
     """Children then fail to allocate, where they would otherwise fill the machine."""
+    need_linux("only Linux enforces a limit on the address space")
     before = resource.getrlimit(resource.RLIMIT_AS)
     resource.setrlimit(resource.RLIMIT_AS, (limit, before[1]))
     try:

@@ -7,13 +7,13 @@ from datetime import UTC, datetime, timedelta
 
 from harness.records.store import folder_name, judge_hash, seal_of
 from harness.system import files
-from tests.support.command import FIXTURES
+from tests.support.command import FIXTURES, TAR_FILTER
 
 
 def captured(name, logs, *, hours_ago=1, change=lambda data: None):
     """A copy of the run `cpu`, `software` or `fallback`, as this harness would have written it at that time."""
     with tarfile.open(FIXTURES / "format1/runs.tar.xz") as archive:
-        archive.extractall(logs / "unpacked", [each for each in archive if each.name.startswith(name)], filter="data")
+        archive.extractall(logs / "unpacked", [each for each in archive if each.name.startswith(name)], **TAR_FILTER)
     data, started = read(logs / "unpacked" / name), datetime.now(UTC) - timedelta(hours=hours_ago)
     number = len(list(logs.iterdir()))
     folder = (logs / "unpacked" / name).rename(logs / f"{folder_name(data['recipe']['name'], started)}-{number:06}")
@@ -27,7 +27,7 @@ def captured(name, logs, *, hours_ago=1, change=lambda data: None):
 def unpack_samples(folder):
     """Every stored run of format 1. kinds.tar.xz also has a pack, a signature and its public key."""
     for archive in FIXTURES.glob("format1/*.tar.xz"):
-        shutil.unpack_archive(archive, folder, filter="data")
+        shutil.unpack_archive(archive, folder, **TAR_FILTER)
     return folder
 
 
