@@ -1,4 +1,5 @@
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -54,15 +55,26 @@ def common_tmp_path(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def own_cache(request, tmp_path, monkeypatch, common_tmp_path):
-    """Quick tests get an empty cache and none of the user's settings. Real tests share the user's cache of builds."""
+    """Quick tests get a cache of their own and none of the user's settings. Real tests share the user's cache."""
     if not (request.node.get_closest_marker("real") or request.node.get_closest_marker("long")):
         monkeypatch.setenv("LLAMA_HARNESS_CACHE", str(tmp_path / "cache"))
         monkeypatch.setenv("LLAMA_HARNESS_LOCK", str(tmp_path.parent / "lock"))
+        monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")  # numpy's idle threads would spin at each start
         (home := common_tmp_path / "home").mkdir(exist_ok=True)
         monkeypatch.setenv("HOME", str(home))
         for name in ("XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME"):
             monkeypatch.delenv(name, raising=False)
+        if "stand_ins" in request.fixturenames or "stand_in" in request.fixturenames:
+            shutil.copytree(request.getfixturevalue("cached_canary"), tmp_path / "cache/canary")
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def cached_canary(tmp_path_factory):
+    """A cache's `canary` folder. Tests that run a stand-in start with a copy: writing it takes a third of a run."""
+    folder = tmp_path_factory.mktemp("cached-canary")
+    Harness(folder)("model", "canary", env={"LLAMA_HARNESS_CACHE": str(folder)}, code=0)
+    return folder / "canary"
 
 
 @pytest.fixture
