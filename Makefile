@@ -36,7 +36,7 @@ converter: $(INSTALLED) ## Install what converting safetensors needs; `make veri
 	$(PIP) '.[convert]'
 
 test: $(DEV) ## The quick tests, which build no llama.cpp: [ARGS='--log-corpus=DIR']
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 tests $(ARGS)
 
 test-real: $(DEV) converter ## Tests against real CPU and Vulkan builds
 	$(BIN)/pytest -m real
