@@ -57,6 +57,10 @@ class Backend:
     name: BackendName
     switch: str
     """The CMake option that turns it on."""
+    has_devices: bool = True
+    """Whether the backend computes on devices other than the host's CPU."""
+    may_be_software: bool = False
+    """Whether a driver may emulate a device on the CPU. llama.cpp skips such a device unless it is named."""
     systems: tuple[str, ...] = ("Linux", "Darwin")
     options: Mapping[str, str] = field(default_factory=dict)
     """Further CMake defaults."""
@@ -106,7 +110,7 @@ _ROCM = {
 _ONEAPI = {"any": "Install Intel's oneAPI Base Toolkit. Outside /opt/intel/oneapi, set ONEAPI_ROOT"}
 
 _ROWS = (
-    Backend(name="cpu", switch="GGML_CPU", driver_variables=("OMP_NUM_THREADS", "OMP_PROC_BIND")),
+    Backend(name="cpu", switch="GGML_CPU", has_devices=False, driver_variables=("OMP_NUM_THREADS", "OMP_PROC_BIND")),
     Backend(
         name="metal",
         switch="GGML_METAL",
@@ -155,6 +159,7 @@ _ROWS = (
     Backend(
         name="vulkan",
         switch="GGML_VULKAN",
+        may_be_software=True,
         needs=(
             Need(
                 "the Vulkan loader and headers",
@@ -255,7 +260,7 @@ _ROWS = (
 BACKENDS: Mapping[str, Backend] = {row.name: row for row in _ROWS}
 
 DEVICE_SWITCHES = (
-    *(row.switch for row in _ROWS if row.name != "cpu"),
+    *(row.switch for row in _ROWS if row.has_devices),
     # llama.cpp has more backends than the harness can judge. They stay off.
     *("GGML_RPC", "GGML_CANN", "GGML_ET", "GGML_HEXAGON", "GGML_KOMPUTE", "GGML_MUSA", "GGML_OPENCL"),
     *("GGML_OPENVINO", "GGML_VIRTGPU", "GGML_WEBGPU", "GGML_ZDNN", "GGML_ZENDNN"),
