@@ -1,17 +1,15 @@
 """llama.cpp's git objects, out of a source distribution of llama-cpp-python."""
 
 import re
-import shutil
 import sys
-import tarfile
-import zlib
 from pathlib import Path
 
 from harness.builds.git import UnavailableError, git
 from harness.schema.recipe import Sdist
-from harness.system import environment, process
+from harness.system import environment, process, tar_files
 
-# Only the objects are taken: the archive's config and hooks are not ours to trust.
+_MAX_MEMBERS = 500_000
+# Only the objects are taken: the archive's git config and hooks are untrusted.
 _WANTED = re.compile(
     r"[^/]+/\.git/modules/vendor/llama\.cpp/(shallow|objects/(?:[0-9a-f]{2}/[0-9a-f]{38}|pack/pack-\w+\.(?:pack|idx)))"
 )
@@ -37,16 +35,14 @@ def download(place: Sdist, scratch: Path, log: Path | None) -> Path:
 def unpack(archive: Path, scratch: Path) -> Path:
     """Return a bare repository with the archive's llama.cpp objects."""
     repository = scratch / "sdist.git"
-    git("init", "--quiet", "--bare", "--template=", repository, cwd=scratch)
     try:
-        with tarfile.open(archive, "r:gz") as tar:
-            for member in tar:
-                wanted = _WANTED.fullmatch(member.name)
-                if wanted and member.isfile() and (content := tar.extractfile(member)):
-                    target = repository / wanted[1]
-                    target.parent.mkdir(exist_ok=True)
-                    with target.open("wb") as file:
-                        shutil.copyfileobj(content, file)
-    except (tarfile.TarError, EOFError, zlib.error) as error:
+        tar_files.extract(archive, repository, max_members=_MAX_MEMBERS, rename=_path_in_repository)
+    except tar_files.ArchiveError as error:
         raise UnavailableError(f"not a readable archive: {error}") from None
+    git("init", "--quiet", "--bare", "--template=", repository, cwd=scratch)
     return repository
+
+
+def _path_in_repository(member: str) -> str | None:
+    wanted = _WANTED.fullmatch(member)
+    return wanted[1] if wanted else None

@@ -1,0 +1,137 @@
+"""Write and extract tar archives, which are untrusted data.
+
+`tarfile` has no extraction filters before Python 3.11.4, and their rules differ between later releases. So this module
+only reads members through `tarfile`, and creates every file itself.
+"""
+
+import errno
+import lzma
+import os
+import posixpath
+import shutil
+import tarfile
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+
+from harness.system import files
+
+MAX_MEMBERS = 2000
+
+_DAMAGE = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, ValueError, OverflowError, RecursionError)
+# A decompressor's OSError has no number. The others come from member names that collide or are too long.
+_DAMAGE_NUMBERS = (None, errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.EINVAL)
+
+
+class ArchiveError(Exception):
+    """The archive is damaged, too large or unsafe. A fault of the host stays an `OSError`."""
+
+
+def pack(target: Path, members: Mapping[str, Path]) -> None:
+    """Write files to a .tar.gz under the given names, without their owner. `target` appears only when complete.
+
+    A symbolic link to another member is stored as a relative link. Any other link is stored as its content.
+    """
+    names = {path.resolve(): name for name, path in members.items() if not path.is_symlink()}
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with files.replacing(target) as scratch, tarfile.open(scratch, "w:gz", compresslevel=6) as archive:
+        for name, path in members.items():
+            member, stat = tarfile.TarInfo(name), path.stat()
+            member.mode, member.mtime = stat.st_mode & 0o755, int(stat.st_mtime)
+            if path.is_symlink() and (linked := names.get(path.resolve())):
+                member.type = tarfile.SYMTYPE
+                member.linkname = posixpath.relpath(f"/{linked}", posixpath.dirname(f"/{name}"))
+                archive.addfile(member)
+            else:
+                member.size = stat.st_size
+                with path.open("rb") as content:
+                    archive.addfile(member, content)
+
+
+def has_member(archive: Path, name: str, max_members: int = MAX_MEMBERS) -> bool:
+    """Whether the archive has a regular file of this name. Raises `ArchiveError` if it cannot be read that far."""
+    with _reading(archive) as tar:
+        return any(each.isfile() and posixpath.normpath(each.name) == name for each in _members(tar, max_members))
+
+
+def extract(
+    archive: Path,
+    folder: Path,
+    *,
+    max_members: int = MAX_MEMBERS,
+    need_room: Callable[[int], None] = lambda size: None,
+    rename: Callable[[str], str | None] = lambda name: name,
+) -> None:
+    """Extract an archive as the new `folder`, which appears only when complete. Raises `ArchiveError`.
+
+    `need_room` is called with each file's size before the file is written, and may raise. `rename` returns a member's
+    path within the folder, or `None` to skip the member.
+    """
+    scratch = folder.with_name(f".{folder.name}")
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir(parents=True)
+    try:
+        with _reading(archive) as tar:
+            for member in _members(tar, max_members):
+                if (name := rename(member.name)) is not None:
+                    need_room(member.size)
+                    _create(tar, member, scratch, name)
+        scratch.rename(folder)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def _reading(archive: Path) -> Iterator[tarfile.TarFile]:
+    try:
+        if not tarfile.is_tarfile(archive):
+            raise ArchiveError("it is not a tar archive")
+        with tarfile.open(archive) as tar:
+            yield tar
+    except _DAMAGE as error:
+        raise ArchiveError(str(error)) from None
+    except OSError as error:
+        if error.errno not in _DAMAGE_NUMBERS:
+            raise
+        raise ArchiveError(str(error)) from None
+
+
+def _members(tar: tarfile.TarFile, limit: int) -> Iterator[tarfile.TarInfo]:
+    for count, member in enumerate(tar, 1):
+        if count > limit:
+            raise ArchiveError(f"it has over {limit:,} files")
+        yield member
+
+
+def _create(tar: tarfile.TarFile, member: tarfile.TarInfo, root: Path, name: str) -> None:
+    path = _inside(root, name)
+    (path if member.isdir() else path.parent).mkdir(parents=True, exist_ok=True)
+    if member.isfile() and (content := tar.extractfile(member)):
+        mode = 0o755 if member.mode & 0o100 else 0o644
+        with open(path, "xb", opener=lambda file, flags: os.open(file, flags, mode)) as file:
+            shutil.copyfileobj(content, file)
+    elif member.issym():
+        # Once normalised, a target has `..` only at its start, where it passes through real folders.
+        target = posixpath.normpath(member.linkname)
+        if _leaves_archive(name, target):
+            raise ArchiveError(f"{name!r} is a link to a place outside the archive")
+        path.symlink_to(target)
+    elif member.islnk() and (original := _inside(root, member.linkname)).is_file():
+        path.hardlink_to(original)
+    elif not member.isdir():
+        raise ArchiveError(f"{name!r} is not a file, a folder or a link to one")
+
+
+def _leaves_archive(name: str, target: str) -> bool:
+    return target.startswith("/") or PurePosixPath(target).parts.count("..") >= len(PurePosixPath(name).parts)
+
+
+def _inside(root: Path, name: str) -> Path:
+    """Return the path for a member. It is below `root`, and no part of it is a symbolic link."""
+    relative = PurePosixPath(name)
+    if relative.is_absolute() or ".." in relative.parts:
+        raise ArchiveError(f"{name!r} is outside the archive")
+    if any((root / part).is_symlink() for part in (relative, *relative.parents)):
+        raise ArchiveError(f"{name!r} would be written through a link")
+    return root / relative
