@@ -1,4 +1,4 @@
-"""List and remove cached builds, sources and derived models. What someone has put among them stays."""
+"""List and remove cached builds, sources and derived models. Files that a user put among them are kept."""
 
 import os
 import re
@@ -8,12 +8,13 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from harness.backends import BACKENDS
-from harness.builds.git import UnavailableError, git
+from harness.builds.git import UnavailableError
+from harness.builds.tree_changes import changed_files
 from harness.errors import UsageError
 from harness.schema.cache import Entry, Kind
 from harness.system import cache
 
-# The cache may be a folder that holds other things too. Only what has our names is ours.
+# The cache may be a folder that holds other things too. Only entries with these names are listed or removed.
 _OUR_NAMES: dict[Kind, str] = {
     "build": rf"({'|'.join(BACKENDS)})-[0-9a-f]{{12}}-[0-9a-f]{{12}}",
     "source": r"[0-9a-f]{40}",
@@ -33,7 +34,7 @@ _MODEL_MAGIC = (b"GGUF", b"tjgg", b"lmgg", b"fmgg")
 
 
 def entries(describe: Callable[[Path], str | None]) -> list[Entry]:
-    """`describe` names the model in the folder of a derived one."""
+    """List the cache. `describe` returns the name of the model in a derived model's folder."""
     return [
         Entry(
             name=path.name,
@@ -57,7 +58,7 @@ def select(known: Sequence[Entry], prefixes: Sequence[str]) -> list[Entry]:
 
 
 def remove(entry: Entry, own_files: Callable[[Path], set[Path]]) -> Entry:
-    """`own_files` tells what the harness has put in the folder of a derived model."""
+    """Remove an entry unless it is in use. `own_files` lists what the harness wrote in a derived model's folder."""
     path = Path(entry.path)
     with cache.unused(path) as free:
         if not free:
@@ -68,7 +69,7 @@ def remove(entry: Entry, own_files: Callable[[Path], set[Path]]) -> Entry:
         else:
             left = _remove_source(path) if entry.kind == "source" else remove_but_models(path)
         if left:
-            # Out of the way, so that the next fetch or build starts from nothing.
+            # Move the kept files away, so that the next fetch or build starts from nothing.
             aside = path.rename(path.with_name(f"kept-from-{path.name}-{datetime.now(UTC):%Y%m%d%H%M%S}"))
             left = [aside / kept.relative_to(path) for kept in left]
     return entry.model_copy(update={"state": "removed", "set_aside": tuple(map(str, left))})
@@ -79,13 +80,12 @@ def remove_but_models(folder: Path) -> list[Path]:
 
 
 def _remove_source(tree: Path) -> list[Path]:
-    """llama.cpp's own vocabulary files go with the source. Whatever git does not have, stays."""
+    """Remove the commit's own files, including its vocabulary files. Keep those that were edited or added."""
     try:
-        names = git("--git-dir", ".git", "ls-files", "-z", "--others", "--modified", cwd=tree).split("\0")
+        changed = {tree / name for name in changed_files(tree, tree.name)}
     except UnavailableError:
         return _remove(tree, keep=lambda path: _is_model(path) and not path.name.startswith("ggml-vocab-"))
-    theirs = {tree / name for name in names if name}
-    return _remove(tree, keep=lambda path: not theirs.isdisjoint((path, *path.parents)))
+    return _remove(tree, keep=lambda path: path in changed)
 
 
 def _is_model(path: Path) -> bool:
@@ -114,12 +114,12 @@ def _remove(folder: Path, keep: Callable[[Path], bool]) -> list[Path]:
 
 
 def _walk(folder: Path) -> Iterator[Path]:
-    """Contents before their folders. Links are not followed."""
+    """Yield every path, with contents before their folders. Links are not followed."""
     for parent, folders, names in os.walk(folder, topdown=False):
         yield from (Path(parent, name) for name in (*names, *folders))
 
 
 def _size(path: Path) -> int:
-    with suppress(FileNotFoundError):  # a build is at work
+    with suppress(FileNotFoundError):  # a running build removed it
         return path.lstat().st_size
     return 0

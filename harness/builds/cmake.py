@@ -1,4 +1,4 @@
-"""Configure and compile, and ask CMake what it really did."""
+"""Configure and compile, and read back the options that CMake used."""
 
 import difflib
 import re
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.backends import BACKENDS, DEVICE_SWITCHES, is_on
+from harness.builds.git import build_environment
 from harness.builds.toolchain import Toolchain
 from harness.errors import StageError
 from harness.parsers.build_failures import diagnose_build
@@ -96,7 +97,8 @@ class Project:
 
     def _cmake(self, args: process.Argv, log: Path, watch: process.Watch | None = None) -> None:
         env = {
-            **self.toolchain.env,
+            **build_environment(self.toolchain.env, self.folder / "source"),
+            **{name: value for name, value in self.recipe.build.env.items() if name.startswith("GIT_")},
             # Vulkan's shader generator is a project of its own, which looks for Ninja on the PATH.
             "PATH": f"{self.toolchain.env.get('PATH', '')}:{self.toolchain.ninja.parent}",
             "CCACHE_BASEDIR": str(self.folder),
@@ -111,7 +113,7 @@ class Project:
         if not done.ok:
             found = diagnose_build(logfile.from_file(log))
             if found:
-                raise StageError(found.class_, "build", found.summary, found.hint, found.evidence)
+                raise StageError.from_failure(found, "build")
             raise StageError("build-environment", "build", f"CMake failed: {done.last_line}", f"Read {log.name}.")
 
 
@@ -120,7 +122,7 @@ def job_count(cores: int, memory_bytes: int, gib_per_job: float) -> int:
 
 
 def _ignored_options(log: Path) -> dict[str, Citation]:
-    """CMake tells of unused options only in words, and only the first time. A folder is configured once."""
+    """Return the options that CMake's log calls unused. CMake reports them only on a folder's first configure."""
     ignored, listing = {}, False
     for number, text in enumerate(log.read_text(errors="replace").split("\n"), start=1):
         name = re.fullmatch(r"\s+(\S+)" if listing else r"\s+(\S+) is deprecated and will be ignored", text)
@@ -131,7 +133,10 @@ def _ignored_options(log: Path) -> dict[str, Citation]:
 
 
 def _never_named(undeclared: Iterable[str], scripts: Iterable[Path]) -> list[str]:
-    """ggml copies every GGML_* variable into its package file, so CMake takes even a misspelt one for used."""
+    """Return the GGML_* options that no CMake file names.
+
+    ggml copies every such variable into its package file, so CMake counts even a misspelt one as used.
+    """
     text = "\n".join(re.sub(r"(?m)^\s*#.*", "", read_fact(script)) for script in set(scripts))
     named = set(re.findall(r"\bGGML_\w+", text))
     return [name for name in undeclared if name.startswith("GGML_") and name not in named]
@@ -139,7 +144,7 @@ def _never_named(undeclared: Iterable[str], scripts: Iterable[Path]) -> list[str
 
 def _check_options(recipe: Recipe, effective: Mapping[str, str], ignored: Mapping[str, Citation | None]) -> None:
     switch = BACKENDS[recipe.backend].switch
-    wanted = {**({} if recipe.backend == "cpu" else {switch: "ON"}), **recipe.build.options}
+    wanted = {**({switch: "ON"} if BACKENDS[recipe.backend].has_devices else {}), **recipe.build.options}
     if unused := [name for name in wanted if name in ignored]:
         raise StageError(
             "build-environment",
@@ -168,5 +173,5 @@ def _same(wanted: str, found: str | None) -> bool:
         return False
     if found.upper() in {"ON", "OFF", "TRUE", "FALSE"}:
         return is_on(wanted) == is_on(found)
-    # CMake makes paths absolute, and tidies them.
+    # CMake makes paths absolute, and normalises them.
     return found == wanted.strip() or (found.startswith("/") and Path(found).name == Path(wanted).name)

@@ -1,11 +1,20 @@
-"""git, run so that it never prompts, never hangs, and ignores settings that would change a checkout."""
+"""Run git so that it never prompts or hangs, and so that the user's settings change nothing that is built or pinned.
 
+`git` reads none of the user's settings. `git_as_user` reads them, for the credentials, proxies and URL rewrites that
+reaching a place may need. It only lists refs and fetches objects, which their hashes prove.
+"""
+
+import os
 import re
+import shlex
 import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from harness.errors import PrerequisiteError
 from harness.system import environment, process
+from harness.system.files import raise_if_full
 from harness.system.progress import Advance
 
 PROBE_SECONDS = 8
@@ -15,36 +24,117 @@ _NO_PROMPTS = {
     "GIT_ASKPASS": "",
     "SSH_ASKPASS_REQUIRE": "never",
     "GCM_INTERACTIVE": "never",
-    "GIT_NO_REPLACE_OBJECTS": "1",
-    "LC_ALL": "C",
 }
-_SETTINGS = (
-    *("core.autocrlf=false", "core.eol=lf", "core.attributesFile=/dev/null", "core.hooksPath=/dev/null"),
-    *("core.fsmonitor=false", "gc.auto=0", "maintenance.auto=false", "fetch.recurseSubmodules=false"),
-    *("http.lowSpeedLimit=1000", "http.lowSpeedTime=30", "protocol.ext.allow=never"),
-)
+_NO_USER_SETTINGS = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_CONFIG_GLOBAL": os.devnull, "GIT_ATTR_NOSYSTEM": "1"}
+# Other GIT_* variables stay for `git_as_user`, because a credential helper may read any name, such as GIT_TOKEN.
+_NOT_FOR_FETCHING = re.compile(r"GIT_(TRACE.*|TEST_.*|CURL_VERBOSE|QUARANTINE_PATH|ATTR_SOURCE|PROTOCOL|DEFAULT_.*)")
+_SETTINGS = {
+    "core.abbrev": "auto",
+    "core.attributesFile": os.devnull,
+    "core.fsmonitor": "false",
+    "core.hooksPath": os.devnull,
+    "core.quotePath": "true",
+    "core.useReplaceRefs": "false",
+    "fetch.recurseSubmodules": "false",
+    "gc.auto": "0",
+    "http.lowSpeedLimit": "1000",
+    "http.lowSpeedTime": "30",
+    "maintenance.auto": "false",
+    "protocol.ext.allow": "never",
+    "protocol.version": "2",
+    "safe.bareRepository": "all",  # every repository is one that the user named, or the cache's
+}
+_FLAGS = [word for name, value in _SETTINGS.items() for word in ("-c", f"{name}={value}")]
+_LOCAL_SERVER = ["git", *_FLAGS, "-c", "transfer.hideRefs=!refs", "-c", "transfer.hideRefs=!HEAD", "upload-pack"]
 
 
 class UnavailableError(Exception):
-    """A place cannot give what was asked of it. The next one may."""
+    """A place cannot supply what was asked for. The pin's next place may."""
 
 
-def git(
+def git(*args: str | Path, cwd: Path, log: Path | None = None) -> str:
+    """Run git without the user's settings, and return its stdout."""
+    return _run(args, _without_user_settings(environment.for_child({})), cwd, 3600, log, None)
+
+
+def git_as_user(
     *args: str | Path, cwd: Path, timeout: float = 3600, log: Path | None = None, advance: Advance | None = None
 ) -> str:
+    """Run git with the user's settings, and return its stdout. With `advance`, the result includes stderr."""
+    env = {name: value for name, value in environment.for_child({}).items() if not _NOT_FOR_FETCHING.fullmatch(name)}
+    return _run(args, env, cwd, timeout, log, advance)
+
+
+def build_environment(env: Mapping[str, str], tree: Path) -> dict[str, str]:
+    """Return `env` for a build of `tree`. llama.cpp's CMake files run git, and compile its answers in."""
+    settings = {**_SETTINGS, "safe.directory": str(tree.resolve())}  # a shared cache has other users' trees
+    result = {**_without_user_settings(env), "GIT_CONFIG_COUNT": str(len(settings))}
+    for index, (name, value) in enumerate(settings.items()):
+        result |= {f"GIT_CONFIG_KEY_{index}": name, f"GIT_CONFIG_VALUE_{index}": value}
+    return result
+
+
+def list_refs(place: str, *patterns: str, cwd: Path, log: Path | None = None) -> dict[str, str]:
+    """Return the commit of each matching ref. This is also the quick test of whether a place can be reached."""
+    output = git_as_user("ls-remote", *_remote(place, cwd), *patterns, cwd=cwd, timeout=PROBE_SECONDS, log=log)
+    refs = {name: commit for commit, name in re.findall(r"^([0-9a-f]{40})\t(\S+)$", output, re.MULTILINE)}
+    return {name: refs.get(f"{name}^{{}}", commit) for name, commit in refs.items() if not name.endswith("^{}")}
+
+
+def fetch(place: str, refs: Sequence[str], *options: str, cwd: Path, advance: Advance, log: Path | None = None) -> None:
+    """Fetch refs or commits into the repository at `cwd`."""
+    args = ("fetch", "--progress", "--no-write-fetch-head", *options, *_remote(place, cwd), *refs)
+    git_as_user(*args, cwd=cwd, log=log, advance=advance)
+
+
+def tag_patterns(tag: str) -> tuple[str, str]:
+    """Return the patterns that list a tag. An annotated tag is listed twice; the second entry has the commit."""
+    return f"refs/tags/{tag}", f"refs/tags/{tag}^{{}}"
+
+
+def _remote(place: str, cwd: Path) -> list[str]:
+    """Return the arguments for a place. A local clone is served by a second git, which needs `_SETTINGS` too."""
+    url = git_as_user("ls-remote", "--get-url", "--", place, cwd=cwd, timeout=60).rstrip("\n")
+    is_local = url.startswith("file://") or (url.startswith("/") and Path(url).is_dir())
+    return [f"--upload-pack={shlex.join(_LOCAL_SERVER)}", "--", place] if is_local else ["--", place]
+
+
+def _without_user_settings(env: Mapping[str, str]) -> dict[str, str]:
+    kept = {name: value for name, value in env.items() if not name.startswith("GIT_") or name == "GIT_EXEC_PATH"}
+    return kept | _NO_USER_SETTINGS
+
+
+def _run(
+    args: process.Argv, env: Mapping[str, str], cwd: Path, timeout: float, log: Path | None, advance: Advance | None
+) -> str:
     if not shutil.which("git"):
-        raise PrerequisiteError("git is not installed", "Install git, or verify ready binaries with --bin-dir.")
-    settings = [word for setting in _SETTINGS for word in ("-c", setting)]
-    # Without this flag `git status` rewrites the index, which is a write to a clone and makes CMake run again.
-    argv = ["git", "--no-optional-locks", *settings, *args]
-    env = environment.for_child(_NO_PROMPTS)
-    done = process.run(argv, env=env, cwd=cwd, timeout=timeout, log=log, watch=advance and _watcher(advance))
+        raise PrerequisiteError("git is not installed", "Install git, or verify existing binaries with --bin-dir.")
+    # Without this flag `git status` rewrites the index of the user's clone.
+    argv = ["git", "--no-optional-locks", *_FLAGS, *args]
+    # The ceiling keeps git from finding a repository, and its config, in a folder above `cwd`.
+    env = {**env, **_NO_PROMPTS, "LC_ALL": "C", "GIT_CEILING_DIRECTORIES": str(cwd.resolve().parent)}
+    with tempfile.TemporaryFile() as stderr:
+        watch = _watcher(advance) if advance else None
+        done = process.run(
+            argv, env=env, cwd=cwd, timeout=timeout, log=log, watch=watch, stderr=None if watch else stderr
+        )
+        stderr.seek(0)
+        messages = stderr.read(1 << 20)
+    if log and messages:
+        with log.open("ab") as file:
+            file.write(messages)
     if done.stopped:
         raise UnavailableError(f"no answer within {timeout:g} s")
     if not done.ok:
-        complaint = re.search(r"^(?:fatal|error): (.*)", done.output, re.MULTILINE)
-        raise UnavailableError(complaint[1].strip() if complaint else done.last_line)
+        text = done.output + messages.decode(errors="replace")
+        raise_if_full(cwd, text)
+        raise UnavailableError(_first_error(text))
     return done.output
+
+
+def _first_error(text: str) -> str:
+    error = re.search(r"^(?:fatal|error): (.*)", text, re.MULTILINE)
+    return error[1].strip() if error else text.strip().rpartition("\n")[2]
 
 
 def _watcher(advance: Advance) -> process.Watch:
@@ -53,15 +143,3 @@ def _watcher(advance: Advance) -> process.Watch:
             advance(int(done), int(total))
 
     return watch
-
-
-def list_refs(place: str, *patterns: str, cwd: Path, log: Path | None = None) -> dict[str, str]:
-    """The commits that a place's refs lead to. This is also the quick test of whether it can be reached."""
-    output = git("ls-remote", "--", place, *patterns, cwd=cwd, timeout=PROBE_SECONDS, log=log)
-    refs = {name: commit for commit, name in re.findall(r"^([0-9a-f]{40})\t(\S+)$", output, re.MULTILINE)}
-    return {name: refs.get(f"{name}^{{}}", commit) for name, commit in refs.items() if not name.endswith("^{}")}
-
-
-def tag_patterns(tag: str) -> tuple[str, str]:
-    """An annotated tag is listed twice; the second entry has the commit."""
-    return f"refs/tags/{tag}", f"refs/tags/{tag}^{{}}"

@@ -1,4 +1,4 @@
-"""A stretch of llama.cpp's history, in a clone of our own. The place that it comes from is only read."""
+"""A range of llama.cpp's history, in a cached clone. The place that it is fetched from is only read."""
 
 import hashlib
 import os
@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.builds.git import UnavailableError, git, list_refs
+from harness.builds.git import UnavailableError, fetch, git, list_refs
 from harness.errors import StageError
 from harness.redaction import hide_logins
 from harness.system import cache
@@ -25,23 +25,28 @@ def clone_for(place: str) -> Path:
 
 
 def history_between(place: str, good: str, bad: str, progress: Progress) -> History:
-    """The caller holds `cache.using` on the clone."""
+    """Fetch the history and list the commits from `good` to `bad`. The caller holds `cache.using` on the clone."""
     clone = clone_for(place)
     with cache.making(clone, progress):
         _fetch(place, clone, progress)
     good, bad = (_resolve(name, clone, place) for name in (good, bad))
-    listing = git("log", "--first-parent", "--reverse", "--format=%H %s", f"{good}..{bad}", "--", cwd=clone)
+    listing = _git_in(clone, "log", "--first-parent", "--reverse", "--format=%H %s", f"{good}..{bad}", "--")
     later = dict(re.findall(r"^([0-9a-f]{40}) (.*)$", listing, re.MULTILINE))
-    if bad not in later or git("rev-list", "-1", f"{bad}..{good}", "--", cwd=clone).strip():
+    if bad not in later or _git_in(clone, "rev-list", "-1", f"{bad}..{good}", "--").strip():
         hint = "Check that --good is the older one. A shallow clone needs `git fetch --unshallow`."
         raise StageError("source", "source", f"{good[:12]} is not an ancestor of {bad[:12]}", hint)
-    _check_line(good, next(iter(later)), clone)
-    return History(clone, {good: git("log", "-1", "--format=%s", good, cwd=clone).strip(), **later})
+    _check_first_parent(good, next(iter(later)), clone)
+    return History(clone, {good: _git_in(clone, "log", "-1", "--format=%s", good).strip(), **later})
 
 
-def _check_line(good: str, oldest: str, clone: Path) -> None:
-    """A good commit on a side branch says nothing of the commits before its merge, which would take their blame."""
-    fork = git("log", "-1", "--format=%P", oldest, "--", cwd=clone)[:40].strip()
+def _git_in(clone: Path, *args: str) -> str:
+    """Run git in the clone. Naming the repository lets git read a clone that another user of the cache made."""
+    return git("--git-dir", ".", *args, cwd=clone)
+
+
+def _check_first_parent(good: str, oldest: str, clone: Path) -> None:
+    """Refuse a good commit on a side branch: it does not show that the commits before its merge are good."""
+    fork = _git_in(clone, "log", "-1", "--format=%P", oldest, "--")[:40].strip()
     if fork != good:
         summary = f"{good[:12]} was merged in from a side branch, and is not on the first-parent line of --bad"
         hint = f"Give a --good from that line, such as {(fork or oldest)[:12]}, or a --bad from the side branch."
@@ -54,9 +59,8 @@ def _fetch(place: str, clone: Path, progress: Progress) -> None:
         git("init", "--quiet", "--bare", "--template=", "--object-format=sha1", clone, cwd=clone.parent)
         list_refs(place, "HEAD", cwd=clone)
         with progress.step(f"Fetching the history from {hide_logins(place)}") as advance:
-            options = ("--progress", "--prune", "--update-shallow", "--no-write-fetch-head")
-            git("fetch", *options, "--", place, *refs, cwd=clone, advance=advance)
-        git("symbolic-ref", "HEAD", "refs/theirs/HEAD", cwd=clone)
+            fetch(place, refs, "--prune", "--update-shallow", cwd=clone, advance=advance)
+        _git_in(clone, "symbolic-ref", "HEAD", "refs/theirs/HEAD")
     except UnavailableError as error:
         hint = "Give a git URL or a clone with --source."
         raise StageError("source", "source", hide_logins(f"{place}: {error}"), hint) from None
@@ -64,7 +68,7 @@ def _fetch(place: str, clone: Path, progress: Progress) -> None:
 
 def _resolve(name: str, clone: Path, place: str) -> str:
     try:
-        return git("rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}", cwd=clone).split()[-1]
+        return _git_in(clone, "rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}").strip()
     except UnavailableError:
         hint = "Give a commit, tag, branch or pin that a branch or tag of --source leads to."
         raise StageError("source", "source", f"{hide_logins(place)} has no commit {name}", hint) from None

@@ -1,14 +1,13 @@
-"""A clean checkout of the pinned commit, in the cache. The places it comes from are only read."""
+"""A clean checkout of the pinned commit, in the cache. The pin's places are only read."""
 
-import os
 import shutil
 import tempfile
-import time
 from contextlib import suppress
 from pathlib import Path
 
 from harness.builds import sdist
-from harness.builds.git import UnavailableError, git, list_refs, tag_patterns
+from harness.builds.git import UnavailableError, fetch, git, git_as_user, list_refs, tag_patterns
+from harness.builds.tree_changes import changed_files
 from harness.errors import StageError
 from harness.recipe.pins import is_url
 from harness.redaction import hide_logins
@@ -18,6 +17,8 @@ from harness.system.files import read_fact
 from harness.system.progress import Advance, Progress
 
 _ORIGIN_FILE, _TAG_FILE = ".git/llama-harness-origin", ".git/llama-harness-tag"
+# This outranks every other attributes file, so each file is checked out with exactly the commit's bytes.
+_NO_CONVERSIONS = "* -text -eol -ident -filter -working-tree-encoding\n"
 
 
 def tree_for(commit: str) -> Path:
@@ -37,7 +38,7 @@ def describe(place: Place) -> str:
 
 
 def ensure_source(pin: Pin, progress: Progress, log: Path | None = None) -> Path:
-    """Return the tree, fetching it if need be. The caller holds `cache.using` on it."""
+    """Return the tree, fetching it if it is not cached. The caller holds `cache.using` on the tree."""
     tree = tree_for(pin.commit)
     with cache.making(tree, progress):
         if not tree.exists():
@@ -47,16 +48,16 @@ def ensure_source(pin: Pin, progress: Progress, log: Path | None = None) -> Path
 
 
 def check_tree(tree: Path, commit: str) -> None:
-    hint = f"Run `llama-harness clean {commit[:12]}` to fetch it afresh. That sets your changed files aside."
-    here = ("--git-dir", ".git")  # never a repository further up
+    """Raise unless the tree holds exactly the files of the commit."""
+    hint = f"Run `llama-harness clean {commit[:12]}` to fetch it again. Your changed files are set aside."
     try:
-        head = git(*here, "rev-parse", "HEAD", cwd=tree).strip()
-        changes = git(*here, "status", "--porcelain", "--ignored", "--untracked-files=all", cwd=tree).splitlines()
+        head = git("--git-dir", ".git", "rev-parse", "HEAD", cwd=tree).strip()
+        changed = changed_files(tree, commit)
     except UnavailableError as error:
         raise StageError("source", "source", f"{tree} is damaged: {error}", hint) from None
     if head != commit:
         raise StageError("source", "source", f"{tree} is at {head}, not at the pinned commit", hint)
-    if changed := [line[3:] for line in changes if line[2:3] == " " and not line.endswith(".DS_Store")]:
+    if changed:
         raise StageError("source", "source", f"{tree} is not clean: {', '.join(changed[:5])}", hint)
 
 
@@ -89,7 +90,7 @@ def _fetch_from_any(pin: Pin, tree: Path, progress: Progress, log: Path | None) 
     raise StageError(
         "source",
         "source",
-        f"commit {pin.commit} cannot be had. {'; '.join(reasons) or 'The pin lists no place.'}",
+        f"could not fetch commit {pin.commit}. {'; '.join(reasons) or 'The pin lists no place.'}",
         "Check the hash, or give a URL, clone or bundle that holds it with --source.",
     )
 
@@ -107,19 +108,11 @@ def _checkout(pin: Pin, place: Place, scratch: Path, log: Path | None, advance: 
         remote = str(sdist.unpack(Path(place), scratch)) if place.endswith(".tar.gz") else place
     _check_tag(pin, remote, tree, log)
     _fetch(pin.commit, remote, tree, log, advance)
+    (tree / ".git/info").mkdir(exist_ok=True)
+    (tree / ".git/info/attributes").write_text(_NO_CONVERSIONS)
     git("checkout", "--quiet", "--detach", f"{pin.commit}^{{commit}}", cwd=tree, log=log)
-    _backdate(tree)
     (tree / _ORIGIN_FILE).write_text(describe(place), errors="replace")
     return tree
-
-
-def _backdate(tree: Path) -> None:
-    """git reads a file again at every `status` while it is as new as the index, to the second."""
-    earlier = time.time() - 2
-    for path in tree.rglob("*"):
-        if ".git" not in path.relative_to(tree).parts:
-            os.utime(path, (earlier, earlier), follow_symlinks=False)
-    git("update-index", "-q", "--refresh", cwd=tree)
 
 
 def _check_tag(pin: Pin, remote: str, tree: Path, log: Path | None) -> None:
@@ -136,9 +129,8 @@ def _fetch(commit: str, remote: str, tree: Path, log: Path | None, advance: Adva
         git("bundle", "unbundle", remote, cwd=tree, log=log)
         (tree / ".git/shallow").write_text(f"{commit}\n")
     else:
-        fetch = ("fetch", "--progress", "--no-tags", "--no-write-fetch-head")
         try:
-            git(*fetch, "--depth=1", "--", remote, commit, cwd=tree, log=log, advance=advance)
+            fetch(remote, [commit], "--no-tags", "--depth=1", cwd=tree, log=log, advance=advance)
         except UnavailableError as error:
             if "not our ref" in str(error):
                 raise UnavailableError("it does not hold the commit") from None
@@ -146,7 +138,7 @@ def _fetch(commit: str, remote: str, tree: Path, log: Path | None, advance: Adva
                 raise
             # An old or plain HTTP server gives only whole branches and tags.
             refs = ("+refs/heads/*:refs/theirs/heads/*", "+refs/tags/*:refs/theirs/tags/*")
-            git(*fetch, "--", remote, *refs, cwd=tree, log=log, advance=advance)
+            fetch(remote, refs, "--no-tags", cwd=tree, log=log, advance=advance)
     try:
         found = git("rev-parse", "--verify", f"{commit}^{{commit}}", cwd=tree).strip()
     except UnavailableError:
@@ -158,5 +150,5 @@ def _fetch(commit: str, remote: str, tree: Path, log: Path | None, advance: Adva
 def _has_uncommitted_changes(place: Place) -> bool:
     with suppress(UnavailableError):
         if isinstance(place, str) and (Path(place) / ".git").exists():
-            return bool(git("status", "--porcelain", "--untracked-files=no", cwd=Path(place), timeout=30))
+            return bool(git_as_user("status", "--porcelain", "--untracked-files=no", cwd=Path(place), timeout=30))
     return False

@@ -1,11 +1,11 @@
-"""Resolve a tag, branch or commit, and write it down."""
+"""Resolve a tag, branch or commit, and write a pin file."""
 
 import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.builds.git import UnavailableError, git, list_refs, tag_patterns
+from harness.builds.git import UnavailableError, git_as_user, list_refs, tag_patterns
 from harness.builds.source import ensure_source, moved_tag, tree_for
 from harness.errors import StageError, UsageError
 from harness.recipe import pins, shipped
@@ -45,7 +45,7 @@ def write_pin(ref: str, source: str | None, output: Path | None, progress: Progr
 
 def resolve(ref: str, place: str, progress: Progress) -> Pin:
     if re.fullmatch("[0-9a-fA-F]{40}", ref):
-        # No ref need lead to it, so the only proof that it exists is to have it.
+        # A commit may have no ref, so only fetching it proves that it exists.
         pin = Pin.model_validate({"commit": ref, "from": [place]})
         with cache.using(tree_for(pin.commit)):
             ensure_source(pin, progress)
@@ -62,7 +62,7 @@ def resolve(ref: str, place: str, progress: Progress) -> Pin:
         return Pin(commit=commit)
     if Path(place).is_dir():
         with suppress(UnavailableError):
-            return Pin(commit=git("rev-parse", "--verify", f"{ref}^{{commit}}", cwd=Path(place)).strip())
+            return Pin(commit=git_as_user("rev-parse", "--verify", f"{ref}^{{commit}}", cwd=Path(place)).strip())
     raise StageError(
         "source",
         "source",

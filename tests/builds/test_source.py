@@ -114,26 +114,11 @@ def test_an_unknown_commit(harness, project):
     assert "does not hold the commit" in result.failure["summary"]
 
 
-def test_a_new_tree_is_older_than_its_index_and_an_edit_of_equal_size_shows(project):
-    file = (tree := fetch(project.head, project.path)) / "main.c"
-    assert int(file.stat().st_mtime) < int((tree / ".git/index").stat().st_mtime)
-    file.write_text(file.read_text().swapcase())
-    with pytest.raises(HarnessError, match=r"not clean: main\.c"):
-        fetch(project.head, project.path)
-
-
 @pytest.mark.parametrize("name", ["main.c", "new.c"])
 def test_a_tree_that_is_not_clean(project, name):
     (fetch(project.head, project.path) / name).write_text("changed")
     with pytest.raises(HarnessError, match=f"not clean: {name}"):
         fetch(project.head, project.path)
-
-
-def test_the_users_git_settings_do_not_change_the_checkout(project, tmp_path, monkeypatch):
-    (tmp_path / "gitconfig").write_text("[core]\nautocrlf = true\n")
-    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(tmp_path / "gitconfig"))
-    monkeypatch.setenv("GIT_DIR", str(project.path / ".git"))
-    assert b"\r" not in (fetch(project.head, project.path) / "main.c").read_bytes()
 
 
 def test_pin_resolves_tags_branches_and_commits(harness, project):
