@@ -14,7 +14,7 @@ Advice = Mapping[str, str]
 class Compiler:
     language: str
     variable: str
-    """The environment variable through which CMake takes it."""
+    """The environment variable that names the compiler for CMake."""
     names: tuple[str, ...]
     advice: Advice
     home_variables: tuple[str, ...] = ()
@@ -22,7 +22,7 @@ class Compiler:
     homes: tuple[str, ...] = ()
     """Where toolkits are usually installed. They come after the PATH."""
     in_home: tuple[str, ...] = ()
-    """Its paths within a toolkit."""
+    """The compiler's paths within a toolkit."""
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,22 @@ class Need:
     """CMake code that sets `found`. See builds/probes/CMakeLists.txt for the macros."""
     advice: Advice
     mark: str = ""
-    """Text in the backend's sources. A commit without it has no such need."""
+    """Text in the backend's sources. The prerequisite applies only to commits that contain this text."""
     option: str = ""
-    """An option that takes the need away when it is off."""
+    """The prerequisite does not apply when this option is off."""
+
+
+@dataclass(frozen=True)
+class SetupScript:
+    """A toolkit's shell script, which must be sourced both to build and to run."""
+
+    name: str
+    home_variable: str
+    """The variable that names the script's folder."""
+    homes: tuple[str, ...]
+    """Where the script is looked for without that variable."""
+    done_variable: str
+    """The variable that the script sets once it has been sourced."""
 
 
 _CXX_ADVICE = {
@@ -56,7 +69,7 @@ _HOST_COMPILERS = (
 class Backend:
     name: BackendName
     switch: str
-    """The CMake option that turns it on."""
+    """The CMake option that turns the backend on."""
     has_devices: bool = True
     """Whether the backend computes on devices other than the host's CPU."""
     may_be_software: bool = False
@@ -65,6 +78,7 @@ class Backend:
     options: Mapping[str, str] = field(default_factory=dict)
     """Further CMake defaults."""
     compilers: tuple[Compiler, ...] = _HOST_COMPILERS
+    setup_script: SetupScript | None = None
     needs: tuple[Need, ...] = ()
     architecture_options: tuple[str, ...] = ()
     """Where the GPU architectures are named: the usual option first, and CMake's own, which outranks it, last.
@@ -234,8 +248,11 @@ _ROWS = (
         name="sycl",
         switch="GGML_SYCL",
         systems=("Linux",),
-        # CC and CXX are passed over: where they are set, they seldom name a SYCL compiler.
+        # CC and CXX are ignored: where they are set, they seldom name a SYCL compiler.
         compilers=(Compiler("C", "", ("icx",), _ONEAPI), Compiler("CXX", "", ("icpx",), _ONEAPI)),
+        setup_script=SetupScript(
+            "setvars.sh", "ONEAPI_ROOT", ("/opt/intel/oneapi", "~/intel/oneapi"), "SETVARS_COMPLETED"
+        ),
         needs=(
             Need("a compiler that takes -fsycl", "check_compiler_flag(CXX -fsycl found)", _ONEAPI),
             Need("oneMKL for SYCL", "provides(MKL MKL::MKL_SYCL::BLAS)", _ONEAPI),

@@ -1,8 +1,8 @@
-"""The search for the first bad commit, and what a step's record says to the question."""
+"""The search for the first bad commit, and how a step's record answers the question."""
 
-import re
 from collections.abc import Mapping, Sequence
 
+from harness.errors import HOST_FAULTS
 from harness.schema.results import Check, Failure
 from harness.schema.speed import Answer, Comparison, Question
 
@@ -13,16 +13,18 @@ _ANSWERED_BY: Mapping[Question, tuple[str, ...]] = {
     "score": ("server.score",),
     "speed": (),
 }
-# Signals 1, 2, 9 and 15 come from outside a program.
-_HOST_TROUBLE = re.compile(r"was killed|disk is full|No space left on device|ended by signal (1|2|9|15)\b")
 
 
 def is_the_hosts_fault(failure: Failure) -> bool:
-    return failure.class_ in ("build-environment", "crash") and bool(_HOST_TROUBLE.search(failure.summary))
+    """Whether the machine caused the failure, which then says nothing about the commit.
+
+    A commit that needs more memory than the host has is an `allocation` failure, and is skipped.
+    """
+    return failure.class_ != "allocation" and failure.reason in HOST_FAULTS
 
 
 def question_of(failure: Failure, checks: Sequence[Check]) -> Question | None:
-    """The question to which a failure is the answer `bad`."""
+    """Return the question that this failure answers with `bad`, if any."""
     if failure.stage == "build" and failure.class_ == "build-environment":
         return "build"
     if failure.class_ in ("placement", "device"):
@@ -35,24 +37,24 @@ def question_of(failure: Failure, checks: Sequence[Check]) -> Question | None:
 
 
 def answer_to(question: Question, failure: Failure | None, checks: Sequence[Check]) -> Answer:
-    """A commit is good only on evidence. One that failed in another way before giving it is skipped."""
+    """Return `good` only on evidence. A commit that failed in another way before giving evidence is skipped."""
     if failure and question_of(failure, checks) == question:
         return "bad"
     own = [check.status for check in checks if check.name in _ANSWERED_BY[question]]
-    # Witnesses and servers can still fault placement and output, so these need all that would have run.
+    # Witnesses and servers can still fail placement and output, so these questions need every check to have run.
     cut_short = question in ("placement", "output") and (failure or any(c.status == "inconclusive" for c in checks))
     return "good" if own and set(own) == {"pass"} and not cut_short else "skipped"
 
 
 def is_no_slower(comparison: Comparison | None) -> bool:
-    """Whether it is also faster does not matter here."""
+    """Whether every speed is proven to be no lower than the baseline's, within the threshold."""
     if not (comparison and comparison.ratios):
         return False
     return all(each.interval and each.interval[0] >= 1 - comparison.threshold for each in comparison.ratios)
 
 
 def suspects(commits: Sequence[str], answers: Mapping[str, Answer]) -> Sequence[str]:
-    """`commits` run from the good end to the bad one. These are the ones after the last good, up to the first bad."""
+    """Return the commits after the last good one, up to the first bad one. `commits` run from good to bad."""
     end = next(index for index, commit in enumerate(commits) if answers.get(commit) == "bad")
     start = max(index for index, commit in enumerate(commits[:end]) if answers.get(commit) == "good")
     return commits[start + 1 : end + 1]

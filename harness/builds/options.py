@@ -1,11 +1,12 @@
-"""The CMake options that a recipe stands for."""
+"""The CMake options for a recipe."""
 
 import platform
 from collections.abc import Mapping
 
-from harness.backends import BACKENDS, DEVICE_SWITCHES, Backend, is_on
+from harness.backends import BACKENDS, DEVICE_SWITCHES, Backend
 from harness.builds.toolchain import Toolchain
 from harness.schema.recipe import Recipe
+from harness.toolkits.table import toolkit_for
 
 
 def cmake_options(recipe: Recipe, toolchain: Toolchain) -> dict[str, str]:
@@ -44,4 +45,4 @@ def targets_this_hosts_gpus(recipe: Recipe, toolchain: Toolchain) -> bool:
     options = cmake_options(recipe, toolchain)
     if named := named_architectures(BACKENDS[recipe.backend], options):
         return "native" in named
-    return recipe.backend == "hip" or (recipe.backend == "cuda" and is_on(options["GGML_NATIVE"]))
+    return toolkit_for(recipe.backend).defaults_to_host_gpus(options)

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from harness.backends import BACKENDS
-from harness.builds.probe import ARCHITECTURES, COMPILERS, failure_class, probe
+from harness.builds.probe import COMPILERS, failure_class, probe
 from harness.builds.toolchain import Toolchain
-from harness.errors import PrerequisiteError, StageError
+from harness.errors import PrerequisiteError, Reason, StageError
 from harness.schema.recipe import Recipe
 from harness.system.progress import Progress
 
@@ -24,7 +24,7 @@ def preflight(recipe: Recipe, toolchain: Toolchain, tree: Path, log: Path, will_
 
     # CUDA and HIP builds are long, and their probe has tried a kernel. For the others the run gives the evidence.
     no_device = to_run and not any(each.needed_to == "run" and each.status == "ok" for each in findings)
-    if no_device and backend.architecture_options and all(gap.name == ARCHITECTURES for gap in to_build):
+    if no_device and backend.architecture_options and all(gap.reason is Reason.NO_ARCHITECTURE for gap in to_build):
         hint = f"{to_run[0].hint} To build here for another host, use `llama-harness build`."
         raise StageError(failure_class(to_run[0]), "build", f"{to_run[0].name}: {to_run[0].detail}", hint)
     if to_build:

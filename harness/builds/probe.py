@@ -1,4 +1,4 @@
-"""Find out in seconds what a long build would find out late, by compiling and running a small program."""
+"""Check a backend's prerequisites before a long build, by compiling and running a small program."""
 
 import re
 import tempfile
@@ -9,23 +9,25 @@ from harness.backends import BACKENDS, Backend, Need, is_on
 from harness.builds.options import cmake_options, named_architectures, targets_this_hosts_gpus
 from harness.builds.toolchain import Toolchain
 from harness.checks.placement.expectations import only_software
+from harness.errors import Reason
 from harness.parsers.build_failures import diagnose_build
 from harness.schema.doctor import Finding
 from harness.schema.recipe import Recipe
 from harness.schema.results import FailureClass
 from harness.system import environment, host, logfile, process
 from harness.system.files import read_fact
+from harness.toolkits.table import toolkit_for
 
 _PROJECT = Path(__file__).parent / "probes"
 _SECONDS = 300
 _COMPILER_ERROR = re.compile(r"^.*\b(?:error|fatal) *: .+", re.MULTILINE)
 _NO_CODE = re.compile(r"kernel image|invalid device function|PTX|NoBinaryForGpu|code object")
 
-COMPILERS, ARCHITECTURES = "the C and C++ compilers", "GPU architectures"
+COMPILERS, _ARCHITECTURES = "the C and C++ compilers", "GPU architectures"
 
 
 def probe(recipe: Recipe, toolchain: Toolchain, tree: Path | None, log: Path | None = None) -> list[Finding]:
-    """With the commit's `tree`, only its own needs are checked. Without, those of the default pin."""
+    """Check the prerequisites of the commit in `tree`, or those of the default pin if `tree` is `None`."""
     backend, options = BACKENDS[recipe.backend], cmake_options(recipe, toolchain)
     needs = [need for need in backend.needs if _applies(need, backend, options, tree)]
     native = targets_this_hosts_gpus(recipe, toolchain)
@@ -38,24 +40,24 @@ def probe(recipe: Recipe, toolchain: Toolchain, tree: Path | None, log: Path | N
         defines = _with_architectures(defines, backend, native, no_gpu)
         configure = ["-S", str(_PROJECT), "-B", name, "-G", "Ninja", *(f"-D{k}={v}" for k, v in defines.items())]
         said = process.run([toolchain.cmake, *configure], env=toolchain.env, timeout=_SECONDS, log=log).output
-        findings = list(_of_tools(said, needs, toolchain, log))
+        findings = list(_tool_findings(said, needs, toolchain, log))
         if no_gpu:
             findings.append(_no_gpu(backend))
-        if backend.name == "cpu":
+        if not backend.has_devices:
             return [*findings, Finding(name="device", needed_to="run", status="ok", detail="the CPU")]
         if "probe: languages" in said:
             done = process.run([toolchain.cmake, "--build", folder], env=toolchain.env, timeout=_SECONDS, log=log)
             if (folder / "devices").exists():
-                return [*findings, *_of_devices(folder / "devices", recipe, log)]
+                return [*findings, *_device_findings(folder / "devices", recipe, log)]
             if backend.architecture_options and not done.ok and all(each.status == "ok" for each in findings):
-                findings.append(_from_log(ARCHITECTURES, log))
+                findings.append(_from_log(_ARCHITECTURES, log, Reason.NO_ARCHITECTURE))
         detail = "the program that lists devices could not be built"
         return [*findings, Finding(name="device", needed_to="run", status="unknown", detail=detail)]
 
 
 def failure_class(finding: Finding) -> FailureClass:
-    """What llama.cpp itself would fail with, for a gap in running."""
-    return "runtime-environment" if finding.name == "driver library" else "device"
+    """Return the class of failure that a run would have without this prerequisite."""
+    return "runtime-environment" if finding.reason is Reason.NO_DRIVER_LIBRARY else "device"
 
 
 def _applies(need: Need, backend: Backend, options: Mapping[str, str], tree: Path | None) -> bool:
@@ -67,18 +69,18 @@ def _applies(need: Need, backend: Backend, options: Mapping[str, str], tree: Pat
 
 
 def _with_architectures(defines: dict[str, str], backend: Backend, native: bool, no_gpu: bool) -> dict[str, str]:
-    """What llama.cpp's CMake files would make of the options. With no GPU, any architecture lets the probe go on."""
+    """Add the architectures that llama.cpp would choose. Without a GPU, an example lets the probe continue."""
     if not backend.architecture_options:
         return defines
     named = named_architectures(backend, defines)
     if no_gpu:
         named = backend.example_architecture
-    elif native and backend.name == "cuda":
-        named = "native"
+    elif native:
+        named = toolkit_for(backend.name).native_architecture or named
     return defines | ({backend.architecture_options[-1]: named} if named else {})
 
 
-def _of_tools(said: str, needs: list[Need], toolchain: Toolchain, log: Path) -> Iterator[Finding]:
+def _tool_findings(said: str, needs: list[Need], toolchain: Toolchain, log: Path) -> Iterator[Finding]:
     if "probe: compilers" not in said:
         yield _from_log(COMPILERS, log)
         return
@@ -97,27 +99,28 @@ def _of_tools(said: str, needs: list[Need], toolchain: Toolchain, log: Path) -> 
             yield Finding(name=need.name, needed_to="build", status="missing", detail="not found", hint=hint)
 
 
-def _from_log(name: str, log: Path) -> Finding:
+def _from_log(name: str, log: Path, reason: Reason | None = None) -> Finding:
     failure = diagnose_build(logfile.from_file(log))
     detail, hint = (failure.summary, failure.hint) if failure else ("it does not work", "Try it on a small file.")
     # Where CMake says only that its test of the compiler failed, the compiler's own words come further down.
-    if detail.startswith("the build failed") and (said := _COMPILER_ERROR.search(read_fact(log))):
+    if failure and failure.reason is Reason.UNKNOWN_BUILD_ERROR and (said := _COMPILER_ERROR.search(read_fact(log))):
         detail, hint = f"it does not work: {said[0].strip()[:200]}", "Try it on a small file, with the same flags."
-    return Finding(name=name, needed_to="build", status="missing", detail=detail, hint=hint)
+    return Finding(name=name, needed_to="build", status="missing", detail=detail, hint=hint, reason=reason)
 
 
 def _no_gpu(backend: Backend) -> Finding:
     return Finding(
-        name=ARCHITECTURES,
+        name=_ARCHITECTURES,
         needed_to="build",
         status="missing",
         detail="none are named, and this host has no such GPU to take them from",
         hint=f"Name the cards to build for: --set build.options.{backend.architecture_options[0]}="
         f"{backend.example_architecture}",
+        reason=Reason.NO_ARCHITECTURE,
     )
 
 
-def _of_devices(program: Path, recipe: Recipe, log: Path) -> list[Finding]:
+def _device_findings(program: Path, recipe: Recipe, log: Path) -> list[Finding]:
     env = environment.for_backend(recipe.backend, recipe.run.env)
     done = process.run([program], env=env, timeout=_SECONDS, log=log)
     if not done.ok:
@@ -126,7 +129,7 @@ def _of_devices(program: Path, recipe: Recipe, log: Path) -> list[Finding]:
 
 
 def judge_devices(output: str, recipe: Recipe) -> list[Finding]:
-    """The probe prints a line for each device: gpu, software, broken or error, then a name and a detail."""
+    """Read the probe's output. Each line has gpu, software, broken or error, then a name and a detail."""
     backend = BACKENDS[recipe.backend]
     rows = re.findall(r"^(gpu|software|broken|error)\t(.*)\t(.*)$", output, re.MULTILINE)
     usable = {"gpu", "software"} if recipe.expect.software_device else {"gpu"}
@@ -136,19 +139,13 @@ def judge_devices(output: str, recipe: Recipe) -> list[Finding]:
 
     findings = [Finding(name="device", needed_to="run", status="ok", detail=row[1]) for row in rows if row[0] in usable]
     for kind, text, more in rows:
-        too_old = kind == "error" and backend.name == "cuda" and "insufficient" in text
         if kind == "broken" and not _NO_CODE.search(more):
             findings.append(gap("device", f"{text} cannot be used: {more}", "See whether another job holds it."))
         elif kind == "broken":
             hint = f"Name this card's architecture in {backend.architecture_options[0]}, and update the driver."
             findings.append(gap("device", f"{text} cannot run the build's code: {more}", hint))
-        elif too_old and more == "0":
-            findings.append(gap("driver library", "libcuda.so.1 is not installed; it comes with NVIDIA's driver"))
-        elif too_old:
-            detail = f"it is older than the toolkit: it supports CUDA {int(more) // 1000}.{int(more) % 1000 // 10}"
-            findings.append(gap("driver", detail, "Update the driver, or build with an older toolkit."))
         elif kind == "error":
-            findings.append(gap("driver", text))
+            findings.append(toolkit_for(backend.name).explain_driver_error(text, more) or gap("driver", text))
     count, least = sum(row[0] in usable for row in rows), recipe.expect.min_devices or 0
     if 0 < count < least:
         findings.append(gap("devices", f"{count} can be used, and expect.min_devices is {least}"))

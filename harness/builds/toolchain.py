@@ -14,10 +14,12 @@ from pathlib import Path
 import cmake
 import ninja
 
-from harness.backends import BACKENDS, Backend, Compiler
+from harness.backends import BACKENDS, Compiler
 from harness.errors import PrerequisiteError
 from harness.schema.recipe import Recipe
 from harness.system import environment, host, process
+from harness.toolkits.base import Toolkit
+from harness.toolkits.table import toolkit_for
 
 _BUILD_VARIABLES = (
     *("CC", "CXX", "CFLAGS", "CXXFLAGS", "CPPFLAGS", "LDFLAGS", "CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH"),
@@ -37,7 +39,7 @@ class Toolchain:
     library_folders: tuple[Path, ...]
     """The toolkit's libraries, which the system's loader may not know of."""
     identity: Mapping[str, str]
-    """All that the tools and the environment bring to the result. A change means another build."""
+    """The tool versions and variables that affect the result. They are part of a cached build's key."""
 
 
 def find_toolchain(recipe: Recipe) -> Toolchain:
@@ -46,9 +48,11 @@ def find_toolchain(recipe: Recipe) -> Toolchain:
         where = " or ".join(backend.systems).replace("Darwin", "macOS")
         raise PrerequisiteError(f"{backend.name} builds only on {where}", "Use such a host, or another backend")
     env = environment.for_backend(backend.name, recipe.build.env)
-    commands = {each.language: _find(each, recipe.build.options, env) for each in backend.compilers}
+    toolkit = toolkit_for(backend.name)
+    commands = {each.language: _find(each, toolkit, recipe.build.options, env) for each in backend.compilers}
     compilers = {language: Path(command[0]) for language, command in commands.items()}
-    options, library_folders = _use_toolkit(backend, commands, env)
+    setup = toolkit.set_up(commands, env)
+    env |= setup.env
     variables = (*_BUILD_VARIABLES, *backend.build_variables, *recipe.build.env)
     return Toolchain(
         cmake=Path(cmake.CMAKE_BIN_DIR) / "cmake",
@@ -56,8 +60,8 @@ def find_toolchain(recipe: Recipe) -> Toolchain:
         ccache=shutil.which("ccache", path=env.get("PATH")),
         compilers=compilers,
         env=env,
-        options=options,
-        library_folders=library_folders,
+        options=setup.options,
+        library_folders=setup.library_folders,
         identity={
             **{f"${name}": env[name] for name in variables if name in env},
             **{language: _identify(command, env) for language, command in commands.items()},
@@ -67,10 +71,10 @@ def find_toolchain(recipe: Recipe) -> Toolchain:
     )
 
 
-def _find(compiler: Compiler, options: Mapping[str, str], env: Mapping[str, str]) -> list[str]:
-    """The command that CMake will settle on. CC may hold arguments, as in `ccache gcc`."""
+def _find(compiler: Compiler, toolkit: Toolkit, options: Mapping[str, str], env: Mapping[str, str]) -> list[str]:
+    """Return the compiler command that CMake will use. CC may hold arguments, as in `ccache gcc`."""
     chosen = options.get(f"CMAKE_{compiler.language}_COMPILER") or env.get(compiler.variable)
-    for program, *args in _as_commands(chosen) if chosen else _candidates(compiler, {**env, **options}):
+    for program, *args in _as_commands(chosen) if chosen else _candidates(compiler, toolkit, {**env, **options}):
         if path := shutil.which(program, path=env.get("PATH")):
             return [path, *args]
     name = chosen or next(iter(compiler.names), f"for {compiler.language}")
@@ -83,12 +87,11 @@ def _as_commands(chosen: str) -> Iterator[list[str]]:
         yield shlex.split(chosen) or [chosen]
 
 
-def _candidates(compiler: Compiler, settings: Mapping[str, str]) -> Iterator[list[str]]:
+def _candidates(compiler: Compiler, toolkit: Toolkit, settings: Mapping[str, str]) -> Iterator[list[str]]:
     named = [settings[name] for name in compiler.home_variables if settings.get(name)]
     yield from ([f"{home}/{path}"] for home in named for path in compiler.in_home)
     yield from ([name] for name in compiler.names)
-    if compiler.language == "HIP" and (folder := _hipconfig("-l", settings)):
-        yield [f"{folder}/clang"]
+    yield from ([path] for path in toolkit.compiler_paths(compiler.language, settings))
     for pattern in compiler.homes:
         newest_first = sorted(glob.glob(pattern), key=_version, reverse=True)  # noqa: PTH207
         yield from ([f"{home}/{path}"] for home in newest_first for path in compiler.in_home)
@@ -96,44 +99,6 @@ def _candidates(compiler: Compiler, settings: Mapping[str, str]) -> Iterator[lis
 
 def _version(name: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", name)]
-
-
-def _hipconfig(flag: str, env: Mapping[str, str]) -> str | None:
-    done = process.run(["hipconfig", flag], env=env, timeout=60)
-    return done.last_line if done.ok else None
-
-
-def _use_toolkit(
-    backend: Backend, commands: Mapping[str, list[str]], env: dict[str, str]
-) -> tuple[dict[str, str], tuple[Path, ...]]:
-    """Add to `env` what the toolkit needs, and return its options and library folders."""
-    if backend.name == "cuda":
-        # Linking an executable would otherwise want the driver's libcuda, which a builder may not have.
-        env["LDFLAGS"] = f"{env.get('LDFLAGS', '')} -Wl,--allow-shlib-undefined".strip()
-        return _cuda_toolkit(*commands["CUDA"])
-    if backend.name == "hip":
-        clang, *args = commands["HIP"]
-        env["HIPCXX"] = " ".join([clang, *map(shlex.quote, args)])
-        homes = (home for home in Path(clang).parents if (home / "lib/cmake/hip").is_dir())
-        if home := next(homes, None) or _hipconfig("-R", env):
-            env.setdefault("ROCM_PATH", str(home))
-            env.setdefault("HIP_PATH", str(home))
-    if backend.name == "sycl":
-        return {f"CMAKE_{language}_COMPILER": command[0] for language, command in commands.items()}, ()
-    return {}, ()
-
-
-def _cuda_toolkit(nvcc: str, *args: str) -> tuple[dict[str, str], tuple[Path, ...]]:
-    real = Path(nvcc).resolve()
-    if real.name != "nvcc" or real.parent == Path("/usr/bin"):  # a launcher's link, or the distribution's package
-        return {"CMAKE_CUDA_COMPILER": ";".join([nvcc, *args])}, ()
-    home = real.parent.parent
-    # conda keeps the toolkit proper under targets/.
-    root = next((link.parent.parent for link in home.glob("targets/*/bin/nvcc")), home)
-    libraries = sorted(
-        {path.parent.resolve() for name in ("lib64", "lib") for path in root.glob(f"{name}/libcudart.so*")}
-    )
-    return {"CMAKE_CUDA_COMPILER": ";".join([str(real), *args]), "CUDAToolkit_ROOT": str(root)}, tuple(libraries)
 
 
 def _identify(command: list[str], env: Mapping[str, str]) -> str:

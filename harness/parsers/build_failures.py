@@ -2,6 +2,7 @@
 
 import re
 
+from harness.errors import Reason
 from harness.parsers.failure_rule import Finding, Rule, findings
 from harness.parsers.lines import Line, Log, Sieve, any_of, scan
 from harness.schema.results import Failure
@@ -31,8 +32,8 @@ CHATTER = re.compile(r": (?<=[\d)]: )(?:warning|note|remark)\b")
 """A compiler's remark on a place in the source. It may name anything that the source holds."""
 
 
-def _cause(pattern: str, summary: str, hint: str, unless: str = "") -> Rule:
-    return Rule("build-environment", pattern, summary, hint, unless)
+def _cause(pattern: str, summary: str, hint: str, unless: str = "", reason: Reason | None = None) -> Rule:
+    return Rule("build-environment", pattern, summary, hint, unless, reason)
 
 
 _NO_PACKAGE = _cause(
@@ -48,8 +49,14 @@ _CAUSES = (
         r"|cc1plus: out of memory|internal compiler error: Killed",
         "the compiler was killed, most likely for lack of memory",
         "Build with fewer jobs (build.jobs, or -j). The model has nothing to do with it.",
+        reason=Reason.KILLED,
     ),
-    _cause(r"No space left on device", "the disk is full", "Free some space: `llama-harness clean` lists the builds."),
+    _cause(
+        r"No space left on device",
+        "the disk is full",
+        "Free some space: `llama-harness clean` lists the builds.",
+        reason=Reason.DISK_FULL,
+    ),
     _cause(
         r"Could not find .?nvcc|CUDA Toolkit not found|No CMAKE_CUDA_COMPILER could be found"
         r"|Failed to find nvcc|nvcc: (?:No such file|(?:[Cc]ommand )?not found)",
@@ -78,14 +85,19 @@ _CAUSES = (
         "Install a C and C++ compiler, and check CC, CXX and their flags.",
     ),
 )
-_UNKNOWN_CAUSE = _cause("", "the build failed: {}", "Mend this first error; later ones mostly follow from it.")
+_UNKNOWN_CAUSE = _cause(
+    "",
+    "the build failed: {}",
+    "Fix this first error; later ones mostly follow from it.",
+    reason=Reason.UNKNOWN_BUILD_ERROR,
+)
 
 PATTERNS = (_ERROR.pattern, _STOPPED.pattern, *(rule.pattern for rule in _CAUSES))
 _SUSPECTS = Sieve((pattern, pattern) for pattern in PATTERNS)
 
 
 class BuildReader:
-    """Fed a log's lines in order."""
+    """Finds why a build failed. Call `read` with each line of the log, in order."""
 
     def __init__(self) -> None:
         self._error: Finding | None = None

@@ -2,7 +2,10 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from harness.backends import BackendName
+from harness.errors import Reason
 from harness.schema.base import Frozen
 from harness.schema.host import Host
 
@@ -15,6 +18,8 @@ class Finding(Frozen):
     status: Literal["ok", "missing", "unknown"]
     detail: str = ""
     hint: str = ""
+    reason: Reason | None = Field(default=None, exclude=True)
+    """Set for the causes that a build acts on. It is not printed."""
 
 
 class Readiness(Frozen):

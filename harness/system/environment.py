@@ -1,17 +1,21 @@
-"""The environment that children get: inherited, less what would steer llama.cpp or git unseen."""
+"""The environment of child processes: inherited, without hidden inputs to llama.cpp or git."""
 
+import json
 import os
 import re
+import sys
 from collections.abc import Mapping
+from pathlib import Path
 
-from harness.backends import BACKENDS
-from harness.toolkits.sycl import with_oneapi
+from harness.backends import BACKENDS, SetupScript
+from harness.system import process
 
 _HIDDEN_INPUT = re.compile(r"(LLAMA_(?!HARNESS_)|GGML_|AIP_|MTMD_)")
 # Set inside a git hook, these would point our git commands at the user's repository.
 _GIT_REPOSITORY = re.compile(
     r"GIT_(DIR|WORK_TREE|INDEX_FILE|COMMON_DIR|NAMESPACE|PREFIX|SHALLOW_FILE|GRAFT_FILE|(ALTERNATE_)?OBJECT_DIR.*)$"
 )
+_PRINT_ENVIRONMENT = "import json, os; print(json.dumps(dict(os.environ)))"
 _LOADER_VARIABLES = ("LD_LIBRARY_PATH", "LD_PRELOAD", "DYLD_LIBRARY_PATH", "DYLD_INSERT_LIBRARIES")
 
 
@@ -21,8 +25,23 @@ def for_child(settings: Mapping[str, str]) -> dict[str, str]:
 
 
 def for_backend(backend: str, settings: Mapping[str, str]) -> dict[str, str]:
-    """The same, with what the backend's toolkit expects to have been set up."""
-    return with_oneapi(for_child(settings)) if backend == "sycl" else for_child(settings)
+    """Return `for_child`'s environment, after sourcing the backend's setup script if it has one."""
+    script = BACKENDS[backend].setup_script
+    return _after_sourcing(script, for_child(settings)) if script else for_child(settings)
+
+
+def _after_sourcing(script: SetupScript, env: dict[str, str]) -> dict[str, str]:
+    """Return `env` unchanged if the script is missing, fails, or has been sourced already."""
+    homes = [env[script.home_variable]] if env.get(script.home_variable) else script.homes
+    paths = [path for home in homes if (path := Path(home).expanduser() / script.name).is_file()]
+    if env.get(script.done_variable) or not paths:
+        return env
+    # Intel's script reads the shell's arguments as its own, so they are cleared first. It refuses to run if it is $0.
+    shell = 's=$1 p=$2 c=$3; set --; source "$s" >/dev/null && "$p" -I -c "$c"'
+    done = process.run(
+        ["bash", "-c", shell, "bash", paths[0], sys.executable, _PRINT_ENVIRONMENT], env=env, timeout=120
+    )
+    return dict(json.loads(done.last_line)) if done.ok and done.last_line.startswith("{") else env
 
 
 def hidden_inputs(settings: Mapping[str, str]) -> list[str]:

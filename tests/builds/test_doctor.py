@@ -15,9 +15,8 @@ from harness.builds.toolchain import find_toolchain
 from harness.cli.main import app
 from harness.errors import PrerequisiteError
 from harness.recipe.load import load_recipe
-from harness.system import host
+from harness.system import environment, host
 from harness.toolkits.cuda import architectures
-from harness.toolkits.sycl import with_oneapi
 from tests.support.command import ROOT, Result
 
 linux_only = pytest.mark.skipif(platform.system() != "Linux", reason="CUDA, HIP and SYCL build only on Linux")
@@ -210,7 +209,7 @@ def test_the_oneapi_environment_is_loaded_once(path, tmp_path, monkeypatch):
     found = toolchain("sycl")
     assert found.options == {"CMAKE_C_COMPILER": str(icx), "CMAKE_CXX_COMPILER": str(icpx)}
     assert found.identity["$DNNLROOT"] == f"{tmp_path}/oneapi/dnnl"
-    assert with_oneapi(found.env) == found.env
+    assert environment.for_backend("sycl", found.env) == found.env
     assert "SETVARS_COMPLETED" not in toolchain("cpu").env
 
 

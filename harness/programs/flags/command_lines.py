@@ -4,6 +4,7 @@ import re
 from collections.abc import Container, Iterator
 from pathlib import Path
 
+from harness.backends import BACKENDS
 from harness.programs.flags.from_settings import ALL_LAYERS, setting_arguments, slot_arguments
 from harness.programs.flags.help import Flags
 from harness.programs.flags.renamed import up_to_date
@@ -85,7 +86,7 @@ def placement_arguments(recipe: Recipe, flags: Flags) -> Iterator[str]:
         yield from (flags.need("--fit"), "on")
     elif "--fit" in flags:
         yield from ("--fit", "off")
-    if recipe.backend == "cpu":
+    if not BACKENDS[recipe.backend].has_devices:
         # Binaries built elsewhere may have a GPU backend, and -ngl 0 would still send it prompts.
         yield from ("--device", "none") if "--device" in flags else (flags.need("-ngl"), "0")
     elif layers != "auto":
