@@ -1,4 +1,4 @@
-"""Locks for the whole host: a measurement has it alone, and a GPU serves one cell at a time."""
+"""Locks for the whole host: nothing else runs during a measurement, and a GPU serves one cell at a time."""
 
 import fcntl
 import os
@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 
+from harness.system import lock_holders
 from harness.system.cache import wait_for_lock
 from harness.system.progress import Progress
 
@@ -20,13 +21,13 @@ def reserve_host(progress: Progress) -> AbstractContextManager[None]:
 
 
 def share_host(progress: Progress) -> AbstractContextManager[None]:
-    """For work that would disturb a measurement. Neither block may hold another."""
+    """Hold off measurements during work that would disturb them. Do not nest this with `reserve_host`."""
     return _holding(fcntl.LOCK_SH, "Waiting for a measurement on this host", progress)
 
 
 @contextmanager
 def gpu_turn(env: Mapping[str, str], progress: Progress) -> Iterator[None]:
-    """A cell that names no GPUs may use all of them."""
+    """Lock the GPUs that `env` names, or all GPUs if it names none."""
     names = re.findall(r"[\w-]{1,60}", next(filter(None, map(env.get, _CHOOSING_GPUS)), ""))
     title = "Waiting for another cell to leave the GPU"
     with ExitStack() as held:
@@ -39,12 +40,31 @@ def gpu_turn(env: Mapping[str, str], progress: Progress) -> Iterator[None]:
 @contextmanager
 def _holding(mode: int, title: str, progress: Progress, suffix: str = "") -> Iterator[None]:
     path = (os.environ.get("LLAMA_HARNESS_LOCK") or _PATH) + suffix
-    with _opened(path) as lock:
+    gate = f"{path}.gate"
+
+    def describe() -> str:
+        holders, waiters = lock_holders.describe(path), lock_holders.describe(gate)
+        return title + (f". Held by {holders}" if holders else "") + (f". Next is {waiters}" if waiters else "")
+
+    with _opened(path) as lock_file, ExitStack() as held:
         # A measurement that waits keeps the gate, so that builds which start later cannot starve it.
-        with _opened(f"{path}.gate") as gate:
-            wait_for_lock(gate, fcntl.LOCK_EX, title, progress)
-            wait_for_lock(lock, mode, title, progress)
+        with _opened(gate) as gate_file:
+            if not _try_lock(gate_file, fcntl.LOCK_EX):
+                wait_for_lock(gate_file, fcntl.LOCK_EX, describe(), progress)
+            if not _try_lock(lock_file, mode):
+                waiting = describe()
+                with lock_holders.announce(gate):
+                    wait_for_lock(lock_file, mode, waiting, progress)
+            held.enter_context(lock_holders.announce(path))
         yield
+
+
+def _try_lock(file: int, mode: int) -> bool:
+    try:
+        fcntl.flock(file, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 @contextmanager
