@@ -1,4 +1,4 @@
-"""YAML read as mappings, lists and text. The schema decides what is a number, so YAML's guesses never do."""
+"""YAML read as mappings, lists and text. The schema, not YAML's type guessing, decides what is a number."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +15,10 @@ MAX_CHARACTERS = 4 * MAX_BYTES
 
 KeyPath = tuple[str | int, ...]
 
+_Entry = tuple[int, yaml.Node]
+"""The line of a mapping's key, and its value."""
+
+_MERGE = "<<"
 _NULLS = {"", "~", "null", "Null", "NULL"}
 
 
@@ -53,7 +57,7 @@ def parse(text: bytes | str, origin: str) -> Document:
     except yaml.YAMLError:
         raise UsageError(f"{origin}: not UTF-8 or UTF-16 text", "Save the file as UTF-8.") from None
     except (ValueError, OverflowError) as error:
-        raise UsageError(f"{origin}: {error}", "Write the values out plainly.") from None
+        raise UsageError(f"{origin}: {error}", "Write the values out, with fewer aliases and levels.") from None
     return document
 
 
@@ -66,7 +70,7 @@ def _advice(error: yaml.MarkedYAMLError, text: bytes | str) -> str:
 
 
 def _check_size(text: bytes | str) -> None:
-    # Before composing, which recurses. A value takes three events at most: its key, its start and its end.
+    # This runs before composing, which recurses. A value takes three events at most: its key, its start and its end.
     depth = 0
     for count, event in enumerate(yaml.parse(text, yaml.BaseLoader)):
         if count > 3 * MAX_VALUES:
@@ -77,9 +81,7 @@ def _check_size(text: bytes | str) -> None:
 
 
 def _plain(node: yaml.Node, path: KeyPath, document: Document) -> Any:
-    document.values += 1
-    if document.values > MAX_VALUES or len(path) > MAX_DEPTH:
-        raise ValueError(f"more than {MAX_VALUES} values or {MAX_DEPTH} levels, with aliases expanded")
+    _count_value(document, len(path))
     document.characters += len(str(path[-1:])) + (len(node.value) if isinstance(node, yaml.ScalarNode) else 0)
     if document.characters > MAX_CHARACTERS:
         raise ValueError(f"more than {MAX_CHARACTERS:,} characters, with aliases expanded")
@@ -88,12 +90,37 @@ def _plain(node: yaml.Node, path: KeyPath, document: Document) -> Any:
     if isinstance(node, yaml.SequenceNode):
         return [_plain(item, (*path, index), document) for index, item in enumerate(node.value)]
     mapping: dict[str, Any] = {}
-    for key_node, value_node in node.value:
+    for key, (line, value) in _entries(node, path, len(path), document).items():
+        document.lines[(*path, key)] = line
+        mapping[key] = _plain(value, (*path, key), document)
+    return mapping
+
+
+def _count_value(document: Document, depth: int) -> None:
+    document.values += 1
+    if document.values > MAX_VALUES or depth > MAX_DEPTH:
+        raise ValueError(f"more than {MAX_VALUES} values or {MAX_DEPTH} levels, with aliases expanded")
+
+
+def _entries(node: yaml.Node, path: KeyPath, depth: int, document: Document) -> dict[str, _Entry]:
+    """Return a mapping's entries, with those of its merge key. Its own keys win, then earlier merged mappings."""
+    own: dict[str, _Entry] = {}
+    for key_node, value in node.value:
         key, line = key_node.value, key_node.start_mark.line + 1
         if not isinstance(key, str):
             raise ValueError(f"line {line}: a key must be plain text")
-        if key in mapping:
+        if key in own:
             document.duplicates.append(((*path, key), line))
-        document.lines.setdefault((*path, key), line)
-        mapping[key] = _plain(value_node, (*path, key), document)
-    return mapping
+        own.setdefault(key, (line, value))
+    if not any(key.value == _MERGE and not key.style for key, _ in node.value):
+        return own
+    line, value = own.pop(_MERGE)
+    merged: dict[str, _Entry] = {}
+    for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+        if not isinstance(source, yaml.MappingNode):
+            raise ValueError(f"line {line}: << takes a mapping, or a list of mappings")
+        document.values += len(source.value)  # also the entries that are overridden, since reading them takes time
+        _count_value(document, depth + 1)
+        for key, entry in _entries(source, path, depth + 1, document).items():
+            merged.setdefault(key, entry)
+    return merged | own
