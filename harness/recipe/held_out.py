@@ -1,13 +1,13 @@
-"""A held-out set, from JSONL or CSV as people save them. No row is dropped in silence."""
+"""Read a held-out set from JSONL or CSV. Whatever is not used gets a notice or an error."""
 
 import csv
 import hashlib
 import io
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +17,16 @@ from harness.errors import UsageError
 from harness.schema.server import Message
 
 MAX_BYTES = 64 << 20
+MAX_ROWS = 100_000
+MAX_LINES = 2_000_000
+"""A spreadsheet may save a million empty rows, and a value may have many lines."""
+MAX_LINE_CHARACTERS = 4 << 20
+
 _MOST_TITLE_LINES = 20
 _MOST_NAMED = 10
-_COLUMNS = ("messages", "question", "context", "answer")
+_COLUMNS = ("messages", "system", "question", "context", "answer")
 _SHAPE = "Each row needs `messages` that end with the assistant's answer, or `question` and `answer`."
-
-Row = tuple[int, Mapping[str, Any] | str]
-"""A line's number, with its fields or with what is wrong with it."""
+_BOM = "\ufeff"
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,24 @@ class HeldOutSet:
     examples: tuple[Example, ...]
     titles: tuple[int, ...]
     """The lines above the data that were taken for a title."""
+    notices: tuple[str, ...] = ()
+    """What else the file holds that is not scored or sent: repeated headers, unknown columns."""
+
+
+@dataclass(frozen=True)
+class ParsedSet:
+    examples: tuple[Example, ...]
+    titles: tuple[int, ...]
+    notices: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class _Row:
+    line: int
+    cells: Sequence[tuple[str, Any]] = ()
+    """Each column's name, in lower case, and its value."""
+    error: str = ""
+    is_header: bool = False
 
 
 def read_set(path: Path, system_prompt: str | None = None) -> HeldOutSet:
@@ -47,92 +68,165 @@ def read_set(path: Path, system_prompt: str | None = None) -> HeldOutSet:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
-            raise UsageError(f"{path}: over the limit of {MAX_BYTES >> 20} MiB", "Use a sample of the set.")
+            raise _too_large(str(path), f"{MAX_BYTES >> 20} MiB")
         text, _ = webencodings.decode(data, "utf-8", errors="strict")
     except OSError as error:
         raise UsageError(f"{path}: {error.strerror}", "server.held_out.path is relative to the recipe.") from None
     except UnicodeError:
         raise UsageError(f"{path}: not UTF-8 or UTF-16 text", 'Save it as JSONL, or as "CSV UTF-8".') from None
-    examples, titles = parse_set(text, str(path), system_prompt)
-    return HeldOutSet(path.name, hashlib.sha256(data).hexdigest(), examples, titles)
+    parsed = parse_set(text, str(path), system_prompt)
+    notices = tuple(f"{path.name}: {notice}" for notice in parsed.notices)
+    return HeldOutSet(path.name, hashlib.sha256(data).hexdigest(), parsed.examples, parsed.titles, notices)
 
 
-def parse_set(text: str, name: str, system_prompt: str | None) -> tuple[tuple[Example, ...], tuple[int, ...]]:
-    lines = io.StringIO(text, newline=None).readlines()
+def parse_set(text: str, name: str, system_prompt: str | None) -> ParsedSet:
+    lines = _split_lines(text, name)
     start, rows = _find_rows(lines, name)
-    examples, broken = [], []
-    for line, fields in rows:
+    examples, broken, headers = [], [], []
+    unused: dict[str, None] = {}
+    for count, row in enumerate(rows, 1):
+        if count > MAX_ROWS:
+            raise _too_large(name, f"{MAX_ROWS:,} rows")
+        if row.is_header:
+            headers.append(str(row.line))
+            continue
         try:
-            examples.append(_example(line, fields, system_prompt))
+            examples.append(_example(row, system_prompt))
+            unused |= dict.fromkeys(_unused_names(row))
         except ValueError as error:
-            broken.append(f"{name}:{line}: {error}")
+            broken.append(f"{name}:{row.line}: {error}")
     if broken:
-        more = [f"and {len(broken) - _MOST_NAMED} more broken rows"] if len(broken) > _MOST_NAMED else []
-        raise UsageError("\n".join([*broken[:_MOST_NAMED], *more]), f"Mend or remove them. {_SHAPE}")
+        raise UsageError("\n".join(_first_few(broken, " broken rows")), f"Fix or remove them. {_SHAPE}")
     if not examples:
         raise UsageError(f"{name}: the set is empty", _SHAPE)
-    return tuple(examples), tuple(number for number, line in enumerate(lines[:start], 1) if not _is_blank(line))
+    titles = tuple(number for number, line in enumerate(lines[:start], 1) if not _is_blank(line))
+    return ParsedSet(tuple(examples), titles, tuple(_notices(headers, list(unused))))
+
+
+def _split_lines(text: str, name: str) -> list[str]:
+    if max(text.count("\n"), text.count("\r")) > MAX_LINES:
+        raise _too_large(name, f"{MAX_LINES:,} lines")
+    # Files that were joined have a BOM at the start of each part.
+    lines = [line.removeprefix(_BOM) for line in io.StringIO(text, newline=None)]
+    if max(map(len, lines), default=0) > MAX_LINE_CHARACTERS:
+        summary = f"{name}: a line is over the limit of {MAX_LINE_CHARACTERS:,} characters"
+        raise UsageError(summary, "Write one row on each line, and remove rows that are this long.")
+    return lines
+
+
+def _too_large(name: str, limit: str) -> UsageError:
+    return UsageError(f"{name}: over the limit of {limit}", "Use a sample of the set.")
+
+
+def _first_few(items: list[str], noun: str = "") -> list[str]:
+    return [*items[:_MOST_NAMED], f"and {len(items) - _MOST_NAMED} more{noun}"] if len(items) > _MOST_NAMED else items
+
+
+def _notices(headers: list[str], unused: list[str]) -> Iterator[str]:
+    if headers:
+        yield f"a repeated header is not scored: line {', '.join(_first_few(headers))}."
+    if unused:
+        yield f"not sent to the model: {', '.join(_first_few(unused))}. The known columns are {', '.join(_COLUMNS)}."
+
+
+def _unused_names(row: _Row) -> Iterator[str]:
+    """Yield the columns, and the keys of messages, that hold a value and are not read."""
+    for name, value in row.cells:
+        if name not in _COLUMNS and _as_text(value).strip():
+            yield f"the column {name!r:.40}" if name else "a column without a name"
+        elif name == "messages" and value:
+            keys = (key for message in _listed(value) for key in message if message[key] is not None)
+            yield from (f"the key {key!r:.40} of a message" for key in keys if key not in ("role", "content"))
+    fields = dict(row.cells)
+    if fields.get("messages") and _as_text(fields.get("question")).strip():
+        yield "the column 'question', in rows that have messages"
 
 
 def _is_blank(line: str) -> bool:
     return not line.strip(' \t\n,;|"\xa0')
 
 
-def _find_rows(lines: list[str], name: str) -> tuple[int, Iterator[Row]]:
-    """The index of the CSV's header or of the first JSON line, and the rows from there."""
-    filled = [index for index, line in enumerate(lines) if not _is_blank(line)]
-    for index, delimiter in product(filled[:_MOST_TITLE_LINES], ",;\t|"):
+def _column_name(text: str) -> str:
+    return text.strip().strip('"').strip().lower()
+
+
+def _find_rows(lines: list[str], name: str) -> tuple[int, Iterator[_Row]]:
+    """Return the index of the CSV's header or of the first JSON line, and the rows from there."""
+    filled = list(islice((index for index, line in enumerate(lines) if not _is_blank(line)), _MOST_TITLE_LINES))
+    for index, delimiter in product(filled, ",;\t|"):
         line = lines[index].strip()
         if re.match(r"\[\s*(\{|$)", line):
             raise UsageError(f"{name}: this is one JSON array", "Write one object on each line, as `jq -c .[]` does.")
-        # A first row that has lost its brace is a broken row, and no title.
+        # A first row without its opening brace is a broken row, not a title.
         if line.startswith("{") or re.search(r'"\s*:\s*["\[]', line):
             return index, _json_rows(lines, index)
-        columns = [word.strip(' "\xa0').lower() for word in lines[index].rstrip("\n").split(delimiter)]
-        if "messages" in columns or {"question", "answer"} <= set(columns):
+        if _can_be_header(set(map(_column_name, line.split(delimiter)))):
             return index, _csv_rows(lines, index, delimiter)
     if filled:
         raise UsageError(f"{name}: neither JSON lines nor a CSV header with `question` and `answer`", _SHAPE)
     return 0, iter(())
 
 
-def _json_rows(lines: list[str], start: int) -> Iterator[Row]:
+def _can_be_header(names: set[str]) -> bool:
+    return "messages" in names or {"question", "answer"} <= names
+
+
+def _json_rows(lines: list[str], start: int) -> Iterator[_Row]:
     for number, line in enumerate(lines[start:], start + 1):
-        try:
-            if line.strip():
-                row = json.loads(line)
-                yield number, _by_column(list(row.items())) if isinstance(row, dict) else "not a JSON object"
-        except (ValueError, RecursionError) as error:
-            yield number, f"not JSON: {getattr(error, 'msg', 'too deep or too large')}"
+        if line.strip():
+            yield _json_row(number, line)
 
 
-def _csv_rows(lines: list[str], start: int, delimiter: str) -> Iterator[Row]:
+def _json_row(number: int, line: str) -> _Row:
+    try:
+        data = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        return _Row(number, error=f"not JSON: {getattr(error, 'msg', 'too deep or too large')}")
+    if not isinstance(data, dict):
+        return _Row(number, error="not a JSON object")
+    cells = [(_column_name(name), value) for name, value in data.items()]
+    # Converting joined CSV files leaves their headers as rows.
+    repeated = {name for name, value in cells if isinstance(value, str) and _column_name(value) == name}
+    return _Row(number, cells, is_header=_can_be_header(repeated))
+
+
+def _csv_rows(lines: list[str], start: int, delimiter: str) -> Iterator[_Row]:
     csv.field_size_limit(MAX_BYTES)
     reader = csv.reader(lines[start:], delimiter=delimiter, strict=True, skipinitialspace=True)
     number = start + 1
     try:
-        header = next(reader)
-        width = max((index + 1 for index, name in enumerate(header) if name.strip()), default=0)
+        header = [_column_name(name) for name in next(reader)]
         number = start + reader.line_num + 1
         for values in reader:
             if any(value.strip() for value in values):
-                fits = len(values) >= width and not any(value.strip() for value in values[width:])
-                wrong = f"{len(values)} fields under a header of {width}; quote a value that holds {delimiter!r}"
-                yield number, _by_column(list(zip(header, map(str.strip, values), strict=False))) if fits else wrong
+                yield (row := _csv_row(number, header, values, delimiter))
+                if row.is_header:  # the next file's columns may be in another order
+                    header = [_column_name(value) for value in values]
             number = start + reader.line_num + 1
     except csv.Error as error:
-        yield number, f"not CSV from here on ({error}); a quote inside a quoted value is written twice"
+        yield _Row(number, error=f"not CSV from here on ({error}); a quote inside a quoted value is written twice")
 
 
-def _by_column(pairs: list[tuple[str, Any]]) -> Mapping[str, Any] | str:
-    known = [(column, value) for name, value in pairs if (column := name.strip().lower()) in _COLUMNS]
-    return dict(known) if len(dict(known)) == len(known) else "a column is given twice"
+def _csv_row(number: int, header: list[str], values: list[str], delimiter: str) -> _Row:
+    names = set(map(_column_name, values))
+    if _can_be_header(names) and names <= {*header, *_COLUMNS, ""}:
+        return _Row(number, is_header=True)
+    if {"question", "answer"} <= names:
+        return _Row(number, error="a second header, with other columns than the first")
+    width = max((index + 1 for index, name in enumerate(header) if name), default=0)
+    if len(values) < width or any(value.strip() for value in values[width:]):
+        error = f"{len(values)} fields under a header of {width}; quote a value that holds {delimiter!r}"
+        return _Row(number, error=error)
+    return _Row(number, list(zip(header, map(str.strip, values), strict=False)))
 
 
-def _example(line: int, fields: Mapping[str, Any] | str, system_prompt: str | None) -> Example:
-    if isinstance(fields, str):
-        raise ValueError(fields)
-    question, context, answer = (_as_text(fields.get(key)) for key in ("question", "context", "answer"))
+def _example(row: _Row, system_prompt: str | None) -> Example:
+    """Raises `ValueError` with what is wrong with the row."""
+    known = [(name, value) for name, value in row.cells if name in _COLUMNS]
+    fields = dict(known)
+    if row.error or len(fields) < len(known):
+        raise ValueError(row.error or "a column is given twice")
+    system, question, context, answer = (_as_text(fields.get(key)) for key in _COLUMNS[1:])
     messages = _messages(fields["messages"]) if fields.get("messages") else [{"role": "user", "content": question}]
     if messages[-1]["role"] == "assistant":
         last = messages.pop()["content"]
@@ -144,21 +238,33 @@ def _example(line: int, fields: Mapping[str, Any] | str, system_prompt: str | No
     if context.strip():
         first = next(message for message in messages if message["role"] == "user")
         first["content"] = f"<context>{context}</context>\n{first['content']}"
-    if system_prompt and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": system_prompt})
-    json.dumps([messages, answer], ensure_ascii=False).encode()  # a lone surrogate raises a ValueError
-    return Example(line, tuple(messages), answer)
+    json.dumps([system, messages, answer], ensure_ascii=False).encode()  # a lone surrogate raises a ValueError
+    return Example(row.line, _with_system(messages, system, system_prompt), answer)
+
+
+def _with_system(messages: list[Message], column: str, default: str | None) -> tuple[Message, ...]:
+    """Put the row's `system` column first or, if the row has no system message, the recipe's."""
+    if messages[0]["role"] == "system":
+        if column.strip() not in ("", messages[0]["content"].strip()):
+            raise ValueError("`system` differs from the system message in `messages`")
+        return tuple(messages)
+    text = column if column.strip() else default
+    return ({"role": "system", "content": text}, *messages) if text else tuple(messages)
 
 
 def _as_text(value: object) -> str:
     return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
+def _listed(value: Any) -> list[dict[str, Any]]:
+    """Return a `messages` value as a list, with its keys in lower case. A CSV holds the list as JSON text."""
+    listed = json.loads(value) if isinstance(value, str) else value
+    return [{key.lower(): text for key, text in each.items()} for each in listed]
+
+
 def _messages(value: Any) -> list[Message]:
     try:
-        listed = json.loads(value) if isinstance(value, str) else value
-        lowered = ({key.lower(): text for key, text in each.items()} for each in listed)
-        messages = [{"role": each["role"].strip().lower(), "content": each["content"]} for each in lowered]
+        messages = [{"role": each["role"].strip().lower(), "content": each["content"]} for each in _listed(value)]
     except (ValueError, RecursionError, TypeError, KeyError, AttributeError):
         messages = []
     if not messages or not all(isinstance(each["content"], str) for each in messages):

@@ -46,6 +46,11 @@ SAVED = {
     "empty rows": as_csv([(), ROWS[0], ("", "", ""), ROWS[1], ()]).encode(),
     "title": f"Held-out set, March\n\n{as_csv()}".encode(),
     "other columns": as_csv([(7, *row) for row in ROWS], ("id", "question", "context", "answer")).encode(),
+    "joined files": (as_csv(ROWS[:1]) + "\ufeff" + as_csv(ROWS[1:], quoting=csv.QUOTE_ALL)).encode(),
+    "joined files, other order": (
+        as_csv(ROWS[:1]) + as_csv([ROWS[1][::-1]], ("Answer", "context", "question"))
+    ).encode(),
+    "jsonl from joined files": as_jsonl([ROWS[0], ("question", "context", "answer"), ROWS[1]]).encode(),
     "jsonl": as_jsonl().encode(),
     "jsonl, untidy": f"My set\n\n{as_jsonl(header=('Question', 'Context', 'ANSWER'))}\n".encode("utf-8-sig"),
     "messages": "".join(
@@ -63,7 +68,7 @@ def test_a_set_reads_the_same_however_it_was_saved(tmp_path, how):
 
 def test_the_system_prompt_comes_first_and_context_goes_in_the_first_user_message():
     turns = [{"role": role, "content": role[0]} for role in ("user", "assistant", "user", "assistant")]
-    (example,), _ = parse_set(json.dumps({"messages": turns, "context": "c"}), "set", "Be brief.")
+    (example,) = parse_set(json.dumps({"messages": turns, "context": "c"}), "set", "Be brief.").examples
     assert [each["content"] for each in example.messages] == ["Be brief.", "<context>c</context>\nu", "a", "u"]
 
 
@@ -80,12 +85,57 @@ def test_the_system_prompt_comes_first_and_context_goes_in_the_first_user_messag
         ('"question": "q", "answer": "a"}\n{"question": "q", "answer": "a"}\n', "set:1: not JSON"),
         ('{"messages": [{"role": "user"}]}', "set:1: `messages`"),
         ('[{"question": "q", "answer": "a"}]', "one JSON array"),
+        ("question,answer,note\nq,a,n\nid,question,answer\n1,q,a\n", "set:3: a second header"),
+        (
+            '{"system": "a", "answer": "a", "messages": [{"role": "system", "content": "b"}, '
+            '{"role": "user", "content": "q"}]}',
+            "set:1: `system` differs",
+        ),
         ("prompt,reply\nq,a\n", "neither JSON lines nor a CSV header"),
     ],
 )
 def test_a_broken_row_is_named_by_its_line(text, said):
     with pytest.raises(UsageError, match=said):
         parse_set(text, "set", None)
+
+
+@pytest.mark.parametrize("write", [as_csv, as_jsonl])
+def test_a_rows_system_column_comes_before_the_recipes_prompt(write):
+    parsed = parse_set(write([("Own.", "q", "a"), ("", "q", "a")], ("System", "question", "answer")), "set", "Default.")
+    assert [each.messages[0] for each in parsed.examples] == [
+        {"role": "system", "content": text} for text in ("Own.", "Default.")
+    ]
+    assert not parsed.notices
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("question,answer\nq,a\nquestion,answer\n", "set: a repeated header is not scored: line 3."),
+        ("question,answer,instructions,empty\nq,a,Be brief.,\n", "the column 'instructions'. The known"),
+        (",question,answer\n0,q,a\n", "a column without a name"),
+        ('{"question": "q", "answer": "a", "tools": [1]}', "the column 'tools'"),
+        ('{"answer": "a", "messages": [{"role": "user", "content": "q", "name": "n"}]}', "the key 'name' of a message"),
+    ],
+)
+def test_what_is_not_used_gets_a_notice(tmp_path, text, said):
+    (tmp_path / "set").write_text(text)
+    found = read_set(tmp_path / "set")
+    assert (len(found.examples), len(found.notices)) == (1, 1)
+    assert said in found.notices[0]
+
+
+def test_an_answer_may_be_a_columns_name():
+    assert len(parse_set("question,answer\nWhat is sent?,messages\nAnd back?,answer\n", "set", None).examples) == 2
+
+
+@pytest.mark.parametrize(
+    ("row", "count", "limit"), [("q,a\n", 3_000_000, "lines"), ("q,a\n", 11, "rows"), (",", 5_000_000, "characters")]
+)
+def test_an_oversized_set_is_refused(monkeypatch, row, count, limit):
+    monkeypatch.setattr("harness.recipe.held_out.MAX_ROWS", 10)
+    with pytest.raises(UsageError, match=rf"over the limit of [\d,]+ {limit}"):
+        parse_set("question,answer\n" + row * count, "set", None)
 
 
 _TEXT = st.text(st.characters(exclude_categories=["Cs", "Cc"], include_characters='\n",;'), min_size=1)
@@ -95,14 +145,14 @@ _CELL = _TEXT.map(str.strip).filter(bool)
 @given(st.lists(st.tuples(_CELL, st.just(""), _CELL), min_size=1), st.sampled_from(",;\t"))
 def test_no_row_is_lost_or_changed(rows, delimiter):
     for text in (as_csv(rows, delimiter=delimiter), as_jsonl(rows)):
-        examples, _ = parse_set(text, "set", None)
+        examples = parse_set(text, "set", None).examples
         assert [(each.messages[0]["content"], "", each.answer) for each in examples] == rows
 
 
 @given(st.sampled_from(["", "question,answer\n", '{"messages": ']), st.text('qa,;"\n\r{}[]:1\0'))
 def test_any_text_gives_rows_or_one_error(start, rest):
     try:
-        examples, _ = parse_set(start + rest, "set", None)
+        examples = parse_set(start + rest, "set", None).examples
     except UsageError:
         return
     assert examples
