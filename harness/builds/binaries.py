@@ -27,12 +27,12 @@ class Binaries:
 
 
 def hash_folder(folder: Path, progress: Progress) -> dict[str, str]:
-    """Hash a build's bin/. A link counts under its own name, so that one which is bent or lost shows."""
+    """Hash a build's bin/. A link is hashed under its own name, so a changed or missing link is detected."""
     return hash_binaries({path.name: path for path in sorted(folder.glob("*")) if is_binary(path)}, progress)
 
 
 def lacks_backend(build: Build) -> bool:
-    """Whether a build of shared libraries has none for its backend. A static build does not show it."""
+    """Whether a build with shared libraries lacks its backend's library. Always false for a static build."""
     libraries = [name for name in build.files if name.startswith("libggml-")]
     return bool(libraries) and not any(name.startswith(f"libggml-{build.backend}") for name in libraries)
 

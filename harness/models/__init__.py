@@ -1,1 +1,1 @@
-"""Stage: GGUF headers, model identity and the canary."""
+"""GGUF headers, model identity, download, conversion and the canary."""

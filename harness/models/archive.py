@@ -1,4 +1,4 @@
-"""Tar archives of a model. One with a member that leads outside is refused whole."""
+"""Unpack a model's tar archive. An archive is refused if any member leads outside it."""
 
 import errno
 import lzma
@@ -35,7 +35,7 @@ def unpacked(path: Path, progress: Progress) -> AbstractContextManager[Made]:
         with progress.step(f"Unpacking {path.name}"):
             _unpack(path, folder)
         if files.signature(path) != before:
-            raise bad_model(f"{path} changed while it was unpacked", "Run again, and leave it alone.")
+            raise bad_model(f"{path} changed while it was unpacked", "Run again, and do not change it during the run.")
 
     return made(LineageStep(step="unpack", inputs={path.name: hash_shown(path, progress)}), make, progress)
 
@@ -62,7 +62,7 @@ def _unpack(path: Path, folder: Path) -> None:
 
 
 def _check_end(archive: tarfile.TarFile) -> None:
-    """tarfile takes a cut or a damaged header for the end, and stops before a compressed archive's checksum."""
+    """Raise if the archive is truncated. tarfile stops silently at a damaged header, and before the checksum."""
     archive.fileobj.seek(archive.offset)
     if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
         raise tarfile.ReadError("it is cut short or damaged after a member")
@@ -82,7 +82,7 @@ def _checked(archive: tarfile.TarFile, path: Path) -> Iterator[tuple[str, tarfil
 
 
 def _content(name: str, members: dict[str, tarfile.TarInfo], path: Path) -> tarfile.TarInfo:
-    """The member whose bytes `name` has."""
+    """Return the member that holds the content of `name`, following links."""
     link = member = members[name]
     for _ in range(8):
         if member.isfile():

@@ -82,7 +82,7 @@ def _hadamard() -> Matrix:
 
 
 def _slot(step: int, state: int) -> int:
-    """The direction that holds `state` after `step` half blocks. Each step shuffles the states."""
+    """Return the direction that holds `state` after `step` half blocks. Each step shuffles the states."""
     return 8 * (step + 1) + (state + step) % STATES
 
 

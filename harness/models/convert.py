@@ -1,4 +1,4 @@
-"""Weights to a GGUF with the pinned tree's converter, and a GGUF to a smaller one with llama-quantize."""
+"""Convert weights to a GGUF with the pinned tree's converter, and quantize a GGUF with llama-quantize."""
 
 import importlib
 import os
@@ -27,7 +27,7 @@ CONVERTER = "convert_hf_to_gguf.py"
 SECONDS = 12 * 3600
 
 _PACKAGES = ("torch", "transformers", "tokenizers", "sentencepiece", "protobuf", "numpy")
-_INSTALLER = "LLAMA_HARNESS_INSTALL_CONVERTER"  # the Makefile's command for that
+_INSTALLER = "LLAMA_HARNESS_INSTALL_CONVERTER"  # the Makefile sets this to its install command
 _WITHHELD = ("NO_LOCAL_GGUF", "HF_TOKEN", "HF_TOKEN_PATH", "HUGGING_FACE_HUB_TOKEN")
 _FLOATS = ("F32", "F16", "BF16")
 _ERROR = re.compile(r"ERROR:[\w.-]+:(.+)|[\w.]*(?:Error|Exception): .+|.*failed to quantize: (.+)")
@@ -36,7 +36,7 @@ _TOO_NEW = re.compile(r"not supported|not recognized|Can not map tensor|unknown 
 
 
 def converter_packages(progress: Progress, log: Path) -> dict[str, str]:
-    """Their versions. Under make, they are installed when they are first needed."""
+    """Return the versions of the converter's packages. Under make, missing packages are installed first."""
     if _missing_packages() and (command := os.environ.get(_INSTALLER)):
         with progress.step("Installing the converter's packages"):
             process.run(shlex.split(command), timeout=SECONDS, log=log)
@@ -53,7 +53,7 @@ def _missing_packages() -> list[str]:
 
 @contextmanager
 def staged(weights: Weights, names: Iterable[str]) -> Iterator[tuple[Path, dict[str, str]]]:
-    """A folder of links to just the hashed files, and an environment in which no code can be fetched for them."""
+    """Yield a folder with links to only the hashed files, and an environment that cannot download code."""
     with TemporaryDirectory(prefix="llama-harness-") as scratch:
         folder = Path(scratch, "weights", weights.name)
         for name in names:
@@ -67,7 +67,7 @@ def staged(weights: Weights, names: Iterable[str]) -> Iterator[tuple[Path, dict[
 def converted(
     weights: Weights, commit: str, tree: Callable[[], AbstractContextManager[Path]], log: Path, progress: Progress
 ) -> AbstractContextManager[Made]:
-    """`tree` gives the commit's source, which a cached conversion does not need."""
+    """Convert the weights, or reuse a cached conversion. `tree` is called only if the source is needed."""
     arguments = (weights.name, "--outtype", "auto", "--outfile", f"{weights.name}-{{FTYPE}}.gguf")
 
     def make(folder: Path) -> dict[str, str]:
@@ -81,7 +81,9 @@ def converted(
             argv: process.Argv = [sys.executable, source / CONVERTER, staging, *arguments[1:-1], folder / arguments[-1]]
             check_tool(process.run(argv, env=env, cwd=staging.parent, timeout=SECONDS, log=log), CONVERTER, log)
         if not weights.is_unchanged():
-            raise bad_model(f"{weights.folder} changed during the conversion", "Run again, and leave it alone.")
+            raise bad_model(
+                f"{weights.folder} changed during the conversion", "Run again, and do not change it during the run."
+            )
         return packages
 
     step = LineageStep(step="convert", tool=CONVERTER, commit=commit, arguments=arguments, inputs=dict(weights.files))
@@ -89,7 +91,7 @@ def converted(
 
 
 def _accept(tool: str, log: Path, folder: Path, hashes: Mapping[str, str]) -> None:
-    """Exit status 0 is not enough: the converter writes a GGUF even when it has found no tensors."""
+    """Check the written GGUF. The converter exits 0 and writes one even when it has found no tensors."""
     try:
         has_tensors = any([read_header(folder / name).tensors for name in hashes])  # noqa: C419 (reads them all)
     except HeaderError as error:
@@ -111,7 +113,7 @@ def needs_quantizing(model: Model, wanted: str | None) -> bool:
 def quantized(
     model: Model, kind: str, program: Path, tool: LineageStep, env: Mapping[str, str], log: Path, progress: Progress
 ) -> AbstractContextManager[Made]:
-    """`tool` has the program's commit and hashes."""
+    """Quantize the model, or reuse a cached result. `tool` has llama-quantize's commit and hashes."""
     identity = model.identity
     stem = re.sub(r"([-._]B?F(16|32))?(-\d{5}-of-\d{5})?\.gguf$", "", identity.filename, flags=re.IGNORECASE)
     name = f"{stem}-{kind}.gguf"
@@ -124,7 +126,9 @@ def quantized(
             )
         check_tool(done, program.name, log)
         if not model.is_unchanged():
-            raise bad_model(f"{model.path} changed while it was quantized", "Run again, and leave it alone.")
+            raise bad_model(
+                f"{model.path} changed while it was quantized", "Run again, and do not change it during the run."
+            )
 
     inputs = {each.filename: each.sha256 for each in identity.shards} or {identity.filename: identity.sha256}
     step = tool.model_copy(update={"arguments": (identity.filename, name, kind), "inputs": inputs})
@@ -137,9 +141,11 @@ def check_tool(done: process.Finished, tool: str, log: Path) -> None:
     if done.stopped:
         raise StageError("timeout", "model", f"{tool} did not end", f"Read {log.name}.")
     if done.status == -signal.SIGKILL:
-        raise StageError("allocation", "model", f"{tool} was killed, most likely for lack of memory", "Free some.")
+        raise StageError(
+            "allocation", "model", f"{tool} was killed, most likely for lack of memory", "Free some memory."
+        )
     lines = log.read_bytes().decode(errors="replace").split("\n")
-    # The log has earlier commands too, whose errors are not this one's.
+    # The log also holds the errors of earlier commands.
     own = list(enumerate(lines, start=1))[-done.output.count("\n") - 1 :]
     errors = [(number, found) for number, text in own if (found := _ERROR.fullmatch(text[:500].strip()))][-1:]
     why = next((found[1] or found[2] or found[0] for _, found in errors), done.last_line[:200])

@@ -1,4 +1,4 @@
-"""Files that the harness makes from a model, cached by what they were made from and reused only on proof."""
+"""Files that the harness makes from a model, cached by their inputs and checked before reuse."""
 
 import hashlib
 import json
@@ -37,7 +37,7 @@ Accept = Callable[[Path, dict[str, str]], None]
 
 @contextmanager
 def made(step: LineageStep, make: Make, progress: Progress, accept: Accept | None = None) -> Iterator[Made]:
-    """`clean` stays away until the block ends."""
+    """Yield the step's files, making them unless they are cached. `clean` skips them until the block ends."""
     key = hashlib.sha256(json.dumps(step.model_dump(), sort_keys=True).encode()).hexdigest()
     entry = cache.folder("derived") / f"{step.step}-{key[:24]}"
     folder = entry / _FILES
@@ -45,7 +45,7 @@ def made(step: LineageStep, make: Make, progress: Progress, accept: Accept | Non
         with cache.making(entry, progress):
             done = _proven(entry, step, progress)
             if done is None:
-                # An old stamp stays till then: it proves nothing by itself, and tells `clean` which files are ours.
+                # An old stamp is kept for now: it proves nothing by itself, and tells `clean` which files we wrote.
                 with locks.share_host(progress):
                     done = _make(folder, step, make, accept, progress)
                 files.write_text(entry / _STAMP, done.model_dump_json(indent=2))
@@ -62,7 +62,7 @@ def _make(folder: Path, step: LineageStep, make: Make, accept: Accept | None, pr
         outputs = hash_files(scratch, names, progress)
         if accept:
             accept(scratch, outputs)
-        # One by one, so that a file which someone has put beside ours stays.
+        # File by file, so that a file which a user added is kept.
         for name in names:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (scratch / name).replace(folder / name)
@@ -83,7 +83,7 @@ def _proven(entry: Path, step: LineageStep, progress: Progress) -> LineageStep |
 
 
 def own_files(entry: Path) -> set[Path]:
-    """What the harness itself has put in an entry."""
+    """Return the files that the harness wrote in a cache entry."""
     own = {entry / _STAMP, *(entry / "unfinished").rglob("*")}
     with suppress(OSError, ValidationError):
         own |= {
@@ -93,7 +93,7 @@ def own_files(entry: Path) -> set[Path]:
 
 
 def describe(entry: Path) -> str | None:
-    """Which model an entry belongs to, for a listing."""
+    """Return the name of a cache entry's model, for `clean`'s listing."""
     with suppress(OSError, ValueError):
         step = LineageStep.model_validate_json((entry / _STAMP).read_bytes())
         return step.repository or min(step.inputs if step.step == "unpack" else step.outputs)

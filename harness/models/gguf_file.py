@@ -1,4 +1,4 @@
-"""Find a model's files, read and hash them, and hold them to the recipe. They are only ever read."""
+"""Find a model's files, read and hash them, and check them against the recipe. They are never written."""
 
 import re
 from collections.abc import Sequence
@@ -37,9 +37,9 @@ class Model:
         return self.signatures == tuple(map(files.signature, self.paths))
 
     def check_unchanged(self) -> None:
-        """For the end of work that opened the file again, or had it mapped."""
+        """Raise if the model's files have changed. Call this after work that opened or mapped them."""
         if not self.is_unchanged():
-            raise bad_model("the model changed while it was in use", "Run again, and leave it alone.")
+            raise bad_model("the model changed while it was in use", "Run again, and do not change it during the run.")
 
     def header_matches(self, pattern: re.Pattern[bytes]) -> bool:
         """Search all the text that llama.cpp could copy from the model into its log."""
@@ -60,7 +60,7 @@ def open_model(name: str, progress: Progress = SILENT, lineage: Sequence[Lineage
 
 
 def open_unhashed(first: Path) -> Model:
-    """All that the headers tell. The hashes are empty until `hashed` fills them in."""
+    """Read the model's headers. The hashes are empty until `hashed` fills them in."""
     before, header = files.signature(first), _header(first)
     paths = _shard_paths(first, header)
     signatures = (before, *map(files.signature, paths[1:]))

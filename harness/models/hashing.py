@@ -1,4 +1,4 @@
-"""A model file's hash: taken in the background, and remembered while the file shows no sign of change."""
+"""Hash a model file in the background, and cache the hash until the file's size, inode or times change."""
 
 import hashlib
 import json
@@ -24,7 +24,7 @@ class Hash(NamedTuple):
 
 
 class Hashing:
-    """Starts at once. Its thread never keeps the process alive."""
+    """A hash that is being computed. It starts at once, in a thread that does not keep the process alive."""
 
     def __init__(self, paths: Sequence[Path], remember: bool) -> None:
         self._paths, self._remember, self._done = paths, remember, 0

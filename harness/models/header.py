@@ -31,7 +31,7 @@ class HeaderError(ValueError):
 class Array:
     length: int
     sha256: str
-    """Of the items as the file stores them."""
+    """The hash of the array's items, as the file stores them."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Tensor:
     name: str
     type: int
     offset: int
-    """From the start of the file."""
+    """The tensor's position, from the start of the file."""
     bytes: int
 
 
@@ -81,7 +81,7 @@ def _what_it_is(start: bytes) -> str:
     if start.lstrip().lower().startswith((b"<!doctype", b"<html")):
         return "is a web page, not a GGUF"
     if start[:4] in {b"tjgg", b"lmgg", b"fmgg"}:
-        return "is in the GGML format that llama.cpp gave up in 2023"
+        return "is in the GGML format that llama.cpp dropped in 2023"
     return f"is not a GGUF: it starts with {start[:4]!r}"
 
 
@@ -152,7 +152,7 @@ class _Reader:
             return Array(length, hashlib.sha256(items).hexdigest())
 
     def size_of_strings(self, count: int) -> int:
-        # A vocabulary has up to a million of these, so the loop is kept bare.
+        # A vocabulary has up to a million of these, so the loop does as little as it can.
         data, at, length_at = self.data, self.at, struct.Struct("<Q").unpack_from
         try:
             for _ in range(count):
@@ -174,7 +174,7 @@ class _Reader:
         tensors = []
         for (offset, name, kind, values), limit in zip(entries, limits, strict=False):
             known = TENSOR_TYPES.get(kind)
-            # A type newer than our table is taken to fill the room up to the next tensor.
+            # A type newer than our table is assumed to fill the space up to the next tensor.
             size = values // known.block_values * known.block_bytes if known else max(limit - base - offset, 1)
             tensors.append(Tensor(name, kind, base + offset, size))
         if (needed := max((tensor.offset + tensor.bytes for tensor in tensors), default=0)) > len(self.data):

@@ -19,7 +19,7 @@ _SECONDS = 60
 
 
 def downloaded(settings: ModelSettings, progress: Progress, tensors: bool = True) -> AbstractContextManager[Made]:
-    """A GGUF, or safetensors with what belongs to them. With a full commit hash, a second time needs no network."""
+    """Download a GGUF, or safetensors with their config. With a full commit hash, a repeat needs no network."""
     assert settings.hf
     repository = settings.hf
     commit = _resolve(repository, settings.revision or "main")
@@ -49,7 +49,7 @@ def downloaded(settings: ModelSettings, progress: Progress, tensors: bool = True
                 listed_hashes[local] = lfs.sha256 if lfs else listed[name].blob_id
 
     def accept(folder: Path, hashes: dict[str, str]) -> None:
-        # huggingface_hub trusts whatever its cache holds, and the lineage would call that the repository's.
+        # huggingface_hub trusts whatever its cache holds, so a changed file would be recorded as the repository's.
         for name, wanted in listed_hashes.items():
             if wanted != (_git_hash(folder / name) if _GIT_HASH.fullmatch(wanted) else hashes[name]):
                 summary = f"the copy of {name} is not the one that {repository} has at {commit[:12]}"

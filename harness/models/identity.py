@@ -1,4 +1,4 @@
-"""What identifies a model, and how that follows from its header."""
+"""Derive a model's identity from its header."""
 
 import dataclasses
 import hashlib
@@ -49,7 +49,7 @@ def _tokenizer(header: Header) -> Tokenizer:
 
 
 def _template_hash(header: Header) -> str | None:
-    """A lone template hashes as its text, so that it can be compared with a chat_template.jinja."""
+    """Hash the chat templates. A single one is hashed as its text, to match a chat_template.jinja."""
     template = header.metadata.get(_TEMPLATE)
     if isinstance(template, str) and not any(key.startswith(f"{_TEMPLATE}.") for key in header.metadata):
         return _digest(template)

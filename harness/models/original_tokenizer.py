@@ -18,7 +18,7 @@ _SCRIPT = Path(__file__).parent / "scripts/read_tokenizer.py"
 
 
 def read_original(weights: Weights, log: Path, progress: Progress) -> Original:
-    """Cached by the files' hashes, for transformers takes seconds to start."""
+    """Read the tokenizer with transformers. The result is cached, because transformers takes seconds to start."""
     inputs = json.dumps([weights.small_files, PROBES, files.sha256(_SCRIPT)], sort_keys=True)
     path = cache.folder("tokenizers") / f"{hashlib.sha256(inputs.encode()).hexdigest()}.json"
     with suppress(FileNotFoundError, ValidationError):

@@ -33,7 +33,7 @@ class Weights:
     files: Mapping[str, str]
     """The SHA-256 of each file that is used, by name."""
     signatures: Mapping[str, tuple[int, ...] | None]
-    """From before they were hashed."""
+    """Each file's `files.signature`, taken before it was hashed."""
     lineage: tuple[LineageStep, ...] = ()
 
     def is_unchanged(self) -> bool:
@@ -50,7 +50,7 @@ def signatures(folder: Path, names: Iterable[str]) -> dict[str, tuple[int, ...] 
 
 def names_in(folder: Path) -> list[str]:
     paths = (*folder.iterdir(), *folder.glob("additional_chat_templates/*"))
-    # A link that leads nowhere is named too: a template that has gone missing must not be passed over.
+    # A broken link is listed too, so that a missing template is reported.
     return [str(path.relative_to(folder)) for path in paths if path.is_file() or not path.exists()]
 
 
@@ -64,7 +64,7 @@ def _tensor_files(names: Collection[str]) -> list[str]:
 
 
 def model_folder(names: Iterable[str], where: str) -> Path:
-    """The topmost folder with weights or, among several, model/. Any other choice would be a guess."""
+    """Return the topmost folder with weights or, among several, model/. Raise if that is ambiguous."""
     paths = [path for path in map(Path, names) if not path.name.startswith(".")]
     folders = {path.parent for path in paths if path.suffix == ".safetensors" or path.name in _ADAPTER} or {
         path.parent for path in paths if path.suffix == ".gguf" or path.name in _TOKENIZER
@@ -79,7 +79,7 @@ def model_folder(names: Iterable[str], where: str) -> Path:
 
 
 def check_names(names: Collection[str], where: str, tensors: bool = True) -> None:
-    """Whether these files can be a model. That is known before anything is downloaded or hashed."""
+    """Check from the file names that this can be a model, before anything is downloaded or hashed."""
     if tensors:
         _check_not_an_adapter(names, where)
         _check_tensor_names(names, where)
@@ -96,7 +96,7 @@ def _check_not_an_adapter(names: Collection[str], where: str) -> None:
     if (adapter or "adapter_config.json" in names) and not _tensor_files(names):
         raise bad_model(f"{where} is a LoRA adapter without its base model", hint)
     if adapter:
-        # The converter would pass over it, and the base model would be shipped as the fine-tuned one.
+        # The converter would ignore the adapter, and the base model would be shipped as the fine-tuned one.
         raise bad_model(f"{where} has a LoRA adapter, {adapter}, beside weights that may not include it", hint)
 
 

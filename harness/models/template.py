@@ -1,4 +1,4 @@
-"""A chat template rendered without llama.cpp, in every way that a right server might render it."""
+"""Render a chat template without llama.cpp, in every way that a correct server might."""
 
 import json
 import sys
@@ -30,7 +30,7 @@ class TemplateError(Exception):
 def renderings(
     template: str, conversations: Sequence[Sequence[Message]], variables: Mapping[str, Any]
 ) -> list[list[str]]:
-    """For each conversation, its distinct texts, plainest first. None where the template refuses it."""
+    """Return each conversation's distinct renderings, plainest first, and none if the template refuses it."""
     settings = list(_settings(datetime.now()))
     fixed = {**variables, "add_generation_prompt": True, "tools": None, "documents": None}
     cases = [{**setting, **fixed, "messages": messages} for messages in conversations for setting in settings]
@@ -48,7 +48,7 @@ def renderings(
 
 
 def _settings(now: datetime) -> Iterator[dict[str, Any]]:
-    # The server's date may be a day from ours. It hands that to the template, which otherwise uses its own.
+    # The server's date may be a day from ours. It passes its date to the template, which has its own default.
     for days, dated, history, thinking in product((0, -1, 1), (False, True), ({}, _HISTORY), _THINKING):
         day = now + timedelta(days=days)
         dates = {"date_string": f"{day:%d %b %Y}", "datetime": f"{day:%b %d %Y}"} if dated else {}

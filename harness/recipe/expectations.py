@@ -12,7 +12,7 @@ from harness.schema.server_settings import ServerSettings
 
 
 def load_expectations(offload: str | None, backend: str | None, overrides: Iterable[str]) -> Expectations | None:
-    """None if nothing at all is expected."""
+    """Return the expectations that the flags give, or `None` if they give none."""
     if backend is not None and backend not in BACKENDS:
         raise UsageError(f"no backend is named {backend!r}", validation.nearest(backend, BACKENDS))
     data = {"offload": offload} if offload else {}
@@ -30,14 +30,14 @@ def load_expectations(offload: str | None, backend: str | None, overrides: Itera
 def load_recipe_for_server(
     name: str | None, model: str | None, pin: str | None, overrides: Sequence[str], check_placement: bool = True
 ) -> tuple[Recipe, Expectations]:
-    """Settings for checking a server. Without a recipe no backend is meant, and any placement unless one is named."""
+    """Return the settings for checking a server. Without a recipe, only what the overrides name is expected."""
     keys = [key for override in overrides for key in _keys(*parse_override(override))]
     wants_device = any(key[:1] == ("expect",) and key[1:] != ("reply",) for key in keys)
     if not check_placement and (wants_device or ("backend",) in keys):
         raise UsageError("--no-placement contradicts an expectation of placement", "Leave one of them out.")
     if name is None and any(key[0] in ("backend", "source") for key in keys):
         raise UsageError("--set backend and --set source need --recipe", "Give --recipe, such as cuda, or --pin.")
-    # Only a backend with devices lets every expectation through. The build is for quantizing alone.
+    # Only a backend with devices accepts every expectation. The build is used only for quantizing.
     base = name or ("vulkan" if wants_device else "cpu")
     recipe = load_recipe(base, model=model, pin=pin, overrides=overrides)
     expect = recipe.expect
@@ -51,7 +51,7 @@ def load_recipe_for_server(
 
 
 def _keys(key: KeyPath, value: object) -> list[KeyPath]:
-    """What an override sets, whether it is written `a.b=c` or `a={b: c}`."""
+    """Return the keys that an override sets, whether it is written `a.b=c` or `a={b: c}`."""
     if isinstance(value, dict):
         return [each for name, inner in value.items() for each in _keys((*key, name), inner)]
     return [] if value is None else [key]

@@ -12,7 +12,7 @@ from harness.schema.bench_settings import BenchSettings, Decode
 from harness.schema.recipe import Recipe
 
 BRIEF = BenchSettings(decode=Decode(tokens=64, depths=(0,)), repetitions=2)
-"""For commands that start many processes, and so need less from each."""
+"""Shorter measurements, for commands that start many processes."""
 
 
 def load_for_measuring(
@@ -24,12 +24,12 @@ def load_for_measuring(
     overrides: Sequence[str] = (),
     **flags: Any,
 ) -> Recipe:
-    """`server` switches bench.server on or off. `defaults` stand in for the keys of `bench` that are not given."""
+    """Load a recipe with a `bench` section. `server` switches bench.server; `defaults` fill the keys not given."""
     if callers:
         counts = sorted({callers, *(2**power for power in range(callers.bit_length()))})
         overrides = [*overrides, f"bench.server.callers={counts}"]
     elif server:
-        # Taking away a key that is not there makes its section, and leaves the recipe's own keys alone.
+        # Removing a missing key creates its section, without changing the recipe's own keys.
         overrides = [*overrides, "bench.server.on=null"]
     recipe = load_recipe(name, overrides=overrides, **flags)
     given = {key: getattr(recipe.bench, key) for key in recipe.bench.model_fields_set} if recipe.bench else {}

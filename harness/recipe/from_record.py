@@ -34,7 +34,7 @@ def recipe_in(path: Path) -> dict[str, Any]:
         with file.open("rb") as stream:
             record = json.loads(stream.read(_MAX_BYTES))
         recipe = _without_nulls(record["recipe"])
-        # What was resolved then is asked for now, as with a branch of the hub.
+        # Ask for what the recorded run resolved, such as the commit of a hub branch.
         for step in (record["model"] or {}).get("lineage", [])[:1]:
             recipe["model"] |= {"revision": step["revision"]} if step["step"] == "download" else {}
         known = [pin for pin in pins.all_shipped() if pin.commit == recipe["source"]["commit"]]
@@ -48,7 +48,7 @@ def _without_nulls(data: dict[str, Any]) -> dict[str, Any]:
 
 
 def check_repeatable(recipe: Recipe, given: list[KeyPath], trusted: bool) -> None:
-    """`given` are the keys that the command line has set, which are the user's own."""
+    """Refuse a record's recipe that lacks a secret or is unsafe. The command line's keys, `given`, are trusted."""
 
     def theirs(keys: Iterator[str]) -> list[str]:
         return [key for key in keys if not any(f"{key}.".startswith(".".join(map(str, own)) + ".") for own in given)]
@@ -59,7 +59,9 @@ def check_repeatable(recipe: Recipe, given: list[KeyPath], trusted: bool) -> Non
         )
     if not trusted and (risky := theirs(_able_to_run_code(recipe))):
         hint = "Read them in the record. If you trust it, add --trust-record to `verify`."
-        raise UsageError(f"the record's recipe sets {', '.join(risky)}, which can run programs or reach out", hint)
+        raise UsageError(
+            f"the record's recipe sets {', '.join(risky)}, which can run programs or reach files and other hosts", hint
+        )
 
 
 def _able_to_run_code(recipe: Recipe) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""From a name or a file, and the command line's overrides, to a resolved recipe."""
+"""Load a recipe by name or path, and apply the command line's overrides."""
 
 import os
 from collections.abc import Iterable
@@ -54,12 +54,12 @@ def load_recipe(
 
     valid, invalid = validation.validate(Recipe, data)
     found += invalid
-    # What is left is still checked, so that one round of mending is enough.
+    # The valid keys are still checked, so that every mistake is reported at once.
     if rest := valid or validation.validate(Recipe, {**data, "source": _ANY_PIN})[0]:
         found += rules.contradictions(rest)
     if found or valid is None:
         lines = (_place(mistake, flagged, path, document) for mistake in found)
-        raise UsageError("\n".join(lines), "Mend the recipe; docs/recipes.md lists every key.")
+        raise UsageError("\n".join(lines), "Fix the recipe; docs/recipes.md lists every key.")
     if is_record:
         from_record.check_repeatable(valid, list(flagged), trust_record)
     return _resolved(valid, deep)
@@ -86,7 +86,7 @@ def _locate(name: str, base: Path) -> Path:
 
 
 def _without_empty_sections(data: dict[str, Any]) -> dict[str, Any]:
-    """A heading whose lines are all commented out means the defaults."""
+    """Drop empty sections: one whose lines are all commented out means the defaults."""
     return {
         key: _without_empty_sections(value)
         if key in ("build", "run", "server", "bench") and isinstance(value, dict)
@@ -125,7 +125,7 @@ def parse_override(override: str) -> tuple[KeyPath, Any]:
 
 
 def _assign(data: dict[str, Any], key: KeyPath, value: Any) -> None:
-    """Set a dotted key. Null takes the key away, which restores its default."""
+    """Set a dotted key. `None` removes the key, which restores its default."""
     *parents, name = map(str, key)
     for parent in parents:
         if not isinstance(data.get(parent), dict):
@@ -138,7 +138,7 @@ def _assign(data: dict[str, Any], key: KeyPath, value: Any) -> None:
 
 
 def _expand(data: dict[str, Any], base: Path, found: list[Mistake]) -> None:
-    """Write out the short forms, and make paths absolute while it is known what they are relative to."""
+    """Expand the short forms, and make relative paths absolute."""
     if isinstance(data.get("source"), str):
         try:
             data["source"] = pins.find(data["source"], base).model_dump(mode="json", exclude_none=True)

@@ -1,4 +1,4 @@
-"""Write out a recipe's short forms, and make its paths absolute while it is known what they are relative to."""
+"""Expand a recipe's short forms, and make its relative paths absolute."""
 
 import os
 import shlex
@@ -13,7 +13,7 @@ _HUB = "hf:"
 
 
 def model_from(text: str) -> dict[str, str]:
-    """The keys that a path, or hf:REPO[@REVISION][/FILE.gguf], stands for."""
+    """Expand a path, or hf:REPO[@REVISION][/FILE.gguf], to the keys of `model`."""
     if not text.startswith(_HUB):
         return {"path": text}
     name = text.removeprefix(_HUB).removeprefix("//")
@@ -23,7 +23,7 @@ def model_from(text: str) -> dict[str, str]:
 
 
 def with_other_model(model: Any, other: str) -> dict[str, Any]:
-    """What --model leaves of the recipe's `model`. A GGUF is held to the weights that the recipe named."""
+    """Apply --model to the recipe's `model`. A GGUF is checked against the weights that the recipe named."""
     model = model if isinstance(model, dict) else {}
     kept = {key: value for key, value in model.items() if key not in ("path", "hf", "revision", "file")}
     if not _is_gguf(other):
@@ -37,7 +37,7 @@ def with_other_model(model: Any, other: str) -> dict[str, Any]:
 
 
 def _is_gguf(name: str) -> bool:
-    """A repository of GGUF files says so in its name, by custom."""
+    """Whether a name is of a GGUF file or repository. By convention, such a repository has GGUF in its name."""
     return name.lower().endswith(".gguf") or (name.startswith(_HUB) and "gguf" in name.lower())
 
 
@@ -88,7 +88,7 @@ def _anchor(section: dict[str, Any], key: str, base: Path) -> None:
 
 
 def _anchor_command(section: dict[str, Any], key: str, base: Path) -> None:
-    """A word that names a file there means that file."""
+    """Make each word of a command absolute if it names a file in `base`."""
     if isinstance(section.get(key), str):
         with suppress(ValueError):  # an unclosed quote, which validation reports
             section[key] = shlex.split(section[key])

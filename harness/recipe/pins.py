@@ -1,4 +1,4 @@
-"""Pin files, and the names that stand for them."""
+"""Pin files, and how a pin's name is resolved."""
 
 import re
 from contextlib import suppress
@@ -13,7 +13,7 @@ from harness.system import files
 
 
 def is_url(place: str) -> bool:
-    """By git's rule: a scheme, or a colon before the first slash."""
+    """Whether git takes the place for a URL: it has a scheme, or a colon before the first slash."""
     return bool(re.match(r"[^/]+:", place))
 
 
@@ -36,7 +36,7 @@ def read(path: Path) -> Pin:
     pin, found = validation.validate(Pin, document.data)
     found += validation.duplicates(document)
     if found or pin is None:
-        raise UsageError("\n".join(mistake.in_file(str(path), document) for mistake in found), "Mend the pin.")
+        raise UsageError("\n".join(mistake.in_file(str(path), document) for mistake in found), "Fix the pin.")
     return with_places_under(pin, path.parent)
 
 

@@ -28,7 +28,7 @@ class ServerInputs:
 
 
 def read_inputs(recipe: Recipe, api_key: str | None = None) -> ServerInputs:
-    """Raises `UsageError`."""
+    """Read and check the held-out set, the template and the API key. Raises `UsageError`."""
     if (server := recipe.server) is None:
         return ServerInputs()
     options = [(flag.replace("_", "-"), value) for flag, value in pairwise((*recipe.run.args, *server.args))]
@@ -42,7 +42,7 @@ def read_inputs(recipe: Recipe, api_key: str | None = None) -> ServerInputs:
             if as_json(example.answer) is None:
                 raise UsageError(
                     f"{server.held_out.path}:{example.line}: the answer is not JSON",
-                    "Mend it, or choose another match.",
+                    "Fix the answer, or change server.held_out.match.",
                 )
     key = api_key or _api_key(recipe, dict(options))
     if key and not re.fullmatch(r"[!-~]+", key):
@@ -51,7 +51,7 @@ def read_inputs(recipe: Recipe, api_key: str | None = None) -> ServerInputs:
 
 
 def _paths(flag: str, value: str) -> list[str]:
-    """Adapters and control vectors are given as `FILE,FILE` or `FILE:SCALE,FILE:SCALE`."""
+    """Return a flag's paths. Adapters and control vectors are given as `FILE,FILE` or `FILE:SCALE,FILE:SCALE`."""
     paths = next(csv.reader(value.splitlines()), []) if flag.startswith(("--lora", "--control-vector")) else [value]
     return [path.rsplit(":", 1)[0] for path in paths] if flag.endswith("-scaled") else paths
 

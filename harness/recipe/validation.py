@@ -1,4 +1,4 @@
-"""Validation that finds every mistake in one go, and words each for the person who made it."""
+"""Validate data against a schema, and describe every mistake in plain words."""
 
 import copy
 import difflib
@@ -60,7 +60,7 @@ def duplicates(document: Document) -> Iterator[Mistake]:
 
 
 def validate(model: type[Model], data: Any) -> tuple[Model | None, list[Mistake]]:
-    """Return the mistakes, and the model without the keys that hold them, if it can do without."""
+    """Return the mistakes, and the model without the keys that hold them, if those keys are optional."""
     try:
         return model.model_validate(data, by_name=False), []
     except ValidationError as error:

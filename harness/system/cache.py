@@ -40,7 +40,7 @@ def wait_for_lock(file: int, mode: int, title: str, progress: Progress) -> None:
 
 @contextmanager
 def using(entry: Path) -> Iterator[None]:
-    """Keep `clean` away from an entry. Any number of processes may hold this."""
+    """Prevent `clean` from removing an entry. Any number of processes may hold this."""
     with _use_file(entry).open("a") as file:
         fcntl.flock(file, fcntl.LOCK_SH)
         yield

@@ -65,7 +65,7 @@ def _cpuinfo(fields: str) -> list[str]:
 
 
 def has_capability(name: str) -> bool:
-    """Root in a container often lacks these. Outside Linux, root has them."""
+    """Whether this process has a Linux capability. Root in a container may not; outside Linux, root has all."""
     effective = re.search(r"^CapEff:\s*(\w+)", read_fact(Path("/proc/self/status")), re.MULTILINE)
     return bool(int(effective[1], 16) >> _CAPABILITIES[name] & 1) if effective else os.geteuid() == 0
 

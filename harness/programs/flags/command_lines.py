@@ -61,7 +61,7 @@ def serving_arguments(recipe: Recipe, model: Path, flags: Flags) -> list[str]:
 
 
 def tool_arguments(recipe: Recipe, cli: Flags, own: Flags, without: Container[str] = ()) -> list[str]:
-    """The recipe's settings, as far as one of llama.cpp's other tools has them."""
+    """Return the flags for those of the recipe's settings that another llama.cpp tool supports."""
     run = up_to_date(recipe.run, recipe.run.args, cli)
     groups = cli.grouped(run.args)
     return [

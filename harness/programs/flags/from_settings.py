@@ -1,4 +1,4 @@
-"""The vocabulary of settings as flags, in the form that this binary's --help gives. One that it lacks is an error."""
+"""Turn settings into flags, as this binary's --help spells them. A flag that the binary lacks is an error."""
 
 from collections.abc import Iterator
 

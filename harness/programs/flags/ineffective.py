@@ -19,7 +19,7 @@ _NICE = {1: -5, 2: -10, 3: -20}
 class Limits:
     cores: int
     cpus: frozenset[int] | None
-    """Those that this process may run on. None where threads cannot be pinned."""
+    """The CPUs that this process may run on. `None` where threads cannot be pinned."""
     lowest_nice: int
     lockable_bytes: float
     openmp: bool
@@ -51,7 +51,7 @@ def _uses_openmp(library: Path) -> bool:
 
 
 def warn_about_ineffective_settings(run: RunSettings, limits: Limits) -> Iterator[str]:
-    """A warning for each. Raises `StageError` for a mask that names CPUs which are not ours."""
+    """Yield a warning for each such setting. Raises `StageError` for a mask with CPUs that we may not use."""
     yield from _of_the_cpus(run, limits)
     if run.priority and _NICE.get(PRIORITIES[run.priority], 20) < limits.lowest_nice:
         yield f"run.priority {run.priority} needs a privilege that this user lacks (CAP_SYS_NICE)."

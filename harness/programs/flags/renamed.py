@@ -1,4 +1,4 @@
-"""Flags that guides still teach, in the spelling that this binary takes."""
+"""Update renamed flags to the spelling that this binary accepts."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -38,7 +38,7 @@ def update_renamed_flags(args: Sequence[str], flags: Flags) -> UpdatedFlags:
 
 
 def up_to_date(run: RunSettings, args: Sequence[str], flags: Flags) -> RunSettings:
-    """`run` with these args, respelt. Old loading flags join the settings, since one flag now stands for them all."""
+    """Return `run` with `args` updated. Old loading flags become settings, because one flag has replaced them."""
     old = [word for word in args if _is_old_loading(word.replace("_", "-"), flags)]
     rest = update_renamed_flags([word for word in args if word not in old], flags).args
     return run.changed({**dict(_LOADING[word.replace("_", "-")] for word in old), "args": rest})

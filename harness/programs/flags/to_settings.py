@@ -1,4 +1,4 @@
-"""Flags in `args` that the vocabulary has a name for, turned into those settings so that they can be varied."""
+"""Turn flags in `args` into the matching settings, so that they can be varied."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -48,7 +48,7 @@ def flags_to_settings(run: RunSettings, flags: Flags) -> RunSettings:
 
 
 def warn_about_overridden_settings(run: RunSettings, section: str, args: Sequence[str], flags: Flags) -> Iterator[str]:
-    """A notice for each setting that the recipe gives, and that one of a section's `args` then changes."""
+    """Describe each setting of the recipe that a flag in a section's `args` overrides."""
     after, unset = flags_to_settings(run.changed({"args": args}), flags), RunSettings()
     if set(_LOAD_FLAGS) & set(after.args):  # a mode that the settings have no name for
         after = after.changed({"mmap": None, "mlock": None})
