@@ -1,4 +1,4 @@
-"""Records on disk: one folder for each attempt."""
+"""Write and read records: one folder for each run, with a sealed `record.json`."""
 
 import hashlib
 import json
@@ -13,10 +13,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from harness.errors import UsageError
+from harness.errors import Reason, UsageError
 from harness.redaction import Secrets
 from harness.schema.record import FORMAT, Record
 from harness.system import files
+from harness.system.hidden_files import hide_in_file
 
 RECORD = "record.json"
 MAX_BYTES = 16 << 20
@@ -29,10 +30,12 @@ _JUDGING = ("checks/**/*.py", "parsers/**/*.py", "analysis/**/*.py", "schema/**/
 
 @dataclass(frozen=True)
 class Stored:
+    """A record as it was read from disk."""
+
     record: Record
     path: Path
     sha256: str
-    """Of the bytes that `record` was read from."""
+    """The hash of the bytes that `record` was read from."""
     is_sealed: bool
 
 
@@ -50,12 +53,13 @@ def save(record: Record, folder: Path, secrets: Secrets) -> Record:
     """Write the record with the hashes of the files beside it, all without secrets. Return what was written."""
     logs = [path for path in sorted(folder.iterdir()) if path.name != RECORD and path.is_file()]
     for path in logs:
-        _scrub(path, secrets)
+        hide_in_file(path, secrets)
     hashed = record.model_copy(update={"files": {path.name: files.sha256(path) for path in logs}})
     return Record.model_validate(write(hashed, folder, secrets))
 
 
 def write(record: Record, folder: Path, secrets: Secrets) -> Any:
+    """Write the record alone, sealed and without secrets. Return the JSON data that was written."""
     data = secrets.hide_in(record.model_dump(mode="json"))
     data["seal"] = seal_of(data)
     files.write_text(folder / RECORD, json.dumps(data, indent=2) + "\n")
@@ -69,16 +73,14 @@ def seal_of(data: dict[str, Any]) -> str:
 
 @cache
 def judge_hash() -> str:
+    """Return a hash of the code that decides verdicts."""
+    return hashlib.sha256(b"".join(path.read_bytes() for path in judging_sources())).hexdigest()[:16]
+
+
+def judging_sources() -> list[Path]:
+    """Return the source files of the pure layers."""
     package = Path(__file__).parent.parent
-    sources = [path for pattern in _JUDGING for path in sorted(package.glob(pattern))]
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
-
-
-def _scrub(path: Path, secrets: Secrets) -> None:
-    text = path.read_bytes().decode(errors="surrogateescape")
-    if (clean := secrets.hide(text)) != text:
-        with files.replacing(path) as scratch:
-            scratch.write_bytes(clean.encode(errors="surrogateescape"))
+    return [path for pattern in _JUDGING for path in sorted(package.glob(pattern))]
 
 
 def load_record(path: str | os.PathLike[str]) -> Record:
@@ -91,7 +93,8 @@ def read(path: Path) -> Stored:
     raw, data = _read_json(file)
     version = data.get("format") if isinstance(data, dict) else None
     if isinstance(version, int) and version > FORMAT:
-        raise UsageError(f"{file}: format {version} is newer than this harness reads", "Upgrade llama-harness.")
+        summary = f"{file}: format {version} is newer than this harness reads"
+        raise UsageError(summary, "Upgrade llama-harness.", reason=Reason.NEWER_FORMAT)
     try:
         record = Record.model_validate(data)
     except ValidationError as error:
@@ -117,5 +120,7 @@ def _refusal(file: Path, error: ValidationError) -> UsageError:
     if error.error_count() > _MOST_MISTAKES:  # too many to list in good time
         return UsageError(f"{file}: not a record: {error.error_count():,} values are wrong", _HINT)
     first = error.errors()[0]
-    hint = "A newer llama-harness may have written it: upgrade." if first["type"] == "extra_forbidden" else _HINT
-    return UsageError(f"{file}: not a record: {'.'.join(map(str, first['loc']))}: {first['msg']}", hint)
+    summary = f"{file}: not a record: {'.'.join(map(str, first['loc']))}: {first['msg']}"
+    if first["type"] == "extra_forbidden":
+        return UsageError(summary, "A newer llama-harness may have written it: upgrade.", reason=Reason.NEWER_FORMAT)
+    return UsageError(summary, _HINT)

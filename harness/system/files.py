@@ -14,7 +14,7 @@ _LEAST_FREE_BYTES = 1 << 20
 
 
 def sha256(path: Path, on_bytes: Callable[[int], None] = lambda count: None) -> str:
-    """Hash a file in flat memory. `on_bytes` hears how much has been read so far."""
+    """Hash a file in flat memory. `on_bytes` is called with the number of bytes read so far."""
     digest = hashlib.sha256()
     with path.open("rb") as file, ThreadPoolExecutor(1) as reader:
         chunk = file.read(_CHUNK)
@@ -28,7 +28,7 @@ def sha256(path: Path, on_bytes: Callable[[int], None] = lambda count: None) -> 
 
 
 def signature(path: Path) -> tuple[int, ...] | None:
-    """A value that changes when the file is written to, replaced or removed."""
+    """Return a value that changes when the file is written to, replaced or removed."""
     try:
         stat = path.stat()
     except OSError:
@@ -37,7 +37,7 @@ def signature(path: Path) -> tuple[int, ...] | None:
 
 
 def read_fact(path: Path) -> str:
-    """A small system file, such as one under /proc or /sys. Empty where this system does not offer it."""
+    """Read a small system file, such as one under /proc or /sys. Return "" if this system does not have it."""
     try:
         return path.read_text(errors="replace").strip()
     except OSError:
@@ -45,7 +45,10 @@ def read_fact(path: Path) -> str:
 
 
 def raise_if_full(folder: Path, said: str = "") -> None:
-    """After a program has failed in `folder`, saying `said`. It may have removed what filled the disk."""
+    """Raise if a program failed because the disk of `folder` is full.
+
+    Its output, `said`, is searched too, because the program may have removed the file that filled the disk.
+    """
     disk, full = os.statvfs(folder), os.strerror(errno.ENOSPC)
     is_writable = disk.f_blocks and not disk.f_flag & os.ST_RDONLY
     if full in said or (is_writable and disk.f_bavail * disk.f_frsize < _LEAST_FREE_BYTES):
