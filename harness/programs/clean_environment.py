@@ -1,4 +1,4 @@
-"""A folder and an environment in which llama.cpp finds no inputs but ours."""
+"""A folder and an environment in which llama.cpp finds only the inputs that the harness gives it."""
 
 import os
 import tempfile
@@ -21,6 +21,7 @@ class Sandbox:
 
 @contextmanager
 def sandbox(backend: str, settings: Mapping[str, str]) -> Iterator[Sandbox]:
+    """Yield an empty working folder, and an environment that hides the user's llama.cpp config file."""
     with tempfile.TemporaryDirectory(prefix="llama-harness-") as name:
         cwd, config = Path(name, "cwd"), Path(name, "config")
         cwd.mkdir()

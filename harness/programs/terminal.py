@@ -1,4 +1,4 @@
-"""One conversation with llama-cli on a terminal: wait for the reply, look at the process, leave."""
+"""One conversation with llama-cli on a terminal: wait for the reply, examine the process, and exit."""
 
 import os
 import re
@@ -24,7 +24,7 @@ _STDOUT, _STDERR = 1, 2
 
 
 class _StoppedError(Exception):
-    """The message says what llama-cli did."""
+    """llama-cli passed a limit and must be stopped. The message says which limit."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,10 @@ def converse(
     timeout: int,
     examine: Callable[[int], Seen],
 ) -> Session[Seen]:
-    """The log and the screen are written as they come, so both outlast a timeout or Ctrl-C."""
+    """Run llama-cli until it has replied, call `examine` with its pid, and tell it to exit.
+
+    The log and the screen are written as they come, so both survive a timeout or Ctrl-C.
+    """
     # The chat screen is drawn on /dev/tty, which leaves stdout to the log. Older programs reply on stdout.
     logged = (_STDOUT, _STDERR) if flags.has_chat_ui else (_STDERR,)
     seen = None
@@ -58,7 +61,7 @@ def converse(
             if watcher.read_until(_WAITING):
                 assert child.pid is not None
                 seen = examine(child.pid)
-                # Should a reply only look like the prompt, this waits in the terminal until it is read.
+                # If the reply only looked like the prompt, the terminal holds this input until llama-cli reads it.
                 with suppress(OSError):
                     child.send(b"/exit\n" if flags.has_chat_ui else b"\x04")
                 watcher.read_until(None)
@@ -73,7 +76,7 @@ class _Watcher:
         self.deadline = time.monotonic() + timeout
 
     def read_until(self, pattern: re.Pattern[bytes] | None) -> bool:
-        """Whether the screen came to end with `pattern` before the program ended."""
+        """Read until the screen ends with `pattern`. Return False if the program ends first."""
         tail = b""
         while not (pattern and pattern.search(tail)):
             self._check_limits()
@@ -85,7 +88,7 @@ class _Watcher:
         return True
 
     def _read(self) -> bytes | None:
-        """None once the terminal has closed. pexpect's own read would then wait for the exit, without a limit."""
+        """Return new output, or `None` once the terminal has closed. pexpect's read would then wait without limit."""
         if not select.select([self.child.child_fd], [], [], 0.2)[0]:
             return b"" if self.child.isalive() else None
         try:

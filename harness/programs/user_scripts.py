@@ -20,11 +20,14 @@ _TRACEBACK = re.compile(r'^ +File ".*", line \d+', re.MULTILINE)
 
 
 class ClientError(Exception):
-    pass
+    """The client gave no reply."""
 
 
 def runnable(words: Sequence[str], key: str, beside: Path | None = None) -> tuple[str, ...]:
-    """A lone script is run with uv. A file's name that is not beside the recipe may be `beside` the weights."""
+    """Return the command line for the recipe's `key`, or raise if its program or script is missing.
+
+    A lone Python script is run with uv. A file that is not beside the recipe is looked for in the folder `beside`.
+    """
     words = ("uv", "run", *words) if words[0].endswith(".py") else words
     found = [str(beside / word) if beside and "." in word and os.path.isfile(beside / word) else word for word in words]  # noqa: PTH113
     if not shutil.which(found[0]):
@@ -38,7 +41,7 @@ def runnable(words: Sequence[str], key: str, beside: Path | None = None) -> tupl
 
 
 def check_commands(settings: ServerSettings, beside: Path | None) -> None:
-    """A program that is missing should not cost a build."""
+    """Raise if the client or the scoring command is missing. Call it before the build, which takes long."""
     if settings.client:
         runnable(settings.client, "server.client", beside)
     if settings.held_out and settings.held_out.command:
@@ -46,11 +49,14 @@ def check_commands(settings: ServerSettings, beside: Path | None) -> None:
 
 
 def scripts_of(argv: Sequence[str]) -> dict[str, str]:
+    """Return the SHA-256 of each file that a command line names."""
     return {word: files.sha256(Path(word)) for word in argv if word.startswith("/") and os.path.isfile(word)}  # noqa: PTH113
 
 
 @dataclass(frozen=True)
 class Program:
+    """A client or a scoring command, ready to run."""
+
     argv: tuple[str, ...]
     env: Mapping[str, str]
     cwd: Path
@@ -58,7 +64,7 @@ class Program:
     log: Path
 
     def ask(self, messages: Sequence[Message]) -> str:
-        """What a client prints for a conversation."""
+        """Run a client, and return what it prints for a conversation."""
         conversation = json.dumps(messages, ensure_ascii=False).encode()
         with self.log.open("ab", buffering=0) as errors:
             argv = [*self.argv, "--conversation", os.fsdecode(conversation)]
@@ -66,14 +72,14 @@ class Program:
                 argv, env=self.env, cwd=self.cwd, timeout=self.timeout, log=self.log.with_suffix(".out"), stderr=errors
             )
         if not done.ok:
-            if done.last_line.endswith(f"cannot start: {os.strerror(errno.E2BIG)}"):
+            if done.errno == errno.E2BIG:
                 raise ClientError(f"the row's {len(conversation):,} bytes are too many for an argument of the client")
             how = f"did not end within {self.timeout} s" if done.stopped else f"ended with status {done.status}"
             raise ClientError(f"the client {how}; see {self.log.name}")
         return done.output.strip()
 
     def accepts(self, example: Example, reply: str) -> bool:
-        """Whether a scoring command takes a reply for right."""
+        """Run a scoring command, and return whether it accepts the reply."""
         with TemporaryFile(buffering=0) as stdin:
             stdin.write(json.dumps({**asdict(example), "reply": reply}).encode() + b"\n")
             stdin.seek(0)

@@ -1,20 +1,54 @@
-"""A script that outlives the harness just long enough to end its children, even after SIGKILL.
+"""A process that outlives the harness just long enough to clean up after it, even after SIGKILL.
 
-It reads `+PID` and `-PID` from a pipe that only the harness holds open.
+The guardian reads a pipe that only the harness holds open. `+KEY TASK` adds a task, in JSON, and `-KEY` removes it.
+When the pipe closes, the guardian carries out the tasks that are left: it kills children, then hides secrets in files.
+It runs as a script, and imports nothing of the harness before it has work to do.
 """
 
 import sys
 
-leaders: set[int] = set()
-for line in sys.stdin:
-    (leaders.add if line[0] == "+" else leaders.discard)(int(line[1:]))
 
-if leaders:
+def _read_tasks() -> list[str]:
+    tasks: dict[str, str] = {}
+    for line in sys.stdin:
+        key, _, task = line[1:].rstrip().partition(" ")
+        if line[0] == "-":
+            tasks.pop(key, None)
+        elif line.endswith("\n"):  # the harness may be killed in the middle of a line
+            tasks[key] = task
+    return list(tasks.values())
+
+
+def _carry_out(lines: list[str], root: str) -> None:
+    import json
     import site  # the interpreter starts without it, which saves time on every run
 
     site.main()
-    sys.path.insert(0, sys.argv[1])
-    from harness.system.process import end_tree
+    sys.path.insert(0, root)
+    from harness.system.process_tree import Tree
 
-    for leader in leaders:
-        end_tree(leader)
+    tasks = [json.loads(line) for line in lines]
+    for task in tasks:
+        if "leader" in task:
+            Tree(task["leader"], task["mark"]).kill()
+    for task in tasks:
+        if "folder" in task:
+            _hide_secrets(task["folder"], task["secrets"], task["except"])
+
+
+def _hide_secrets(folder: str, values: list[str], skipped: str) -> None:
+    from contextlib import suppress
+    from pathlib import Path
+
+    from harness.redaction import Secrets
+    from harness.system.hidden_files import hide_in_file
+
+    secrets = Secrets(tuple(values))
+    for path in sorted(Path(folder).rglob("*")):
+        with suppress(OSError):
+            if path.is_file() and path.name != skipped:
+                hide_in_file(path, secrets)
+
+
+if __name__ == "__main__" and (left := _read_tasks()):
+    _carry_out(left, sys.argv[1])

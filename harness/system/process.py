@@ -1,22 +1,24 @@
-"""Every child process starts here, in a session of its own, and ends with its whole tree."""
+"""Start child processes. Each gets a session of its own, and ends together with all that it started."""
 
 import os
 import shlex
+import signal
 import subprocess
-import sys
 import tempfile
+import threading
 import time
+import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, TypeVar
 
 import psutil
 
 from harness.redaction import Secrets
-from harness.system import files
+from harness.system import files, guardian_pipe
+from harness.system.process_tree import MARK, Tree
 
 if TYPE_CHECKING:
     import pexpect
@@ -25,19 +27,31 @@ MAX_OUTPUT_BYTES = 256 << 20
 _KEPT_BYTES = 4 << 20
 _POLL_SECONDS = 0.25
 _CANNOT_START = 127
+_STATUS_LOST = 255
+# A job is meant to outlive the command that submits it. It inherits that command's environment, and may run here.
+_SUBMITTERS = ("sbatch",)
 
 Argv = Sequence[str | Path]
 Watch = Callable[[str], None]
+_Started = TypeVar("_Started", "_Child", "pexpect.spawn[bytes]")
+
+_trees: dict[int, Tree] = {}
+"""The children that have not been released, by pid."""
+_TREES_LOCK = threading.RLock()
 
 
 @dataclass(frozen=True)
 class Finished:
+    """How a child ended."""
+
     status: int
     """The exit status, or minus the signal that ended the child."""
     output: str
     """The end of stdout and stderr together."""
     stopped: bool = False
     """The child ran out of time, or printed without end."""
+    errno: int | None = None
+    """Why the child could not be started. `None` if it was started."""
 
     @property
     def ok(self) -> bool:
@@ -46,6 +60,28 @@ class Finished:
     @property
     def last_line(self) -> str:
         return self.output.strip().rpartition("\n")[2]
+
+
+class _Child(subprocess.Popen[bytes]):
+    """A `Popen` that does not report success when other code in this process has collected the child's status."""
+
+    def poll(self) -> int | None:
+        if self.returncode is None:
+            try:
+                pid, status = os.waitpid(self.pid, os.WNOHANG)
+                self.returncode = os.waitstatus_to_exitcode(status) if pid else None
+            except ChildProcessError:
+                self.returncode = _STATUS_LOST
+        return self.returncode
+
+    def wait(self, timeout: float | None = None) -> int:
+        started = time.monotonic()
+        while (status := self.poll()) is None:
+            waited = time.monotonic() - started
+            if timeout is not None and waited >= timeout:
+                raise subprocess.TimeoutExpired(self.args, timeout)
+            time.sleep(0.0005 + min(waited / 10, 0.05))
+        return status
 
 
 def run(
@@ -60,35 +96,26 @@ def run(
     stderr: IO[bytes] | None = None,
     started: Callable[[int], None] = lambda pid: None,
 ) -> Finished:
-    """Run a child to its end. Output is appended to `log`; `watch` sees its latest part now and then."""
+    """Run a child to its end. Its output is appended to `log`, and `watch` is given the latest part now and then."""
     words = [str(word) for word in argv]
+    guardian_pipe.start()
     with log.open("a+b", buffering=0) if log else tempfile.TemporaryFile(buffering=0) as file:
-        # Logs are scrubbed when an attempt ends, which a killed one never does.
-        file.write(os.fsencode(f"$ {shlex.join(map(Secrets.among([], words).hide, words))}\n"))
+        file.write(os.fsencode(f"$ {shlex.join(Secrets(()).hide_in_command(words))}\n"))
         start = file.tell()
-        guardian = _guardian()
         try:
-            child = subprocess.Popen(
-                words,
-                env=env,
-                cwd=cwd,
-                stdin=stdin or subprocess.DEVNULL,
-                stdout=file,
-                stderr=stderr or file,
-                start_new_session=True,
-            )
+            child = _start_child(words, env, cwd, stdin, file, stderr or file)
         except OSError as error:
             file.write(os.fsencode(f"{words[0]}: cannot start: {error.strerror}\n"))
-            return Finished(_CANNOT_START, _tail(file, start, _KEPT_BYTES))
+            return Finished(_CANNOT_START, _tail(file, start, _KEPT_BYTES), errno=error.errno)
         try:
-            _tell(guardian, f"+{child.pid}")
             started(child.pid)
             ended = _wait(child, file, start, time.monotonic() + timeout, watch)
         finally:
-            if child.poll() != 0:
+            if child.poll() != 0 or Path(words[0]).name not in _SUBMITTERS:
                 end_tree(child.pid)
+            status = child.wait()
             release(child.pid)
-        done = Finished(child.wait(), _tail(file, start, _KEPT_BYTES), stopped=not ended)
+        done = Finished(status, _tail(file, start, _KEPT_BYTES), stopped=not ended)
         _check_room(done, file, cwd)
         return done
 
@@ -102,12 +129,11 @@ def _check_room(done: Finished, log: IO[bytes], cwd: Path | None) -> None:
         files.raise_if_full(cwd, done.output)
 
 
-def _wait(child: subprocess.Popen[bytes], file: IO[bytes], start: int, deadline: float, watch: Watch | None) -> bool:
-    started = time.monotonic()
-    while (now := time.monotonic()) < deadline and os.fstat(file.fileno()).st_size - start < MAX_OUTPUT_BYTES:
+def _wait(child: _Child, file: IO[bytes], start: int, deadline: float, watch: Watch | None) -> bool:
+    """Wait for the child. Return False if it reaches the deadline or the limit on its output first."""
+    while time.monotonic() < deadline and os.fstat(file.fileno()).st_size - start < MAX_OUTPUT_BYTES:
         with suppress(subprocess.TimeoutExpired):
-            # `wait` naps ever longer, which would double the time of a short child.
-            child.wait(_POLL_SECONDS if now - started > _POLL_SECONDS else 0.003)
+            child.wait(_POLL_SECONDS)
             return True
         if watch:
             watch(_tail(file, start, 8192))
@@ -115,27 +141,23 @@ def _wait(child: subprocess.Popen[bytes], file: IO[bytes], start: int, deadline:
 
 
 def _tail(file: IO[bytes], start: int, limit: int) -> str:
-    # pread leaves alone the file offset, which the child shares.
+    # pread does not move the file offset, which the child shares.
     offset = max(start, os.fstat(file.fileno()).st_size - limit)
     return os.pread(file.fileno(), limit, offset).decode(errors="replace")
 
 
 def launch(argv: Argv, *, env: Mapping[str, str], cwd: Path, log: Path) -> subprocess.Popen[bytes]:
-    """Start a child that runs beside us. The caller ends it with `end_tree` or leaves it, and then calls `release`."""
+    """Start a child without waiting for it. The caller ends it with `end_tree` or leaves it, then calls `release`."""
+    guardian_pipe.start()
     with log.open("ab") as file:
-        words, guardian = [str(word) for word in argv], _guardian()
-        child = subprocess.Popen(
-            words, env=env, cwd=cwd, stdin=subprocess.DEVNULL, stdout=file, stderr=file, start_new_session=True
-        )
-    _tell(guardian, f"+{child.pid}")
-    return child
+        return _start_child([str(word) for word in argv], env, cwd, None, file, file)
 
 
 @contextmanager
 def on_terminal(
     argv: Argv, *, env: Mapping[str, str], cwd: Path, log: Path, logged_fds: Sequence[int]
 ) -> Iterator["pexpect.spawn[bytes]"]:
-    """Start a child on a terminal of its own, with `logged_fds` going to `log` instead."""
+    """Start a child on a terminal of its own. The descriptors in `logged_fds` go to `log` instead."""
     import pexpect
 
     def redirect() -> None:
@@ -143,60 +165,72 @@ def on_terminal(
         for target in logged_fds:
             os.dup2(fd, target)
 
+    def spawn(marked: dict[str, str]) -> "pexpect.spawn[bytes]":
+        return pexpect.spawn(program, args, env=marked, cwd=str(cwd), echo=False, preexec_fn=redirect)
+
     program, *args = (str(word) for word in argv)
-    guardian = _guardian()
-    child: pexpect.spawn[bytes] = pexpect.spawn(
-        program, args, env=dict(env), cwd=str(cwd), echo=False, preexec_fn=redirect
-    )
-    _tell(guardian, f"+{child.pid}")
+    guardian_pipe.start()
+    child = _start_tree(spawn, env)
+    assert child.pid is not None
     child.delaybeforesend = None
     child.ptyproc.delayafterclose = 0  # type: ignore[attr-defined]
     try:
         yield child
     finally:
-        assert child.pid is not None
         end_tree(child.pid)
-        release(child.pid)
-        child.close()
+        try:
+            child.close()
+        finally:
+            release(child.pid)
 
 
-@cache
-def _guardian() -> int:
-    """The pipe to the process that ends our children if we are killed."""
-    reading, writing = os.pipe()
-    script = Path(__file__).with_name("guardian.py")
-    quiet = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)]
-    argv = [sys.executable, "-I", "-S", str(script), str(script.parents[2])]
-    os.posix_spawn(argv[0], argv, os.environ, file_actions=[(os.POSIX_SPAWN_DUP2, reading, 0), *quiet], setpgroup=0)
-    os.close(reading)
-    return writing
+def _start_child(
+    words: list[str],
+    env: Mapping[str, str] | None,
+    cwd: Path | None,
+    stdin: IO[bytes] | None,
+    stdout: IO[bytes],
+    stderr: IO[bytes],
+) -> _Child:
+    def spawn(marked: dict[str, str]) -> _Child:
+        source = stdin or subprocess.DEVNULL
+        return _Child(words, env=marked, cwd=cwd, stdin=source, stdout=stdout, stderr=stderr, start_new_session=True)
+
+    return _start_tree(spawn, os.environ if env is None else env)
 
 
-def _tell(guardian: int, line: str) -> None:
-    with suppress(BrokenPipeError):
-        os.write(guardian, f"{line}\n".encode())
+def _start_tree(spawn: Callable[[dict[str, str]], _Started], env: Mapping[str, str]) -> _Started:
+    """Start a child with a mark in its environment, and have the guardian kill its tree if the harness is killed."""
+    mark, older = uuid.uuid4().hex, frozenset(psutil.pids())
+    with _TREES_LOCK:
+        _keep_exit_statuses(True)
+        try:
+            child = spawn({**env, MARK: mark})
+            assert child.pid is not None
+            _trees[child.pid] = Tree(child.pid, mark, older)
+        finally:
+            _keep_exit_statuses(bool(_trees))
+    guardian_pipe.add_task(str(child.pid), {"leader": child.pid, "mark": mark})
+    return child
+
+
+def _keep_exit_statuses(keep: bool) -> None:
+    """Suspend or restore a caller's choice to ignore SIGCHLD, under which the system discards exit statuses."""
+    if signal.getsignal(signal.SIGCHLD) is signal.SIG_IGN:
+        import ctypes
+
+        # Python's own function works only in the main thread, and would forget the caller's choice.
+        ctypes.CDLL(None).signal(int(signal.SIGCHLD), ctypes.c_void_p(signal.SIG_DFL if keep else signal.SIG_IGN))
 
 
 def release(leader: int) -> None:
-    """The child has ended, or is meant to outlive us."""
-    _tell(_guardian(), f"-{leader}")
+    """Stop looking after a child that has ended, or that is meant to outlive the harness."""
+    guardian_pipe.remove_task(str(leader))
+    with _TREES_LOCK:
+        _trees.pop(leader, None)
+        _keep_exit_statuses(bool(_trees))
 
 
 def end_tree(leader: int) -> None:
-    """Kill a session leader, its session and their descendants, and wait until they are gone."""
-    # Ninja gives each compiler a process group of its own, so killing one group would not do.
-    deadline = time.monotonic() + 10
-    while (members := _tree(leader)) and time.monotonic() < deadline:
-        for member in members:
-            with suppress(psutil.Error):
-                member.kill()
-        time.sleep(0.01)
-
-
-def _tree(leader: int) -> set[psutil.Process]:
-    members = set()
-    for pid in psutil.pids():
-        with suppress(OSError, psutil.Error):
-            if os.getsid(pid) == leader and (member := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE:
-                members |= {member, *member.children(recursive=True)}
-    return members
+    """Kill a child and everything that it started, and wait until they are gone."""
+    _trees.get(leader, Tree(leader)).kill()
