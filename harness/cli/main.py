@@ -1,7 +1,6 @@
 """The `llama-harness` command."""
 
 import gc
-import io
 import signal
 import sys
 import traceback
@@ -30,7 +29,9 @@ from harness.cli import (
     tune,
     verify,
 )
-from harness.errors import Exit
+from harness.cli.output import print_error
+from harness.cli.streams import guard_streams
+from harness.errors import Exit, PrerequisiteError, host_error
 from harness.redaction import hide_logins
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
@@ -81,14 +82,29 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, the system discards children's exit statuses
+    stdout = guard_streams()
+    status = _run_command()
+    sys.stdout.flush()
+    if stdout.error:
+        summary = f"could not write to standard output: {stdout.error.strerror}"
+        print_error(PrerequisiteError(summary, "Free some space, or send the output elsewhere."))
+        status = status or Exit.PREREQUISITE
+    gc.freeze()  # spares the collection at exit
+    sys.exit(status)
+
+
+def _run_command() -> int | str | None:
+    """Run the command that the arguments name, and return its exit status."""
     try:
         app(prog_name="llama-harness")
+    except SystemExit as ending:
+        return ending.code
+    except OSError as error:
+        print_error(host_error(error))
+        return Exit.PREREQUISITE
     except Exception:
-        print(
-            f"{hide_logins(traceback.format_exc())}This is a bug in llama-harness. Please report it.", file=sys.stderr
-        )
-        sys.exit(Exit.BUG)
-    finally:
-        gc.freeze()  # spares the collection at exit
+        trace = hide_logins(traceback.format_exc())
+        print(f"{trace}This is a bug in llama-harness. Please report it.", file=sys.stderr)
+        return Exit.BUG
+    return Exit.PASS

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import json
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO, TYPE_CHECKING
+from typing import TYPE_CHECKING
 
 import typer
 
@@ -31,15 +30,7 @@ _COLOURS = {
 
 def print_json(data: object) -> None:
     # Escaping the second # keeps a CI runner from reading `##[...]` in a string as a command.
-    _write(json.dumps(data, indent=2).replace("##", "#\\u0023") + "\n", sys.stdout)
-
-
-def _write(text: str, stream: IO[str]) -> None:
-    """A reader that has left, as `head` does, must not change the exit code."""
-    try:
-        print(text, end="", file=stream, flush=True)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    print(json.dumps(data, indent=2).replace("##", "#\\u0023"), flush=True)
 
 
 def print_screen(screen: Screen, as_json: bool) -> None:
@@ -60,7 +51,13 @@ def print_screen(screen: Screen, as_json: bool) -> None:
         console.print(Text(f"\n  {head}", "dim"))
         for line in lines:
             console.print(Text(f"  {line}"))
-    _write(console.end_capture(), console.file)
+    print(console.end_capture(), end="", file=console.file, flush=True)
+
+
+def print_error(error: HarnessError) -> None:
+    for line in error.summary.split("\n"):
+        print(f"error: {inert(line)}", file=sys.stderr)
+    print(f"try: {inert(error.hint)}", file=sys.stderr)
 
 
 @contextmanager
@@ -68,13 +65,9 @@ def reporting_errors(as_json: bool) -> Iterator[None]:
     """Turn an error into its message and its exit code."""
     try:
         yield
-    except BrokenPipeError:
-        raise
     except (HarnessError, OSError) as caught:
         error = as_harness_error(caught)
-        for line in error.summary.split("\n"):
-            print(f"error: {inert(line)}", file=sys.stderr)
-        print(f"try: {inert(error.hint)}", file=sys.stderr)
+        print_error(error)
         if as_json:
             class_ = error.class_ if isinstance(error, StageError) else None
             print_json({"error": {"class": class_, "summary": hide_logins(error.summary), "hint": error.hint}})

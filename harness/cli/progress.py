@@ -18,6 +18,8 @@ def for_stderr() -> Progress:
 
 
 class _Lines(Progress):
+    """Prints a line for each step, and the share done every 30 seconds."""
+
     @contextmanager
     def step(self, title: str) -> Iterator[Advance]:
         started = last = time.monotonic()
@@ -37,7 +39,7 @@ class _Lines(Progress):
 
 
 class _Bars(_Lines):
-    """A step within a step gets a bar below the first."""
+    """Shows a bar for each step. A nested step gets a bar below the first."""
 
     def __init__(self) -> None:
         from rich import progress as rich
