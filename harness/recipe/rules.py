@@ -1,14 +1,17 @@
-"""Mistakes that lie between keys: each value is valid, and together they cannot work."""
+"""The rules that span several keys of a recipe: values that are valid alone, and cannot work together."""
 
 import math
 import re
 from collections.abc import Iterator
+from typing import Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from harness.backends import BACKENDS, DEVICE_SWITCHES, DOWNLOAD_OPTIONS, OLD_SWITCHES, is_on
-from harness.recipe.validation import Mistake, nearest
-from harness.redaction import Secrets
+from harness.errors import UsageError
+from harness.recipe.validation import Mistake, nearest, validate
+from harness.recipe.yaml_text import KeyPath
+from harness.redaction import HIDDEN, hide_logins, is_secret
 from harness.schema.bench_settings import MAX_POINTS, BenchSettings
 from harness.schema.recipe import CANARY, CANARY_REPLY, ModelSettings, Recipe
 from harness.schema.run_settings import OF_A_SERVER, SETTINGS
@@ -33,7 +36,42 @@ _DICTATING = {"--grammar", "--grammar-file", "-j", "--json-schema", "-jf", "--js
 _LOADS_CODE = re.compile(r"env\.((DY)?LD_.*|GGML_BACKEND_PATH)")
 
 
+def check_recipe(recipe: Recipe) -> None:
+    """Hold a `Recipe` that was built in Python to the rules of a recipe file. Raises `UsageError`.
+
+    The values are validated again, because `model_copy` and `model_construct` validate nothing.
+    """
+    valid, found = validate(Recipe, _as_data(recipe))
+    if valid:
+        found = [*(found or _not_as_validated(recipe, valid, ())), *contradictions(valid)]
+        if HIDDEN in valid.model_dump_json():
+            found.append(Mistake((), f"holds {HIDDEN} in place of a secret, as a record's recipe does; give the value"))
+    if found:
+        lines = (mistake.describe("Recipe") for mistake in found)
+        raise UsageError("\n".join(lines), "Fix the recipe, or make it with load_recipe().")
+
+
+def _as_data(value: Any) -> Any:
+    """Return a model as plain data. Unlike `model_dump`, this keeps unknown keys and values of the wrong type."""
+    if isinstance(value, BaseModel):
+        aliases = {name: field.serialization_alias for name, field in type(value).model_fields.items()}
+        return {aliases.get(name) or name: _as_data(item) for name, item in vars(value).items()}
+    if isinstance(value, dict):
+        return {name: _as_data(item) for name, item in value.items()}
+    return [_as_data(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _not_as_validated(given: Any, valid: Any, key: KeyPath) -> Iterator[Mistake]:
+    """Yield the values that validation had to convert. The run would use them unconverted."""
+    if isinstance(valid, BaseModel) and isinstance(given, type(valid)):
+        for name, item in vars(valid).items():
+            yield from _not_as_validated(getattr(given, name, None), item, (*key, name))
+    elif (tuple(given) if isinstance(given, list) else given) != valid:
+        yield Mistake(key, f"is not in its validated form, a {type(valid).__name__}; use Recipe.model_validate()")
+
+
 def contradictions(recipe: Recipe) -> Iterator[Mistake]:
+    """Yield every rule that a valid recipe breaks."""
     yield from _options(recipe)
     yield from _run(recipe)
     yield from _model(recipe.model)
@@ -44,7 +82,7 @@ def contradictions(recipe: Recipe) -> Iterator[Mistake]:
 
 
 def _defeated_checks(recipe: Recipe) -> Iterator[Mistake]:
-    """Settings under which a check would pass, and no longer mean anything."""
+    """Yield the settings under which a check would pass without testing anything."""
     variables = (f"--{name.removeprefix('LLAMA_ARG_')}".lower() for name in recipe.run.env if "LLAMA_ARG_" in name)
     server_args = recipe.server.args if recipe.server else ()
     flags = {flag.replace("_", "-") for flag in (*recipe.run.args, *server_args, *variables)}
@@ -155,7 +193,7 @@ def _swept(recipe: Recipe, name: str, values: tuple[str, ...]) -> Iterator[str]:
 
 
 def _is_secret(variable: str, value: str) -> bool:
-    return bool(Secrets(()).hide_in({variable: value}, "env") != {variable: value})
+    return is_secret(variable, value) or hide_logins(value) != value
 
 
 def _expectations(recipe: Recipe) -> Iterator[Mistake]:
