@@ -1,4 +1,4 @@
-"""From a log's text to the few lines that matter, out of whatever wraps them."""
+"""Finds the wanted lines in a log's text, and removes what other programs have wrapped them in."""
 
 import json
 import re
@@ -42,11 +42,15 @@ _SEARCH.max_mem = 48 << 20
 
 
 class Log(NamedTuple):
+    """A log's name and its text, in pieces of any size. The pieces can be read only once."""
+
     name: str
     pieces: Iterable[str]
 
 
 class Line(NamedTuple):
+    """One line of a log, without colours or JSON around it."""
+
     file: str
     number: int
     text: str
@@ -60,7 +64,7 @@ class Line(NamedTuple):
 
 
 def any_of(patterns: Iterable[str]) -> Any:
-    """RE2 finds any of a hundred patterns in one pass over bytes, in a time that no log can blow up."""
+    """Compile patterns into one search over bytes. RE2 takes linear time, whatever the log holds."""
     either = "|".join(f"(?:{pattern})" for pattern in patterns)
     return re2.compile(f"(?:{either}).*".encode(), _SEARCH)  # up to the line's end, so that a line is found once
 
@@ -77,7 +81,7 @@ class Sieve(Generic[T]):
         self._set.Compile()
 
     def sift(self, text: str) -> list[T]:
-        """The items whose pattern is in `text`, in the order that they were given."""
+        """Return the items whose pattern is in `text`, in the order that they were given."""
         found = self._set.Match(text.encode(errors="replace"))
         return [self._items[index] for index in sorted(found)] if found else []
 
@@ -107,7 +111,7 @@ def scan(
 def _lines(
     file: str, origin: Origin, block: bytes, number: int, wanted: Any, after_heading: bool = False
 ) -> Generator[Line, None, int]:
-    """`number` is that of the block's first line. Returns that of the next block's."""
+    """Yield the wanted lines of a block that starts at line `number`, and return the next block's number."""
     counted = 0
     for start, end in _spans(block, wanted, after_heading):
         number += block.count(b"\n", counted, start)
@@ -122,7 +126,7 @@ def _lines(
 
 
 def _blocks(pieces: Iterable[str]) -> Iterator[bytes]:
-    """The same text, cut only at line ends."""
+    """Yield the same text, cut only at line ends."""
     rest = b""
     for piece in pieces:
         block, newline, tail = piece.encode(errors="replace").rpartition(b"\n")
@@ -135,7 +139,7 @@ def _blocks(pieces: Iterable[str]) -> Iterator[bytes]:
 
 
 def _plain(block: bytes) -> bytes:
-    """Colours go before the search, as compilers put them inside `file:1:2: error:`. NULs are UTF-16 with no mark."""
+    """Remove colours, which compilers put inside `file:1:2: error:`, and the NULs of UTF-16 without its mark."""
     block = block.replace(b"\0", b"")
     if block.find(b'"MESSAGE"', 0, _JSON_LINE) >= 0:  # each of journald's records has one
         block = _BYTE_ARRAY.sub(_as_string, block)
@@ -148,7 +152,7 @@ def _plain(block: bytes) -> bytes:
 
 
 def _as_string(array: re.Match[bytes]) -> bytes:
-    """journald's JSON gives a message with colours as a list of its bytes."""
+    """Turn a list of bytes into a string. journald's JSON uses such a list for a message with colours."""
     message = bytes(int(each) % 256 for each in re.findall(rb"\d{1,3}", array[1]))
     return b'"MESSAGE":' + json.dumps(message.decode(errors="replace"), ensure_ascii=False).encode()
 
@@ -159,7 +163,7 @@ def _without_source(block: bytes) -> bytes:
 
 
 def _spans(block: bytes, wanted: Any, after_heading: bool) -> Iterator[tuple[int, int]]:
-    """Where each wanted line lies in the block, and each line that follows a heading."""
+    """Yield the start and end of each wanted line, and of each line that follows a heading."""
     matches, end = wanted.finditer(block), 0
     while end < len(block):
         if after_heading:
@@ -176,7 +180,7 @@ def _spans(block: bytes, wanted: Any, after_heading: bool) -> Iterator[tuple[int
 
 
 def _is_quotation(text: str) -> bool:
-    """These lines repeat what a model, a prompt or a source file says."""
+    """Whether the line repeats what a model, a prompt or a source file says."""
     return (
         " - kv " in text
         or (": general." in text and bool(_METADATA.search(text)))
@@ -188,7 +192,7 @@ def _is_quotation(text: str) -> bool:
 
 
 def _unwrapped(text: str) -> str:
-    """Prefixes of journald, Compose and the like may stay: patterns are searched for in a foreign line."""
+    """Return the message of a JSON record. Other prefixes may stay, because a foreign line is searched."""
     if "{" not in text:
         return text
     for _ in range(2):  # llama.cpp's JSON may lie inside Docker's
@@ -209,7 +213,7 @@ def _own(text: str, origin: Origin) -> tuple[str, bool]:
 
 
 def _message(text: str) -> str | None:
-    """The first line of a JSON record's message. Any further lines are text that the message quotes."""
+    """Return the first line of a JSON record's message. Any further lines are text that the message quotes."""
     try:
         record = json.loads(text)
     except (ValueError, RecursionError):

@@ -1,13 +1,13 @@
-"""llama.cpp's log formats, from 2023 to today, read into facts in one pass."""
+"""Reads llama.cpp's log formats, from 2023 to today, into facts in one pass."""
 
 import re
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Hashable
 
-from harness.parsers import build_failures, run_failures
+from harness.parsers import build_failures, device_lines, run_failures, server_log
 from harness.parsers.failure_rule import Finding, Rule, findings
+from harness.parsers.line_formats import Formats, Match
 from harness.parsers.lines import Line, Log, Origin, Search, Sieve, any_of, scan
-from harness.parsers.log_facts import Buffer, Described, Load, LogFacts, Number, Target
+from harness.parsers.log_facts import Buffer, Load, LogFacts, Number, Target
 
 IMITATION = re.compile(
     rb"\n[\d. IWED]{0,24}(?:llm_|llama\w*:|load_tensors|ggml_\w+:|print_info|sched_reserve|tensor \S+ \("
@@ -31,31 +31,15 @@ _AFTER_WEIGHTS = (
 )
 """Lines that only show that the list of weight buffers is over."""
 
-Match = re.Match[str]
-Handler = Callable[["_Reader", Match, Line], None]
-
-
-class _Format(NamedTuple):
-    clue: str
-    regex: re.Pattern[str]
-    handler: Handler
-
-
-_FORMATS: list[_Format] = []
-
-
-def _on(clue: str, pattern: str) -> Callable[[Handler], Handler]:
-    """Call a method for lines that match. `clue` is a short RE2 pattern that each of them holds, and few others."""
-
-    def register(handler: Handler) -> Handler:
-        _FORMATS.append(_Format(clue, re.compile(pattern), handler))
-        return handler
-
-    return register
+_FORMATS = Formats()
+_on = _FORMATS.on
 
 
 def read_facts(log: Log, origin: Origin = "foreign") -> LogFacts:
-    """In a foreign log the last real load counts. In our own the first does, and nothing after it can undo it."""
+    """Read a log. The last real load counts in a foreign log, and the first in the log of our own run.
+
+    Once a server has loaded its model, no later line changes that load: at `-v` it may be part of a prompt.
+    """
     reader = _Reader(origin)
     for line in scan(log, _WANTED, origin, reader.look_past_weights):
         reader.read(line)
@@ -63,14 +47,19 @@ def read_facts(log: Log, origin: Origin = "foreign") -> LogFacts:
 
 
 class _Reader:
+    """Reads loads and failures, and passes lines about devices and servers to their own readers."""
+
     def __init__(self, origin: Origin) -> None:
         self.own = origin != "foreign"
         self.load = Load()
         self.previous = Load()
         self.sealed = False
         self.in_draft = False
-        self.devices: dict[str, Described] = {}
-        self.cuda_prefix = "CUDA"
+        self.device_reader = device_lines.DeviceReader()
+        self.devices = self.device_reader.devices
+        """The load's devices. A copy once the load is closed, because later lines may be about the next server."""
+        self.servers = server_log.ServerReader(self._describe_load)
+        self.readers = {"load": self, "device": self.device_reader, "server": self.servers}
         self.last_line = self.last_known_line = 0
         self.build = build_failures.BuildReader()
         self.troubles: dict[Rule, Finding] = {}
@@ -83,11 +72,15 @@ class _Reader:
     def read(self, line: Line) -> None:
         self.last_line, text = line.number, line.text
         if line.from_logger:
-            for _, regex, handler in (_TIMINGS if self.sealed else _ALL_FORMATS).sift(text):
+            is_closed = self.servers.load_is_closed
+            if is_closed and self.devices is self.device_reader.devices:
+                self.devices = dict(self.devices)
+            formats = _TIMINGS if self.sealed else _AFTER_LOAD if is_closed else _ALL_FORMATS
+            for reader, (_, regex, handler) in formats.sift(text):
                 # In our own log a fact starts its line. Further along, it is something that the line quotes.
                 if match := regex.match(text) if self.own else regex.search(text):
                     self.last_known_line = line.number
-                    handler(self, match, line)
+                    handler(self.readers[reader], match, line)
                     return
         if _NO_GPU.search(text):
             self.no_gpu = line
@@ -117,7 +110,9 @@ class _Reader:
         run_failure = worst.failure("run", related[:3]) if worst else None
         # make also stops when a program that it ran fails.
         build_failure = self.build.failure() if self.build.has_error or not run_failure else None
-        load = self.load if self._counts() else self.previous
+        load, server = self._judged_load(), self.servers.facts()
+        if server.earlier.running:
+            load = Load(start=load.start, path=load.path)
         if load.splits and load.splits.line.number > self.last_line and load.splits.line.text[-1].isdigit():
             load.splits = None  # the log may end inside the number
         return LogFacts(
@@ -129,14 +124,27 @@ class _Reader:
             no_gpu=self.no_gpu,
             ran=self.ran,
             timings=self.timings,
+            server=server,
         )
 
+    def _judged_load(self) -> Load:
+        return self.load if self._counts() else self.previous
+
+    def _describe_load(self) -> Hashable:
+        """Return what two loads must share to have the same placement."""
+        load = self._judged_load()
+        weights = frozenset((name, buffer.bytes) for name, buffer in load.weights.items())
+        moved = hash(frozenset((name, target.name) for name, target in load.overridden.items()))
+        devices = frozenset((name, each.description, each.is_cpu) for name, each in self.devices.items())
+        counts = tuple(each and each.value for each in (load.claim, load.splits))
+        return load.path, weights, moved, frozenset(load.kv_cache), devices, counts, bool(load.foreign_tensors)
+
     def _counts(self) -> bool:
-        """A vocabulary or a draft model is loaded beside the model, and says nothing of where that is."""
+        """Whether the current load is the model's. A vocabulary or a draft model says nothing of where the model is."""
         return not (self.load.vocab_only or self.in_draft)
 
     def _next_load(self, line: Line) -> Load:
-        """Begin another load. In our own log, what follows a real load is read into one that is thrown away."""
+        """Begin another load. In our own log, a load that follows a real load is discarded."""
         if self.own and self.load.is_real:
             self.sealed = True
             return Load()
@@ -147,7 +155,7 @@ class _Reader:
         return self.load
 
     def _load_before_context(self, line: Line) -> Load:
-        """The load that a line about weights belongs to, in a log that was cut and shows no start."""
+        """Return the load that a line about weights belongs to, in a log that was cut and shows no start."""
         return self._next_load(line) if self.load.splits or self.load.kv_cache else self.load
 
     def _recovered(self) -> None:
@@ -162,6 +170,9 @@ class _Reader:
     )
     @_on("starting ollama", _OLLAMA + r"starting ollama engine()")
     def start(self, match: Match, line: Line) -> None:
+        has_crashed = any(rule.class_ in ("crash", "allocation", "device") for rule in self.troubles)
+        self.servers.note_load_start(line, "load_model:" in match[0], has_crashed)
+        self.devices = self.device_reader.devices
         self._next_load(line).path = match[1]
         self.in_draft = self.in_draft and "loaded meta data" in match[0]
 
@@ -225,7 +236,7 @@ class _Reader:
     @_on("model weights", _OLLAMA_DEBUG + "model weights")
     @_on("kv cache", _OLLAMA_DEBUG + "kv cache")
     def tried_layout(self, match: Match, line: Line) -> None:
-        """Ollama's dry runs have real sizes."""
+        """Ignore a layout that Ollama only tries. Its lines have real sizes."""
 
     @_on("(?:tensors|internal): .*buffer size", rf"{_LOADER}(?P<name>\S.{{0,120}}?)(?: model)? buffer size = +{_SIZE}")
     @_on("model weights", rf'{_OLLAMA}model weights\\?" (?:buffer|device)=(?P<name>\S+) size=\\?"{_SIZE}')
@@ -239,10 +250,10 @@ class _Reader:
 
     @_on("VRAM used", rf"{_LOADER}(?:\[(?P<api>\w+)\] )?(?:total )?VRAM used *[:=] +{_SIZE}")
     def device_weights_of_2023(self, match: Match, line: Line) -> None:
-        if match["api"] == "opencl" or self.cuda_prefix == "OpenCL":
+        if match["api"] == "opencl" or self.device_reader.cuda_prefix == "OpenCL":
             self._add_weights("OpenCL", match, line)
         else:
-            self._add_weights(f"{self.cuda_prefix}0", match, line)
+            self._add_weights(f"{self.device_reader.cuda_prefix}0", match, line)
 
     @_on("allocated 'data", r"ggml_metal_add_buffer: allocated 'data *' buffer, size = +" + _SIZE)
     def metal_weights_of_2023(self, match: Match, line: Line) -> None:
@@ -279,54 +290,12 @@ class _Reader:
         if self.troubles:
             self.troubles = {rule: each for rule, each in self.troubles.items() if rule not in run_failures.MEMORY}
 
-    # Devices
-
-    @_on("using device", r"llama_\w+: using device (\S+) \((.*?)\)(?: \((?:unknown id|[\w:.-]+)\))? - \d+ MiB free")
-    @_on(": - device ", r"llama_\w+: - device \d+: (\S+) \((.*)\)$")
-    def used_device(self, match: Match, line: Line) -> None:
-        is_cpu = match[1] in self.devices and self.devices[match[1]].is_cpu
-        self._describe(match[1], Described(match[2], line, is_cpu))
-
-    @_on("MiB free", r"(?:cmn +\w+:)? +- (\w+) *: (.*) \(\d+ MiB, \d+ MiB free\)")
-    def listed_device(self, match: Match, line: Line) -> None:
-        self.used_device(match, line)
-
-    @_on(" devices", r"ggml_(?:cuda_init|init_cublas): found \d+ (CUDA|ROCm) devices")
-    @_on("GPU acceleration", r"\w+: using (CUDA|ROCm|OpenCL) for GPU acceleration")
-    def api(self, match: Match, line: Line) -> None:
-        self.cuda_prefix = match[1]
-
-    @_on("Device ", r"(?<!\S)Device (\d{1,3}): (.+?)(?:, (?:compute capability|gfx).*)?$")
-    def cuda_device(self, match: Match, line: Line) -> None:
-        self._describe(f"{self.cuda_prefix}{match[1]}", Described(match[2], line))
-
-    @_on(r"\| uma", r"(?:ggml_vulkan: (?:(\d{1,3}) =|Using)|Vulkan(\d{1,3}):) (.+?) \| uma")
-    def vulkan_device(self, match: Match, line: Line) -> None:
-        self._describe(f"Vulkan{match[1] or match[2] or 0}", Described(match[3], line))
-
-    @_on("type is CPU", r"ggml_vulkan: Warning: Device type is CPU")
-    def vulkan_cpu(self, match: Match, line: Line) -> None:
-        listed = [(each.line.number, name) for name, each in self.devices.items() if "| uma" in each.line.text]
-        for _, name in sorted(listed)[-1:]:
-            self.devices[name] = self.devices[name]._replace(is_cpu=True)
-
-    @_on(r"\]\|", r"\| *(\d{1,3})\| *\[[\w ]+:(cpu|gpu|acc):\d+\]\| *([^|]+?) *\|")
-    def sycl_device(self, match: Match, line: Line) -> None:
-        self._describe(f"SYCL{match[1]}", Described(match[3], line, match[2] != "gpu"))
-
-    @_on("default device", r"ggml_metal_init: picking default device: (.+)")
-    def metal_device(self, match: Match, line: Line) -> None:
-        self._describe("Metal", Described(match[1], line))
-
-    def _describe(self, name: str, described: Described) -> None:
-        if len(self.devices) < 1000:
-            self.devices[name] = described
-
     # Signs of life
 
     @_on("model loaded", r"(?:main|srv +\w+): model loaded")
     def loaded(self, match: Match, line: Line) -> None:
-        self.ran = line
+        self.ran, self.sealed = line, self.own
+        self.servers.note_loaded(line)
         self._recovered()
 
     @_on(" \u00b1 ", r"\| +(?:pp|tg) ?\d+.{0,20}\| +[\d.,]+ \u00b1 ")
@@ -334,14 +303,11 @@ class _Reader:
     def result(self, match: Match, line: Line) -> None:
         self.ran = line
 
-    @_on(
-        "eval time",
-        r"(?:slot print_timing: [^=]{0,40}\||\w+:|^) *(prompt )?eval time = +"
-        r"(\d{1,12}[.,]\d+) ms / +(\d{1,9}) (?:tokens|runs)",
-    )
+    @_on(server_log.TIMING_CLUE, server_log.TIMING)
     def timing(self, match: Match, line: Line) -> None:
-        phase = "prompt" if match[1] else "eval"
-        self.timings |= {f"{phase}_ms": float(match[2].replace(",", ".")), f"{phase}_tokens": int(match[3])}
+        timing = server_log.parse_timing(match)
+        self.timings |= {f"{timing.phase}_ms": timing.ms, f"{timing.phase}_tokens": timing.tokens}
+        self.servers.note_timing(timing, line)
         self.troubles.pop(run_failures.TOO_LONG, None)
         self.ran = line
 
@@ -358,9 +324,16 @@ def _add(buffers: dict[str, Buffer], name: str, match: Match, line: Line) -> Non
         buffer.rounding += _UNITS[match["unit"]] / 10**decimals / 2
 
 
-_ALL_FORMATS = Sieve((each.clue, each) for each in _FORMATS)
-_TIMINGS = Sieve((each.clue, each) for each in _FORMATS if each.handler is _Reader.timing)
+_TABLES = {"load": _FORMATS, "device": device_lines.FORMATS, "server": server_log.FORMATS}
+_ENTRIES = [(reader, each) for reader, formats in _TABLES.items() for each in formats]
+_KEEP_A_LOAD = (_Reader.start, _Reader.loaded, _Reader.result, _Reader.timing)
+"""The methods that leave a closed load as it is."""
+_ALL_FORMATS = Sieve((each.clue, (reader, each)) for reader, each in _ENTRIES)
+_AFTER_LOAD = Sieve(
+    (each.clue, (reader, each)) for reader, each in _ENTRIES if reader != "load" or each.handler in _KEEP_A_LOAD
+)
+_TIMINGS = Sieve((each.clue, (reader, each)) for reader, each in _ENTRIES if each.handler is _Reader.timing)
 _RULES = Sieve((rule.pattern, rule) for rule in (*run_failures.FATAL, *run_failures.NO_DEVICE))
 _PAST_WEIGHTS = any_of(_AFTER_WEIGHTS)
-_CLUES = sorted({each.clue for each in _FORMATS})
+_CLUES = sorted({each.clue for _, each in _ENTRIES})
 _WANTED = any_of((*_CLUES, *run_failures.PATTERNS, *build_failures.PATTERNS, _NO_GPU.pattern))

@@ -1,7 +1,7 @@
 """What a log says, before anything is concluded from it."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from harness.parsers.lines import Line
 from harness.schema.results import Failure
@@ -9,12 +9,12 @@ from harness.schema.results import Failure
 
 @dataclass
 class Buffer:
-    """All of one name's buffers, added up."""
+    """The sum of all buffers with one name."""
 
     line: Line
     bytes: float = 0
     rounding: float = 0
-    """How far `bytes` can be off, for the log prints few digits."""
+    """How far `bytes` can be off, because the log prints few digits."""
 
 
 class Target(NamedTuple):
@@ -58,7 +58,7 @@ class Load:
     names_buffers: bool = False
     """Each buffer has a `buffer size` line, the KV cache's too. Not so in 2023, nor in Ollama's engine."""
     whole_layers: bool = False
-    """This loader is one that cannot move single tensors."""
+    """The loader places whole layers, and cannot move single tensors."""
     kv_cache: dict[str, Buffer] = field(default_factory=dict)
     splits: Number | None = None
     """The graph's splits for one decoded token."""
@@ -66,17 +66,57 @@ class Load:
 
     @property
     def is_real(self) -> bool:
-        """A dry run for fitting logs a whole load, with empty buffers."""
+        """Whether weights were loaded. A dry run for fitting logs a whole load, with empty buffers."""
         return any(buffer.bytes for buffer in self.weights.values())
+
+
+class Address(NamedTuple):
+    """Where a server says that it listens. The host is as it was given to `--host`."""
+
+    host: str
+    port: int
+    line: Line
+
+
+class Timing(NamedTuple):
+    """The figures of one `prompt eval time` or `eval time` line."""
+
+    phase: Literal["prompt", "eval"]
+    ms: float
+    tokens: int
+
+
+class EarlierLoads(NamedTuple):
+    """The first lines of earlier servers whose load differs from the last load, by how each server ended."""
+
+    running: Line | None = None
+    """The server finished loading, and the log shows no end. The last load may be text that this server repeated."""
+    unclear: Line | None = None
+    """The server crashed or never finished loading, or the line that shows its end may be another server's."""
+    shut_down: Line | None = None
+
+
+class ServerFacts(NamedTuple):
+    """What a foreign log says about the server that made the last load."""
+
+    addresses: tuple[Address, ...] = ()
+    shutdown: Line | None = None
+    other_server: Line | None = None
+    """The first line after the load that shows another server starting or listening."""
+    timings: tuple[Timing, ...] = ()
+    """The latest timing lines since the load, oldest first."""
+    earlier: EarlierLoads = EarlierLoads()
 
 
 @dataclass(frozen=True)
 class LogFacts:
+    """Everything that is read from one log."""
+
     load: Load
-    """The load that counts."""
+    """The load that counts. It has no buffers if `server.earlier.running` is set: either load could be the true one."""
     devices: dict[str, Described]
     list_is_closed: bool
-    """A line that we know follows the load's weight buffers. A blank one or `[...]` may stand for more of them."""
+    """A known line follows the load's weight buffers. A blank line or `[...]` may stand for more buffers."""
     failure: Failure | None
     device_failure: Failure | None
     """A driver that did not start. llama.cpp goes on without it."""
@@ -84,3 +124,4 @@ class LogFacts:
     ran: Line | None
     """A sign that a model was loaded, which even a quiet log gives."""
     timings: dict[str, float]
+    server: ServerFacts = field(default_factory=ServerFacts)

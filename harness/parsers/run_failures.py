@@ -1,4 +1,4 @@
-"""Why a run failed. llama.cpp exits 1 for everything, so the text decides. An earlier rule wins."""
+"""The lines that show why a run failed. llama.cpp exits 1 for every error, so the text decides; earlier rules win."""
 
 from harness.errors import Reason
 from harness.parsers.failure_rule import Rule

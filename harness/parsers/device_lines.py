@@ -1,0 +1,58 @@
+"""Reads the lines in which llama.cpp and its backends describe devices."""
+
+from harness.parsers.line_formats import Formats, Match
+from harness.parsers.lines import Line
+from harness.parsers.log_facts import Described
+
+FORMATS = Formats()
+_on = FORMATS.on
+
+
+class DeviceReader:
+    """Collects the latest description of each device, by name."""
+
+    def __init__(self) -> None:
+        self.devices: dict[str, Described] = {}
+        self.cuda_prefix = "CUDA"
+        """The name of the backend that logs in CUDA's formats."""
+
+    @_on("using device", r"llama_\w+: using device (\S+) \((.*?)\)(?: \((?:unknown id|[\w:.-]+)\))? - \d+ MiB free")
+    @_on(": - device ", r"llama_\w+: - device \d+: (\S+) \((.*)\)$")
+    def used_device(self, match: Match, line: Line) -> None:
+        is_cpu = match[1] in self.devices and self.devices[match[1]].is_cpu
+        self._describe(match[1], Described(match[2], line, is_cpu))
+
+    @_on("MiB free", r"(?:cmn +\w+:)? +- (\w+) *: (.*) \(\d+ MiB, \d+ MiB free\)")
+    def listed_device(self, match: Match, line: Line) -> None:
+        self.used_device(match, line)
+
+    @_on(" devices", r"ggml_(?:cuda_init|init_cublas): found \d+ (CUDA|ROCm) devices")
+    @_on("GPU acceleration", r"\w+: using (CUDA|ROCm|OpenCL) for GPU acceleration")
+    def api(self, match: Match, line: Line) -> None:
+        self.cuda_prefix = match[1]
+
+    @_on("Device ", r"(?<!\S)Device (\d{1,3}): (.+?)(?:, (?:compute capability|gfx).*)?$")
+    def cuda_device(self, match: Match, line: Line) -> None:
+        self._describe(f"{self.cuda_prefix}{match[1]}", Described(match[2], line))
+
+    @_on(r"\| uma", r"(?:ggml_vulkan: (?:(\d{1,3}) =|Using)|Vulkan(\d{1,3}):) (.+?) \| uma")
+    def vulkan_device(self, match: Match, line: Line) -> None:
+        self._describe(f"Vulkan{match[1] or match[2] or 0}", Described(match[3], line))
+
+    @_on("type is CPU", r"ggml_vulkan: Warning: Device type is CPU")
+    def vulkan_cpu(self, match: Match, line: Line) -> None:
+        listed = [(each.line.number, name) for name, each in self.devices.items() if "| uma" in each.line.text]
+        for _, name in sorted(listed)[-1:]:
+            self.devices[name] = self.devices[name]._replace(is_cpu=True)
+
+    @_on(r"\]\|", r"\| *(\d{1,3})\| *\[[\w ]+:(cpu|gpu|acc):\d+\]\| *([^|]+?) *\|")
+    def sycl_device(self, match: Match, line: Line) -> None:
+        self._describe(f"SYCL{match[1]}", Described(match[3], line, match[2] != "gpu"))
+
+    @_on("default device", r"ggml_metal_init: picking default device: (.+)")
+    def metal_device(self, match: Match, line: Line) -> None:
+        self._describe("Metal", Described(match[1], line))
+
+    def _describe(self, name: str, described: Described) -> None:
+        if len(self.devices) < 1000:
+            self.devices[name] = described
