@@ -1,4 +1,4 @@
-"""The process on this host that listens at a server's address."""
+"""Finds the processes on this host that listen at a server's address, and those that write its log."""
 
 import os
 import socket
@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -16,18 +17,40 @@ from harness.system import files
 _CLOCK_TICK = 0.05
 
 
+class Binding(NamedTuple):
+    """A listening TCP socket."""
+
+    pid: int | None
+    """`None` for another user's process."""
+    address: str
+    port: int
+
+
+class Writer(NamedTuple):
+    """A process that has a file open for writing."""
+
+    pid: int
+    appends: bool | None
+    """Whether it opened the file with O_APPEND. `None` where the system does not tell."""
+    is_server: bool
+    """Whether it is a llama-server that listens."""
+
+
 @dataclass(frozen=True)
 class Listener:
     """A llama-server of this host that someone else has started."""
 
+    pid: int
+    address: str
     port: int
     started: float
     cwd: Path | None
-    """Null in a container, where the same path is another file."""
+    """`None` in a container, where the same path is another file."""
     mapped: frozenset[str]
+    """The paths of the files that it has mapped."""
 
     def may_have_another(self, path: Path) -> bool:
-        """Whether the file that it loaded from `path` may have been replaced, written to or removed since."""
+        """Whether the file that the server loaded from `path` may have been replaced, written to or removed since."""
         real = os.path.realpath(path)
         if f"{real} (deleted)" in self.mapped or not path.is_file():
             return True
@@ -41,24 +64,87 @@ class Listener:
 
 
 def find_listener(host: str, port: int) -> Listener | None:
-    """None for a server on another host, behind a proxy or a tunnel, or of another user."""
+    """Return the llama-server that receives requests to an address.
+
+    `None` if several processes listen, or the server is on another host, behind a proxy or a tunnel, or another user's.
+    """
+    return describe_listener(find_bindings(host, port))
+
+
+def find_bindings(host: str, port: int) -> list[Binding]:
+    """Return a socket of each process on this host that may receive a connection to an address."""
     try:
-        addresses = {str(each[4][0]) for each in socket.getaddrinfo(host, port)}
-    except OSError:
-        return None
+        addresses = sorted({str(each[4][0]) for each in socket.getaddrinfo(host, port)})
+    except (OSError, UnicodeError):
+        return []
     own = {each.address for card in psutil.net_if_addrs().values() for each in card}
-    if not all(is_loopback(address) or address in own for address in addresses):
+    targets = [WILDCARDS.get(address, address) for address in addresses]  # a connection to 0.0.0.0 goes to loopback
+    if not all(is_loopback(address) or address in own for address in targets):
+        return []
+    on_port = sorted((each for each in _listening_sockets() if each.port == port), key=str)
+    by_address = [_receivers(address, on_port) for address in targets]
+    found = [each for receivers in by_address for each in receivers]
+    if not any(_is_llama(each.pid) for each in found):  # Docker starts one proxy for each address of `localhost`
+        found = max(by_address, key=len)
+    return list({each.pid: each for each in found}.values())
+
+
+def describe_listener(bindings: list[Binding]) -> Listener | None:
+    """Return the process behind `bindings`, if there is exactly one and it is a llama-server that can be examined."""
+    if len(bindings) != 1 or (pid := bindings[0].pid) is None:
         return None
-    bound = {(address, port) for address in (*addresses, *WILDCARDS)}
-    for each in psutil.process_iter():
-        with suppress(psutil.Error, OSError, ValueError):
-            sockets = each.net_connections("tcp") if "llama" in each.name() else ()
-            if any(c.status == psutil.CONN_LISTEN and c.laddr in bound for c in sockets):
-                proc = Path(f"/proc/{each.pid}")
-                is_contained = proc.exists() and not (proc / "root").samefile("/")
-                mapped = frozenset(line.split(maxsplit=5)[-1] for line in files.read_fact(proc / "maps").splitlines())
-                return Listener(port, _start_of(each), None if is_contained else Path(each.cwd()), mapped)
+    with suppress(psutil.Error, OSError, ValueError):
+        process, proc = psutil.Process(pid), Path(f"/proc/{pid}")
+        if _is_llama(pid):
+            is_contained = proc.exists() and not (proc / "root").samefile("/")
+            cwd = None if is_contained else Path(process.cwd())
+            mapped = frozenset(line.split(maxsplit=5)[-1] for line in files.read_fact(proc / "maps").splitlines())
+            return Listener(pid, bindings[0].address, bindings[0].port, _start_of(process), cwd, mapped)
     return None
+
+
+def find_writers(path: Path) -> list[Writer]:
+    """Return each use of a file for writing, by the processes that this user may examine."""
+    writers, name = [], Path(os.path.realpath(path)).name
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, OSError, ValueError):
+            for each in process.open_files():
+                flags: int | None = getattr(each, "flags", None)  # only Linux reports them
+                is_written = flags is None or flags & (os.O_WRONLY | os.O_RDWR)
+                if is_written and Path(each.path).name == name and path.samefile(each.path):
+                    appends = None if flags is None else bool(flags & os.O_APPEND)
+                    is_server = _is_llama(process.pid) and bool(_sockets_of(process))
+                    writers.append(Writer(process.pid, appends, is_server))
+    return writers
+
+
+def _receivers(address: str, on_port: list[Binding]) -> list[Binding]:
+    """Choose as the kernel does: the exact address, then the wildcard of its family, then IPv6's wildcard for IPv4."""
+    for bound in (address, "::") if ":" in address else (address, "0.0.0.0", "::"):
+        if found := [each for each in on_port if each.address == bound]:
+            return found
+    return []
+
+
+def _listening_sockets() -> list[Binding]:
+    with suppress(psutil.Error, OSError):
+        listening = (each for each in psutil.net_connections("tcp") if each.status == psutil.CONN_LISTEN)
+        return [Binding(each.pid, *each.laddr) for each in listening if each.laddr]
+    # macOS lists all sockets only for root.
+    return [each for process in psutil.process_iter() for each in _sockets_of(process)]
+
+
+def _sockets_of(process: psutil.Process) -> list[Binding]:
+    with suppress(psutil.Error, OSError, ValueError):
+        listening = (each for each in process.net_connections("tcp") if each.status == psutil.CONN_LISTEN)
+        return [Binding(process.pid, *each.laddr) for each in listening if each.laddr]
+    return []
+
+
+def _is_llama(pid: int | None) -> bool:
+    with suppress(psutil.Error):
+        return pid is not None and "llama" in psutil.Process(pid).name()
+    return False
 
 
 def _start_of(server: psutil.Process) -> float:

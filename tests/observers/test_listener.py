@@ -1,0 +1,64 @@
+"""Sockets and files of the test's own process."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from harness.observers import listener
+from harness.observers.listener import Binding, find_bindings, find_listener, find_writers
+
+SECOND_LISTENER = """
+import socket, sys
+with socket.create_server(("127.0.0.1", int(sys.argv[1])), reuse_port=True):
+    print(flush=True)
+    sys.stdin.read()
+"""
+
+
+def test_each_process_on_a_shared_port_is_found():
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as first:
+        port = first.getsockname()[1]
+        assert find_bindings("127.0.0.1", port) == [Binding(os.getpid(), "127.0.0.1", port)]
+        argv = [sys.executable, "-c", SECOND_LISTENER, str(port)]
+        with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as second:
+            second.stdout.readline()
+            assert {each.pid for each in find_bindings("127.0.0.1", port)} == {os.getpid(), second.pid}
+            assert find_listener("127.0.0.1", port) is None
+
+
+@pytest.mark.parametrize(
+    ("host", "bound", "chosen"),
+    [
+        ("127.0.0.1", ["::", "0.0.0.0", "127.0.0.1"], ["127.0.0.1"]),
+        ("0.0.0.0", ["0.0.0.0", "127.0.0.1"], ["127.0.0.1"]),
+        ("127.0.0.1", ["::", "0.0.0.0", "127.0.0.2"], ["0.0.0.0"]),
+        ("127.0.0.1", ["::", "::1"], ["::"]),
+        ("::1", ["0.0.0.0"], []),
+    ],
+)
+def test_an_exact_address_comes_before_a_wildcard(monkeypatch, host, bound, chosen):
+    sockets = [Binding(pid, address, 9931) for pid, address in enumerate(bound)]
+    monkeypatch.setattr(listener, "_listening_sockets", lambda: sockets)
+    assert [each.address for each in find_bindings(host, 9931)] == chosen
+
+
+@pytest.mark.parametrize(("is_llama", "count"), [(True, 2), (False, 1)], ids=["servers", "proxies"])
+def test_a_name_with_two_addresses(monkeypatch, is_llama, count):
+    sockets = [Binding(1, "127.0.0.1", 9931), Binding(2, "::1", 9931)]
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_: [(0, 0, 0, "", each[1:]) for each in sockets])
+    monkeypatch.setattr(listener, "_listening_sockets", lambda: sockets)
+    monkeypatch.setattr(listener, "_is_llama", lambda _: is_llama)
+    assert len(find_bindings("localhost", 9931)) == count
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux reports how a file was opened")
+@pytest.mark.parametrize(("mode", "appends"), [("a", [True]), ("w", [False]), ("r", [])])
+def test_how_a_log_is_written(tmp_path, mode, appends):
+    log, link = tmp_path / "server.log", tmp_path / "link"
+    log.touch()
+    link.symlink_to(log)
+    with log.open(mode):
+        assert [each.appends for each in find_writers(link)] == appends
