@@ -1,0 +1,111 @@
+"""Whether a log's last load is the load of the server that answers."""
+
+import ipaddress
+from collections.abc import Iterable
+from itertools import pairwise
+
+from harness.parsers.log_facts import Address, LogFacts, ServerFacts, Timing
+from harness.schema.log_tie import Challenge, ListeningProcess, LogTie
+
+_RESTART = "restart the server with -lv 4 and a new log file of its own"
+_GIVE_LIVE_LOG = "give --log the file that this server is writing at -lv 4"
+_ROUNDING_MS = 0.00501
+"""The log prints two decimals."""
+
+
+def why_untied(facts: LogFacts, tie: LogTie) -> str | None:
+    """Return why the log does not count for the server, with what to do, or `None` if it counts.
+
+    `facts` must come from the log as it was after the challenge, read as a foreign log.
+    """
+    server = facts.server
+    return (
+        _why_process_is_unclear(tie)
+        or _why_load_is_over(server)
+        or _why_address_differs(server.addresses, tie.listener)
+        or _why_challenge_is_missing(server, tie)
+        or _why_log_is_shared(server, tie)
+    )
+
+
+def shows_challenge(timings: Iterable[Timing], challenge: Challenge) -> bool:
+    """Whether two successive timing lines have the challenge's figures."""
+    prompt = Timing("prompt", challenge.prompt_ms, challenge.prompt_n)
+    reply = Timing("eval", challenge.predicted_ms, challenge.predicted_n)
+    return any(_is_same(first, prompt) and _is_same(second, reply) for first, second in pairwise(timings))
+
+
+def _is_same(logged: Timing, reported: Timing) -> bool:
+    same_work = (logged.phase, logged.tokens) == (reported.phase, reported.tokens)
+    return same_work and abs(logged.ms - reported.ms) <= _ROUNDING_MS
+
+
+def _why_process_is_unclear(tie: LogTie) -> str | None:
+    if tie.listeners > 1:
+        return (
+            f"{tie.listeners} processes listen at the server's address, and any of them may answer; "
+            "give each server its own port"
+        )
+    if tie.listener_changed:
+        return "the server stopped or was replaced during the check; run the check again"
+    return None
+
+
+def _why_load_is_over(server: ServerFacts) -> str | None:
+    if server.shutdown:
+        return f"the log shows a shutdown on line {server.shutdown.number}, after its last load; {_GIVE_LIVE_LOG}"
+    if server.other_server:
+        return f"the log shows another server on line {server.other_server.number}, after its last load; {_RESTART}"
+    return None
+
+
+def _why_address_differs(logged: tuple[Address, ...], listener: ListeningProcess | None) -> str | None:
+    """Only a process of this host is compared. A port mapping or a proxy gives any other server a second address."""
+    if listener is None or any(_may_be_bound_by(each, listener) for each in logged):
+        return None
+    if not logged:
+        return f"the log does not show the server listening after its last load; {_GIVE_LIVE_LOG}"
+    on_port = [each for each in logged if each.port == listener.port]
+    if on_port:
+        return f"the log shows address {on_port[0].host}, not {listener.address}; {_GIVE_LIVE_LOG}"
+    return f"the log shows port {logged[0].port}, not {listener.port}; {_GIVE_LIVE_LOG}"
+
+
+def _may_be_bound_by(logged: Address, listener: ListeningProcess) -> bool:
+    try:
+        is_same_host = ipaddress.ip_address(logged.host) == ipaddress.ip_address(listener.address)
+    except ValueError:  # a name, which may stand for any address
+        is_same_host = True
+    return is_same_host and logged.port == listener.port
+
+
+def _why_challenge_is_missing(server: ServerFacts, tie: LogTie) -> str | None:
+    if tie.challenge is None:
+        return (
+            f"the server gave no timings to look for in the log ({tie.challenge_error}); "
+            "let POST /completion reach it, or pass --no-placement"
+        )
+    if not tie.challenge_was_logged:
+        if tie.listener and tie.listener.has_log_open:
+            return f"the server has the log open, but did not log the timings of a test request; {_RESTART}"
+        return f"a test request did not appear in the log, so it may be a copy or another server's; {_GIVE_LIVE_LOG}"
+    if not shows_challenge(server.timings, tie.challenge):
+        return f"the log does not show the test request after a finished load; {_RESTART}"
+    return None
+
+
+def _why_log_is_shared(server: ServerFacts, tie: LogTie) -> str | None:
+    if tie.servers_writing > 1:
+        return f"{tie.servers_writing} servers write to the log; {_RESTART}"
+    if line := server.earlier.running or server.earlier.unclear:
+        return (
+            f"the log shows another server from line {line.number}, with a different load and no clear shutdown, "
+            f"so either may be the one that answers; {_RESTART}"
+        )
+    # Without O_APPEND each writer has its own position, so the order of the lines is not their order in time.
+    if (line := server.earlier.shut_down) and not tie.is_appended:
+        return (
+            f"the log shows another server from line {line.number}, with a different load, "
+            f"and the file is not known to be opened for appending; {_RESTART}"
+        )
+    return None

@@ -1,0 +1,90 @@
+"""Sends a server one small request and watches for it in a log, to show that the log is that server's."""
+
+import secrets
+import time
+from pathlib import Path
+
+import httpx
+from pydantic import BaseModel, FiniteFloat
+
+from harness.checks.server.log_tie import shows_challenge
+from harness.observers.listener import Binding, Writer, describe_listener, find_bindings, find_writers
+from harness.parsers.server_log import read_timings
+from harness.programs.endpoint import Endpoint, RequestError
+from harness.schema.log_tie import Challenge, ListeningProcess, LogTie
+from harness.system import logfile
+
+WAIT_SECONDS = 5.0
+"""How long the log may lag. llama.cpp writes it from a thread, and a pipe or a network may follow."""
+_POLL_SECONDS = 0.05
+_MAX_WORDS = 12
+
+
+class _Timings(BaseModel):
+    """The part of a reply's timings that is also logged."""
+
+    prompt_ms: FiniteFloat
+    prompt_n: int
+    predicted_ms: FiniteFloat
+    predicted_n: int
+
+
+def observe_tie(endpoint: Endpoint, url: str, log: Path) -> LogTie:
+    """Challenge the server, and observe who listens at `url` and who writes `log`. Copy the log after this call."""
+    address = httpx.URL(url)
+    host, port = address.host, address.port or (443 if address.scheme == "https" else 80)
+    bindings, size = find_bindings(host, port), _size_of(log)
+    challenge, error = None, None
+    try:
+        challenge = _send_challenge(endpoint)
+    except RequestError as refusal:
+        error = str(refusal)
+    was_logged = challenge is not None and _wait_until_logged(challenge, log, size)
+    writers = find_writers(log)
+    modes = {each.appends for each in writers}
+    return LogTie(
+        challenge=challenge,
+        challenge_error=error,
+        challenge_was_logged=was_logged,
+        listeners=len(bindings),
+        listener=_listening_process(bindings, writers),
+        listener_changed=find_bindings(host, port) != bindings,
+        servers_writing=len({each.pid for each in writers if each.is_server}),
+        is_appended=None if not modes or None in modes else all(modes),
+    )
+
+
+def _send_challenge(endpoint: Endpoint) -> Challenge:
+    """The prompt's length is random, so that another request is unlikely to have the same figures."""
+    prompt = " ".join("a" * (1 + secrets.randbelow(_MAX_WORDS)))
+    body = {"prompt": prompt, "n_predict": 2, "ignore_eos": True, "cache_prompt": False, "temperature": 0}
+    return Challenge(**endpoint.field(_Timings, "/completion", body, ["timings"]).model_dump())
+
+
+def _wait_until_logged(challenge: Challenge, log: Path, old_size: int) -> bool:
+    """Search only what was added since the log had `old_size`. A pipe is not read, because that would empty it."""
+    deadline = time.monotonic() + WAIT_SECONDS
+    while log.is_file():
+        start = old_size if _size_of(log) >= old_size else 0  # the log may have been rotated
+        if shows_challenge(read_timings(logfile.from_file(log, start)), challenge):
+            return True
+        if time.monotonic() > deadline:
+            break
+        time.sleep(_POLL_SECONDS)
+    return False
+
+
+def _size_of(log: Path) -> int:
+    return log.stat().st_size if log.is_file() else 0
+
+
+def _listening_process(bindings: list[Binding], writers: list[Writer]) -> ListeningProcess | None:
+    if (listener := describe_listener(bindings)) is None:
+        return None
+    return ListeningProcess(
+        pid=listener.pid,
+        address=listener.address,
+        port=listener.port,
+        started=listener.started,
+        has_log_open=any(each.pid == listener.pid for each in writers),
+    )
