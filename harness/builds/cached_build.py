@@ -1,7 +1,8 @@
-"""One cached folder for each distinct build, reused only on proof."""
+"""Keep one cached folder for each distinct build, and reuse it only if its files have their recorded hashes."""
 
 import hashlib
 import json
+import os
 import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +20,7 @@ from harness.builds.preflight import preflight
 from harness.builds.source import check_tree, confirmed_tag, ensure_source, origin_of, tree_for
 from harness.builds.toolchain import Toolchain, find_toolchain
 from harness.errors import PrerequisiteError, StageError
+from harness.recipe.inputs import build_files, is_file
 from harness.schema.base import Frozen
 from harness.schema.build import CLI, Build, Compiler, Source
 from harness.schema.recipe import Recipe
@@ -32,7 +34,7 @@ _SPECIAL_TO_CMAKE = re.compile(r'[";$\\\[\]\n]')
 
 
 class Stamp(Frozen):
-    """Written last, after a build that succeeded."""
+    """What a successful build made. It is written last."""
 
     key: str
     origin: str
@@ -97,7 +99,16 @@ def _key(recipe: Recipe, toolchain: Toolchain) -> str:
         "cpu": host.cpu_identity() if native else None,
         "gpus": _gpu_identity(toolchain) if targets_this_hosts_gpus(recipe, toolchain) else [],
     }
+    if named := _hash_named_files(recipe, toolchain):
+        inputs["files"] = named
     return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
+
+
+def _hash_named_files(recipe: Recipe, toolchain: Toolchain) -> dict[str, str]:
+    """Hash the files that options and variables name. Variables from the shell count too."""
+    variables = {name[1:]: value for name, value in toolchain.identity.items() if name.startswith("$")}
+    paths = (path for each in build_files(recipe.build.options, variables) for path in each.paths)
+    return {str(path): files.sha256(path) for path in paths if is_file(path) and os.access(path, os.R_OK)}
 
 
 def _gpu_identity(toolchain: Toolchain) -> list[str]:
@@ -121,7 +132,7 @@ def _proven_stamp(folder: Path, key: str, progress: Progress) -> Stamp | None:
 def _build(
     project: Project, key: str, extras: Sequence[str], proven: Stamp | None, will_run: bool, progress: Progress
 ) -> Stamp:
-    """Build from nothing or, in a proven folder, add the programs that it lacks."""
+    """Build from scratch or, in a folder with a valid stamp, add the missing programs."""
     folder, pin = project.folder, project.recipe.source
     if odd := _SPECIAL_TO_CMAKE.search(str(folder)):
         summary = f"CMake cannot build in {cache.root()}, because of the {odd[0]!r} in that path"

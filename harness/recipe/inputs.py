@@ -1,0 +1,175 @@
+"""List the files that a recipe names. Their content can change a build or a verdict.
+
+The model's own files are left to `record.model`, so that a run hashes them only once.
+"""
+
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.schema.recipe import Recipe
+
+_NAMES_AN_OUTPUT = re.compile(
+    r"-o|-lcd|--(log-file|logdir|output(-file)?|slot-save-path|lookup-cache-dynamic)"
+    r"|(.*_)?(LOG|OUTPUT)(_?(FILE|PATH))?"
+)
+_NAMES_A_SECRET = re.compile(r"key|token(?!i)|secret|pass|credential|auth|netrc", re.IGNORECASE)
+_INTERPRETER = re.compile(r"python[\d.]*|uvx?|node|npx|(ba|da|z)?sh|env|ruby|perl")
+_SHARD = re.compile(r"(.*)-00001-of-(\d{5})\.gguf", re.DOTALL)
+_CMAKE_CALL = re.compile(r'^[ \t]*(include|set)\s*\(\s*("[^"]*"|[^\s)]+)\s*("[^"]*"|[^\s)]*)', re.I | re.MULTILINE)
+_TOKENIZER_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
+_MAX_CMAKE_BYTES = 1 << 20
+_MAX_INCLUDES = 256
+
+
+@dataclass(frozen=True)
+class InputFile:
+    """A path that a setting names. The file need not exist."""
+
+    key: str
+    """`SETTING[POSITION]`, which is the same on every host."""
+    paths: tuple[Path, ...]
+    """The file, then those that are read with it: further shards, or what a CMake file includes."""
+    is_secret: bool = False
+
+
+def input_files(recipe: Recipe) -> list[InputFile]:
+    """Return the recipe's input files. Compilers belong to the host, so of build programs only scripts are listed."""
+    build = build_files(recipe.build.options, recipe.build.env)
+    found = [each for each in build if not _is_compiled(each.paths[0])]
+    found += [*_in_variables("run.env", recipe.run.env), *_in_words("run.args", recipe.run.args)]
+    found += _original_weights(recipe.model.original)
+    if server := recipe.server:
+        found += [*_in_words("server.args", server.args), *_one_file("server.template", server.template)]
+        found += _in_command("server.client", server.client, recipe)
+        if server.held_out:
+            found += _one_file("server.held_out.path", server.held_out.path)
+            found += _in_command("server.held_out.command", server.held_out.command, recipe)
+    if recipe.bench:
+        found += _one_file("bench.text", recipe.bench.text)
+        found += _in_variables("bench.sweep", {name: ",".join(values) for name, values in recipe.bench.sweep.items()})
+    return found
+
+
+def build_files(options: Mapping[str, str], env: Mapping[str, str]) -> list[InputFile]:
+    """Return the files that CMake options and build variables name, such as a toolchain file."""
+    return [*_in_variables("build.options", options), *_in_variables("build.env", env)]
+
+
+def is_file(path: Path) -> bool:
+    """Whether `path` is a stored file. Unlike `Path.is_file`, this accepts any text and never raises."""
+    return path.parts[1:2] not in (("proc",), ("sys",)) and os.path.isfile(path)  # noqa: PTH113
+
+
+def _one_file(setting: str, path: str | None) -> list[InputFile]:
+    return [InputFile(f"{setting}[0]", (Path(path),))] if path else []
+
+
+def _in_variables(section: str, variables: Mapping[str, str]) -> Iterator[InputFile]:
+    for name, value in variables.items():
+        yield from _in_value(f"{section}.{name}", name, value)
+
+
+def _in_words(setting: str, words: Sequence[str]) -> Iterator[InputFile]:
+    for index, word in enumerate(words):
+        flag = word.partition("=")[0] if word.startswith("-") else words[index - 1] if index else ""
+        yield from _in_value(f"{setting}.{index}", flag.replace("_", "-") if flag.startswith("-") else "", word)
+
+
+def _in_value(setting: str, name: str, value: str) -> Iterator[InputFile]:
+    """`name` is the flag or variable that takes the value."""
+    if _NAMES_AN_OUTPUT.fullmatch(name):
+        return
+    for position, path in enumerate(_paths_in(value)):
+        paths = _with_includes(path) if path.suffix == ".cmake" or "TOOLCHAIN" in name else _with_shards(path)
+        yield InputFile(f"{setting}[{position}]", paths, bool(_NAMES_A_SECRET.search(name)))
+
+
+def _paths_in(value: str) -> list[Path]:
+    """Return each absolute path that `value` may hold, as in `FILE:SCALE,FILE` or `-include FILE`."""
+    if value.startswith("/") and is_file(Path(value)):
+        return [Path(value)]
+    quoted = re.findall(r"""["'](/[^"']+)["']""", value)
+    pieces = (*re.split(r"[,;:=]", value), *re.split(r"""[,;:=\s"']""", value), *quoted)
+    words = (re.sub(r"^(@|-[A-Za-z]+)", "", piece) for piece in pieces)
+    return [Path(word) for word in dict.fromkeys(words) if word.startswith("/") and not word.startswith("//")]
+
+
+def _in_command(setting: str, words: Sequence[str], recipe: Recipe) -> Iterator[InputFile]:
+    """A script may also be beside the weights, or on the PATH."""
+    yield from _in_words(setting, words)
+    weights = recipe.model.original or recipe.model.path or ""
+    for index, word in enumerate(words):
+        if word.startswith("/"):
+            continue
+        if "." in word and weights.startswith("/") and is_file(Path(weights, word)):
+            yield InputFile(f"{setting}.{index}[found]", (Path(weights, word),))
+        elif index == 0 and not _INTERPRETER.fullmatch(word) and (program := shutil.which(word)):
+            yield from () if _is_compiled(Path(program)) else [InputFile(f"{setting}.0[found]", (Path(program),))]
+
+
+def _original_weights(original: str | None) -> list[InputFile]:
+    """Of a folder, only the files of the tokenizer and the template are read."""
+    if not original or not original.startswith("/"):
+        return []
+    paths: list[Path] = []
+    with suppress(OSError):
+        patterns = ("*", "model/*", "additional_chat_templates/*", "model/additional_chat_templates/*")
+        found = (path for pattern in patterns for path in sorted(Path(original).glob(pattern)))
+        paths = [path for path in found if path.suffix in _TOKENIZER_SUFFIXES and not path.name.startswith(".")]
+    return [InputFile("model.original[0]", tuple(paths) or (Path(original),))]
+
+
+def _with_shards(path: Path) -> tuple[Path, ...]:
+    if not (name := _SHARD.fullmatch(path.name)):
+        return (path,)
+    return (path, *(path.with_name(f"{name[1]}-{n:05}-of-{name[2]}.gguf") for n in range(2, int(name[2]) + 1)))
+
+
+def _with_includes(first: Path) -> tuple[Path, ...]:
+    """Return a CMake file and the files that it includes, at any depth."""
+    paths, variables = [first], dict[str, str]()
+    for path in paths:
+        for included in _includes(path, variables):
+            if included not in paths and len(paths) < _MAX_INCLUDES:
+                paths.append(included)
+    return tuple(paths)
+
+
+def _includes(path: Path, variables: dict[str, str]) -> Iterator[Path]:
+    """Follow `set` and `include`. A path that starts with an unknown variable is looked for beside `path`."""
+    variables |= {"CMAKE_CURRENT_LIST_DIR": str(path.parent)}
+    for command, *arguments in _CMAKE_CALL.findall(os.fsdecode(_start_of(path, _MAX_CMAKE_BYTES))):
+        name, value = (_expand(each.strip('"'), variables) for each in arguments)
+        if command.lower() == "set":
+            variables[name] = value[:4096]
+            continue
+        name = name.rpartition("}")[2].lstrip("/") if "}" in name else name
+        yield from _existing([path.parent / name, path.parent / f"{name}.cmake"])
+
+
+def _expand(text: str, variables: Mapping[str, str]) -> str:
+    def value_of(found: re.Match[str]) -> str:
+        return (os.environ if found[1] else variables).get(found[2], found[0])
+
+    return re.sub(r"\$(ENV)?\{(\w+)\}", value_of, text)
+
+
+def _existing(paths: Iterable[Path]) -> list[Path]:
+    return [path.resolve() for path in paths if is_file(path)]
+
+
+def _is_compiled(path: Path) -> bool:
+    return b"\0" in _start_of(path, 64) and os.access(path, os.X_OK)
+
+
+def _start_of(path: Path, count: int) -> bytes:
+    with suppress(OSError):
+        if is_file(path):
+            with path.open("rb") as file:
+                return file.read(count)
+    return b""
