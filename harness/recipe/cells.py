@@ -1,5 +1,6 @@
-"""From a matrix file to its cells, each with a stable id and a resolved recipe."""
+"""Read a matrix file, and list its cells, each with a stable id and a resolved recipe."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,7 +18,10 @@ from harness.schema.matrix import Extra, Matrix, Selector, Traits
 from harness.schema.recipe import Recipe
 
 MAX_CELLS = 256  # the most jobs in one of GitHub's matrices
-_HINT = "Mend the matrix; docs/nightly.md lists every key."
+_MAX_COMBINATIONS = 100 * MAX_CELLS  # before `exclude`
+_HINT = "Fix the matrix; docs/nightly.md lists every key."
+
+_Axis = Sequence[str | None]
 
 
 class _Place(NamedTuple):
@@ -26,6 +30,10 @@ class _Place(NamedTuple):
     model: str | None
     extra: Extra | None
     aliases: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str | None:
+        return self.extra.name if self.extra else None
 
 
 @dataclass(frozen=True)
@@ -48,7 +56,7 @@ class MatrixFile:
     """With --pin, the one pin that takes the place of the file's pins and branches."""
     source: str | None
     aliases: tuple[str, ...] = ()
-    """The file's own names for the commit of --pin. What it says of them still holds."""
+    """The file's own names for the commit of --pin. Rules for those names still apply."""
 
     @property
     def branches(self) -> tuple[str, ...]:
@@ -68,7 +76,12 @@ def read_matrix(name: str | None, pin: str | None = None, source: str | None = N
     place = pins.anchored(source, Path.cwd()) if source else matrix.source and pins.anchored(matrix.source, path.parent)
     if pin and pin.endswith((".yaml", ".yml")):
         pin = pins.absolute(pin, Path.cwd())
-    return MatrixFile(path, matrix, pin, str(place) if place else None, _aliases(matrix, pin, path.parent))
+    file = MatrixFile(path, matrix, pin, str(place) if place else None)
+    _check_size(file)
+    file = replace(file, aliases=_aliases(matrix, pin, path.parent))
+    if not 0 < len(list(islice(_places(file), MAX_CELLS + 1))) <= MAX_CELLS:
+        raise UsageError(f"{path}: a matrix needs 1 to {MAX_CELLS} cells", _HINT)
+    return file
 
 
 def _aliases(matrix: Matrix, pin: str | None, base: Path) -> tuple[str, ...]:
@@ -77,26 +90,23 @@ def _aliases(matrix: Matrix, pin: str | None, base: Path) -> tuple[str, ...]:
 
 
 def rules_for_other_pins(file: MatrixFile) -> list[int]:
-    """The numbers of the rules that --pin leaves without a cell."""
-    places = list(islice(_places(file), MAX_CELLS)) if file.pin else []
+    """Return the numbers of the rules that --pin leaves without a cell."""
+    places = list(_places(file)) if file.pin else []
     rules = enumerate(file.matrix.rules)
     return [index for index, rule in rules if places and not any(_matches(rule, place) for place in places)]
 
 
 def cells_of(file: MatrixFile, commits: Mapping[str, str]) -> list[Cell]:
-    """`commits` has the commit of each branch."""
+    """Return the cells of a matrix. `commits` has the commit of each branch."""
     matrix = file.matrix
-    places = list(islice(_places(file), MAX_CELLS + 1))
-    if not 0 < len(places) <= MAX_CELLS:
-        raise UsageError(f"{file.path}: a matrix needs 1 to {MAX_CELLS} cells", _HINT)
-    unpinned = replace(file, pin=None, aliases=())
-    everything = [*places, *islice(_places(unpinned), MAX_CELLS), *_crossed(unpinned, matrix.recipes, None)]
+    places, unpinned = list(_places(file)), _unpinned(file)
+    everything = [*places, *_places(unpinned), *_crossed(unpinned, matrix.recipes, None)]
     # A misspelt rule would leave a cell on the wrong machine, or with a weaker recipe.
     for key, selectors in (("exclude", matrix.exclude), ("rules", matrix.rules)):
         for index, selector in enumerate(selectors):
             if not any(_matches(selector, place) for place in everything):
                 raise UsageError(f"{file.path}: {key}.{index} matches no cell", _HINT)
-    cells = [_cell(file, place, commits) for place in (_one_for_each_id(places) if file.pin else places)]
+    cells = _cells_at_one_pin(file, places) if file.pin else [_cell(file, place, commits) for place in places]
     if twice := [name for name, count in Counter(cell.id for cell in cells).items() if count > 1]:
         raise UsageError(f"{file.path}: two cells have the id {twice[0]}", "Exclude one, or include it with a `name`.")
     return cells
@@ -122,13 +132,13 @@ def _words(patterns: Sequence[str]) -> list[str]:
 
 
 def is_named(cell: Cell, pattern: str) -> bool:
-    """By its id, a pattern for that, its recipe's name, or its own."""
+    """Whether `pattern` matches the cell's id, its recipe's name, or its own name."""
     names = (cell.id, cell.id.partition("@")[0], cell.name)
     return any(fnmatchcase(name.lower(), pattern.lower()) for name in names if name)
 
 
 def is_claimed(cell: Cell, patterns: Sequence[str]) -> bool:
-    """Whether --only gives its very id or name, and so says that this host is its machine."""
+    """Whether --only gives the cell's exact id or name, which says that this host is the cell's machine."""
     return any(name.lower() == word.lower() for name in (cell.id, cell.name) if name for word in _words(patterns))
 
 
@@ -143,22 +153,51 @@ def _places(file: MatrixFile) -> Iterator[_Place]:
         yield from _crossed(file, extra.recipe, extra)
 
 
-def _one_for_each_id(places: Sequence[_Place]) -> list[_Place]:
-    """Under --pin, an include for one pin can get the id of another cell. The one most meant for this commit stays."""
+def _cells_at_one_pin(file: MatrixFile, places: Sequence[_Place]) -> list[Cell]:
+    """Merge the cells that come to share an id under --pin. The result is required if any of them was.
 
-    def rank(place: _Place) -> int:
+    The other traits are those of the cell that was written for this commit, if there is one.
+    """
+
+    def rank(place: _Place) -> tuple[int, bool]:
         own = place.extra.pin if place.extra else ()
-        return 1 if not own else 0 if {place.pin, *place.aliases}.isdisjoint(own) else 2
+        fit = 1 if not own else 0 if {place.pin, *place.aliases}.isdisjoint(own) else 2
+        return fit, _traits(file, place).required
 
-    by_id = {(each.recipe, each.model, each.extra and each.extra.name): each for each in sorted(places, key=rank)}
-    return [place for place in places if place in by_id.values()]
+    merged = [*places, *_places(_unpinned(file))]
+    required = {_id(place._replace(pin=file.pin)) for place in merged if _traits(file, place).required}
+    kept = {(_id(place), place.recipe.lower(), place.model): place for place in sorted(places, key=rank)}
+    cells = [_cell(file, place, {}) for place in places if any(place is each for each in kept.values())]
+    return [replace(each, traits=each.traits.model_copy(update={"required": each.id in required})) for each in cells]
+
+
+def _unpinned(file: MatrixFile) -> MatrixFile:
+    return replace(file, pin=None, aliases=())
+
+
+def _check_size(file: MatrixFile) -> None:
+    """Refuse an oversized matrix from the lengths of its lists. Nothing is expanded or looked up."""
+    matrix = file.matrix
+
+    def count(of: MatrixFile) -> list[int]:
+        parts = [(matrix.recipes, None), *((extra.recipe, extra) for extra in matrix.include)]
+        return [math.prod(map(len, _axes(of, *part))) for part in parts]
+
+    crossed, *included = count(file)
+    if (total := sum(count(_unpinned(file)))) > _MAX_COMBINATIONS:
+        raise UsageError(f"{file.path}: {total:,} combinations, and a matrix needs 1 to {MAX_CELLS} cells", _HINT)
+    if (fewest := sum(included) + (0 if matrix.exclude else crossed)) > MAX_CELLS:
+        raise UsageError(f"{file.path}: {fewest:,} cells, and a matrix needs 1 to {MAX_CELLS} cells", _HINT)
+
+
+def _axes(file: MatrixFile, recipes: Sequence[str], extra: Extra | None) -> tuple[Sequence[str], _Axis, _Axis]:
+    matrix = file.matrix
+    versions = (file.pin,) if file.pin else (extra and extra.pin) or (*matrix.pins, *matrix.branches) or (None,)
+    return recipes, versions, (extra and extra.model) or matrix.models or (None,)
 
 
 def _crossed(file: MatrixFile, recipes: Sequence[str], extra: Extra | None) -> Iterator[_Place]:
-    matrix = file.matrix
-    versions = (file.pin,) if file.pin else (extra and extra.pin) or (*matrix.pins, *matrix.branches) or (None,)
-    models = (extra and extra.model) or matrix.models or (None,)
-    return (_Place(*each, extra, file.aliases) for each in islice(product(recipes, versions, models), 100 * MAX_CELLS))
+    return (_Place(*each, extra, file.aliases) for each in product(*_axes(file, recipes, extra)))
 
 
 def _matches(selector: Selector, place: _Place) -> bool:
@@ -175,13 +214,14 @@ def _short(name: str) -> str:
     return plain[:12] if re.fullmatch("[0-9a-fA-F]{40}", plain) else re.sub(r"[^A-Za-z0-9._-]+", "-", plain).strip("-")
 
 
+def _id(place: _Place) -> str:
+    recipe = place.recipe.lower() if place.recipe.lower() in BACKENDS else _short(place.recipe)
+    parts = [f"{recipe}@{_short(place.pin or 'own')}", place.model and _short(place.model), place.name]
+    return "+".join(part for part in parts if part)
+
+
 def _cell(file: MatrixFile, place: _Place, commits: Mapping[str, str]) -> Cell:
-    sources: list[Traits] = [rule for rule in file.matrix.rules if _matches(rule, place)]
-    traits = _merged([*sources, *([place.extra] if place.extra else ())])
-    name = place.extra.name if place.extra else None
-    recipe_name = place.recipe.lower() if place.recipe.lower() in BACKENDS else _short(place.recipe)
-    parts = [f"{recipe_name}@{_short(place.pin or 'own')}", place.model and _short(place.model), name]
-    cell_id = "+".join(part for part in parts if part)
+    cell_id, traits = _id(place), _traits(file, place)
     try:
         recipe = load_recipe(
             place.recipe,
@@ -193,10 +233,12 @@ def _cell(file: MatrixFile, place: _Place, commits: Mapping[str, str]) -> Cell:
         )
     except UsageError as error:
         raise UsageError(f"{file.path}: {cell_id}: {error.summary}", error.hint) from None
-    return Cell(cell_id, name, recipe, traits)
+    return Cell(cell_id, place.name, recipe, traits)
 
 
-def _merged(sources: Sequence[Traits]) -> Traits:
+def _traits(file: MatrixFile, place: _Place) -> Traits:
+    sources: list[Traits] = [rule for rule in file.matrix.rules if _matches(rule, place)]
+    sources += [place.extra] if place.extra else []
     data: dict[str, Any] = {"set": [], "slurm": {}}
     for traits in sources:
         given = traits.model_dump(include=set(Traits.model_fields), exclude_unset=True)
