@@ -1,21 +1,14 @@
 """The `report` command."""
 
-from __future__ import annotations
-
-from datetime import UTC, datetime
+from datetime import datetime
 from enum import StrEnum
-from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Option
 
 from harness.cli import options
 from harness.cli.output import print_json, reporting_errors
-from harness.errors import UsageError
-
-if TYPE_CHECKING:
-    from harness.reports.overview import RunSummary
 
 
 class Format(StrEnum):
@@ -31,9 +24,6 @@ class Status(StrEnum):
     fail = "fail"
     inconclusive = "inconclusive"
     built = "built"
-
-
-_BY_SUFFIX = {".md": Format.markdown, ".xml": Format.junit, ".html": Format.html, ".htm": Format.html}
 
 
 def report(
@@ -52,35 +42,14 @@ def report(
 
     Example: llama-harness report --output report.html --since 2026-12-01
     """
-    from dataclasses import replace
-
-    from harness.records.find import gather
-    from harness.reports import formats, html_page
-    from harness.reports.overview import overview_of
-    from harness.system import files
-
-    def is_wanted(run: RunSummary) -> bool:
-        is_recent = since is None or run.started >= since.replace(tzinfo=UTC)
-        is_of = fnmatchcase(run.backend, backend.lower()) and run.commit.startswith(commit.lower())
-        return is_recent and is_of and verdict in (None, run.status)
+    from harness.commands import report as command
+    from harness.reports import formats
 
     with reporting_errors(as_json):
-        for folder in logs or ():
-            if not folder.is_dir():
-                raise UsageError(f"{folder} is not a folder", "Give --logs the folder that holds the runs.")
-        overview = overview_of(gather(logs or Path().glob("logs")))
-        overview = replace(overview, runs=list(filter(is_wanted, overview.runs)))
-        render = {
-            Format.terminal: formats.as_terminal,
-            Format.markdown: formats.as_markdown,
-            Format.junit: formats.as_junit,
-            Format.html: html_page.as_html,
-            Format.github: formats.as_annotations,
-        }[format_ or _BY_SUFFIX.get(output.suffix.lower() if output else "", Format.terminal)]
+        overview = command.read_overview(logs, command.RunFilter(backend, commit, verdict, since))
         if output:
-            output.parent.mkdir(parents=True, exist_ok=True)
-            files.write_text(output, render(overview))
+            command.write_report(overview, format_, output)
         if as_json:
             print_json(formats.as_data(overview))
         elif not output:
-            print(render(overview), end="")
+            print(command.render(overview, format_ or Format.terminal), end="")

@@ -1,137 +1,195 @@
-"""A matrix's cells, run one after the other on this host. After a stop, the same command goes on."""
+"""The `matrix` command: run a matrix's cells on this host or through a scheduler, and resume after an interruption."""
 
 import hashlib
 import json
 import os
 import platform
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from pathlib import Path
 
-from pydantic import AwareDatetime, ValidationError
+from pydantic import AwareDatetime, BaseModel, ValidationError
 
 from harness.backends import BACKENDS
 from harness.builds.options import named_architectures
+from harness.checks.outcome import Outcome, failed, undecided
 from harness.commands.doctor import readiness_of
-from harness.commands.pin import resolve
+from harness.commands.gate import policy_for
+from harness.commands.open_matrix import MatrixChoice, as_at_flag, open_matrix, resolve_branches
 from harness.commands.verify import build_only, verify
 from harness.errors import Exit, UsageError
-from harness.recipe.cells import Cell, MatrixFile, is_claimed
-from harness.recipe.server_inputs import read_inputs
-from harness.records.gate import result_of
+from harness.recipe.cells import Cell, MatrixFile, cells_of, is_claimed, select
+from harness.recipe.server_inputs import ServerInputs, read_inputs
+from harness.records.find import gather
+from harness.records.gate import CellDecider, describe_trouble, mark_of, result_of
 from harness.records.recorder import Attempt
+from harness.redaction import hide_logins
+from harness.reports import ci_jobs
+from harness.schedulers.base import Job, JobResult, Scheduler
+from harness.schedulers.slurm import SlurmScheduler
 from harness.schema.base import Frozen
 from harness.schema.gate import CellResult, Status
-from harness.schema.recipe import UPSTREAM, Recipe
-from harness.schema.record import CellMark, Record
+from harness.schema.recipe import Recipe
+from harness.schema.record import Kind, Record
+from harness.schema.results import FailureClass
 from harness.system import files, locks
 from harness.system.progress import Progress
 
-# Older work is last night's, and tonight's run must not take it for its own.
+# Older progress is from the previous night, and is not resumed.
 _RESUMABLE = timedelta(hours=18)
+_FAILURE_CLASSES: dict[str, FailureClass] = {"timed out": "timeout", "out of memory": "allocation"}
 
-Runner = Callable[[Sequence[Cell]], Iterator[CellResult]]
+
+@dataclass(frozen=True)
+class MatrixOptions:
+    logs: Path
+    only: Sequence[str] = ()
+    failed: bool = False
+    build_only: bool = False
+    slurm: bool = False
+
+    @property
+    def kind(self) -> Kind:
+        return "build" if self.build_only else "verify"
 
 
-class _State(Frozen):
+def list_cells(choice: MatrixChoice, options: MatrixOptions, progress: Progress) -> tuple[list[Cell], dict[str, str]]:
+    """Return the selected cells, and the commit of each branch."""
+    file = open_matrix(choice, progress)
+    commits = resolve_branches(file, choice.commits, progress)
+    cells = cells_of(file, commits)
+    return _select(cells, options, _decider(file, cells, options) if options.failed else None), commits
+
+
+def emit_jobs(choice: MatrixChoice, options: MatrixOptions, system: str, progress: Progress) -> dict[str, object]:
+    """Return the selected cells as jobs for `github` or `gitlab`."""
+    if any(hide_logins(word) != word for word in choice.arguments({})):
+        raise UsageError("--source holds a login, which would be written into the pipeline", "Use a credential helper.")
+    cells, commits = list_cells(choice, options, progress)
+    if system == "github":
+        return ci_jobs.for_github(cells, as_at_flag(commits))
+    # Only a release names its pin.
+    return ci_jobs.for_gitlab(cells, choice.arguments(commits), gating=bool(choice.pin))
+
+
+def run_matrix(choice: MatrixChoice, options: MatrixOptions, progress: Progress) -> list[CellResult]:
+    file = open_matrix(choice, progress)
+    path = _progress_path(file, choice, options)
+    state = _read_progress(path) or MatrixProgress(
+        started=datetime.now(UTC), commits=resolve_branches(file, choice.commits, progress)
+    )
+    everything = cells_of(file, state.commits)
+    decider = _decider(file, everything, options) if options.failed or state.results else None
+    results = _results_to_keep(state, everything, decider) if decider else {}
+    cells = _select(everything, options, decider, state)
+    if state.results:
+        progress.notice(f"Resuming after {len(results)} finished cells. To start again, remove {path}.")
+    left = [cell for cell in cells if cell.id not in results]
+    if options.slurm:
+        arguments = choice.arguments(state.commits)
+        running = _run_as_jobs(left, arguments, SlurmScheduler(options.logs, progress), options, progress)
+    else:
+        running = _run_here(left, options, progress)
+    _write_progress(path, state, results)
+    for result in running:
+        results[result.id] = result
+        _write_progress(path, state, results)
+        progress.notice(f"{result.id}: {result.status}")
+    path.unlink(missing_ok=True)
+    return [results[cell.id] for cell in cells]
+
+
+def exit_code(results: Sequence[CellResult]) -> Exit:
+    """Return the exit code of the worst required cell. Optional cells count only if none is required."""
+    statuses = {each.status for each in results if each.required} or {each.status for each in results}
+    codes = {"fail": Exit.FAIL, "inconclusive": Exit.INCONCLUSIVE, "not run": Exit.PREREQUISITE}
+    return next((code for status, code in codes.items() if status in statuses), Exit.PASS)
+
+
+class MatrixProgress(Frozen):
+    """What one run of a matrix has resolved and finished. It is kept beside the records until the run ends."""
+
     started: AwareDatetime
     commits: dict[str, str]
     results: dict[str, CellResult] = {}
-    """By a hash of the cell, so that one whose recipe or model has changed runs again."""
+    """By the cell's id."""
 
 
-@dataclass
-class MatrixProgress:
-    """What one run of a matrix has resolved and finished, kept beside the records until it ends."""
-
-    path: Path
-    state: _State
-
-    @classmethod
-    def begin(
-        cls, file: MatrixFile, asked: object, at: Mapping[str, str], logs: Path, progress: Progress
-    ) -> "MatrixProgress":
-        # Hosts may share the folder, and one must not take another's results for its own.
-        where = platform.node(), str(file.path.absolute())
-        key = _digest(where, file.matrix.model_dump(mode="json"), file.pin, file.source, at, asked)
-        path, now = logs / f".matrix-{key}.json", datetime.now(UTC)
-        with suppress(FileNotFoundError, ValidationError):
-            state = _State.model_validate_json(path.read_bytes())
-            if now - state.started < _RESUMABLE:
-                progress.notice(f"Going on after {len(state.results)} cells. To start again, remove {path}.")
-                return cls(path, state)
-        return cls(path, _State(started=now, commits=commits_of(file, at, progress)))
-
-    def run(self, cells: Sequence[Cell], runner: Runner, progress: Progress) -> list[CellResult]:
-        keys = {cell.id: _key_of(cell) for cell in cells}
-        self._keep({})
-        for result in runner([cell for cell in cells if keys[cell.id] not in self.state.results]):
-            self._keep({keys[result.id]: result})
-            progress.notice(f"{result.id}: {result.status}")
-        self.path.unlink(missing_ok=True)
-        return [self.state.results[key] for key in keys.values()]
-
-    def _keep(self, results: dict[str, CellResult]) -> None:
-        self.state = self.state.model_copy(update={"results": self.state.results | results})
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        files.write_text(self.path, self.state.model_dump_json())
+def _progress_path(file: MatrixFile, choice: MatrixChoice, options: MatrixOptions) -> Path:
+    # Hosts may share the folder, so the name depends on the host. It must not depend on a secret.
+    where = [platform.node(), str(file.path.absolute()), hide_logins(file.source or "")]
+    asked = [file.pin, file.branches, choice.at, options.only, options.failed, options.build_only, options.slurm]
+    return options.logs / f".matrix-{hashlib.sha256(json.dumps([where, asked]).encode()).hexdigest()[:16]}.json"
 
 
-def _key_of(cell: Cell) -> str:
-    path = cell.recipe.model.path
-    return _digest(cell.id, cell.recipe.model_dump(mode="json"), path and files.signature(Path(path)))
+def _read_progress(path: Path) -> MatrixProgress | None:
+    with suppress(FileNotFoundError, ValidationError):
+        state = MatrixProgress.model_validate_json(path.read_bytes())
+        return state if abs(datetime.now(UTC) - state.started) < _RESUMABLE else None
+    return None
 
 
-def _digest(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
+def _write_progress(path: Path, state: MatrixProgress, results: Mapping[str, CellResult]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    files.write_text(path, state.model_copy(update={"results": state.results | dict(results)}).model_dump_json())
 
 
-def commits_of(file: MatrixFile, at: Mapping[str, str], progress: Progress) -> dict[str, str]:
-    """Each branch is resolved once, for all cells."""
-    if unknown := at.keys() - set(file.branches):
-        raise UsageError(
-            f"--at names {unknown.pop()}, which the matrix does not follow", "Use --pin for another commit."
-        )
-    return {name: at.get(name) or resolve(name, file.source or UPSTREAM, progress).commit for name in file.branches}
+def _results_to_keep(state: MatrixProgress, cells: Sequence[Cell], decider: CellDecider) -> dict[str, CellResult]:
+    """Return the results from before an interruption whose records still describe their cells."""
+    earlier = ((cell, state.results.get(cell.id)) for cell in cells)
+    return {
+        cell.id: result_of(cell, result.status, result.reason, result.record)
+        for cell, result in earlier
+        if result and result.record and decider.is_current(cell, result.record)
+    }
 
 
-def run_here(
-    cells: Sequence[Cell], only: Sequence[str], logs: Path, building: bool, progress: Progress
-) -> Iterator[CellResult]:
+def _decider(file: MatrixFile, cells: Sequence[Cell], options: MatrixOptions) -> CellDecider:
+    return CellDecider(cells, gather([options.logs] if options.logs.exists() else []), policy_for(file.matrix))
+
+
+def _select(
+    cells: Sequence[Cell], options: MatrixOptions, decider: CellDecider | None, state: MatrixProgress | None = None
+) -> list[Cell]:
+    """Apply --only and --failed. A cell that --failed selected before an interruption stays selected."""
+    if not (options.failed and decider):
+        return select(cells, options.only)
+    earlier = state.results if state else {}
+    return select(cells, options.only, lambda cell: cell.id in earlier or decider.needs_another_run(cell))
+
+
+def _run_here(cells: Sequence[Cell], options: MatrixOptions, progress: Progress) -> Iterator[CellResult]:
     for number, cell in enumerate(cells, start=1):
         progress.notice(f"Cell {number} of {len(cells)}: {cell.id}")
-        recipe = _for_a_builder(cell.recipe, progress) if building else cell.recipe
-        # On the cell's own machine, a device that is missing is a failure, and must leave a record.
-        if not is_claimed(cell, only) and (why := _why_not_here(cell, recipe, building)):
+        recipe = _with_architecture(cell.recipe, progress) if options.build_only else cell.recipe
+        # On the cell's own machine, a missing device is a failure, and must leave a record.
+        if not is_claimed(cell, options.only) and (why := _why_not_here(cell, recipe, options.build_only)):
             yield result_of(cell, "not run", why)
-        elif building:
-            attempt = attempt_for(cell, Attempt(recipe, "build", logs, progress))
-            yield result_for(cell, attempt.run(partial(build_only, bin_dir=None)))
+        elif options.build_only:
+            yield _result_from(cell, _record_build(cell, recipe, options.logs, progress))
         else:
-            yield _verified(cell, logs, progress)
+            yield _verify(cell, options.logs, progress)
 
 
-def _verified(cell: Cell, logs: Path, progress: Progress) -> CellResult:
+def _verify(cell: Cell, logs: Path, progress: Progress) -> CellResult:
     try:
         inputs = read_inputs(cell.recipe)
     except UsageError as error:
         return result_of(cell, "not run", error.summary)
     with locks.gpu_turn({**os.environ, **cell.recipe.run.env}, progress) if cell.needs_gpu else nullcontext():
-        attempt = attempt_for(cell, Attempt(cell.recipe, "verify", logs, progress, inputs.api_key))
-        return result_for(cell, attempt.run(partial(verify, bin_dir=None, inputs=inputs)))
-
-
-def attempt_for(cell: Cell, attempt: Attempt) -> Attempt:
-    attempt.note(cell=CellMark(id=cell.id, name=cell.name))
-    attempt.checkpoint()
-    return attempt
+        return _result_from(cell, _record_verify(cell, inputs, logs, progress))
 
 
 def _why_not_here(cell: Cell, recipe: Recipe, building: bool) -> str | None:
-    """A host that has no device is not asked to fail. A CPU recipe finds its gaps by itself, and quickly."""
+    """Return why this host should skip the cell, or `None` to run it.
+
+    CPU recipes are not probed, because their build reports a missing tool quickly.
+    """
     if cell.name and not building:
         return f"it stands for one machine: run it there, with --only {cell.name}"
     if recipe.backend == "cpu" or not recipe.build.probe:
@@ -143,7 +201,8 @@ def _why_not_here(cell: Cell, recipe: Recipe, building: bool) -> str | None:
     return "; ".join(f"{each.name}: {each.detail}" for each in gaps if each.needed_to == "build" or not building)
 
 
-def _for_a_builder(recipe: Recipe, progress: Progress) -> Recipe:
+def _with_architecture(recipe: Recipe, progress: Progress) -> Recipe:
+    """Return the recipe with a GPU architecture, which a builder without a GPU cannot detect."""
     backend = BACKENDS[recipe.backend]
     if not backend.architecture_options or named_architectures(backend, recipe.build.options):
         return recipe
@@ -152,16 +211,76 @@ def _for_a_builder(recipe: Recipe, progress: Progress) -> Recipe:
     return recipe.model_copy(update={"build": recipe.build.model_copy(update={"options": options})})
 
 
-def result_for(cell: Cell, record: Record) -> CellResult:
+def _result_from(cell: Cell, record: Record) -> CellResult:
     status: Status = "not run" if record.exit_code == Exit.PREREQUISITE else record.verdict
-    status = "built" if status == "pass" and record.kind == "build" else status
-    doubts = "; ".join(check.detail for check in record.checks if check.status == "inconclusive")
-    reason = f"{record.failure.class_}: {record.failure.summary}" if record.failure else doubts
-    return result_of(cell, status, "nothing was run" if status == "built" else reason, record.id)
+    if status == "pass" and record.kind == "build":
+        return result_of(cell, "built", "nothing was run", record.id)
+    return result_of(cell, status, describe_trouble(record), record.id)
 
 
-def exit_code(results: Sequence[CellResult]) -> Exit:
-    """Optional cells count only where none is required."""
-    statuses = {each.status for each in results if each.required} or {each.status for each in results}
-    codes = {"fail": Exit.FAIL, "inconclusive": Exit.INCONCLUSIVE, "not run": Exit.PREREQUISITE}
-    return next((code for status, code in codes.items() if status in statuses), Exit.PASS)
+class _JobOutput(BaseModel):
+    """What `matrix --only ID --json` prints."""
+
+    cells: tuple[CellResult]
+
+
+def _run_as_jobs(
+    cells: Sequence[Cell], arguments: Sequence[str], scheduler: Scheduler, options: MatrixOptions, progress: Progress
+) -> Iterator[CellResult]:
+    command = [sys.executable, "-m", "harness", "matrix", *arguments, f"--logs={options.logs.absolute()}", "--json"]
+    command += ["--build-only"] if options.build_only else []
+    by_id = {cell.id: cell for cell in cells}
+    jobs = [
+        Job(cell.id, (*command, "--only", cell.id), cell.needs_gpu and not options.build_only, cell.traits)
+        for cell in cells
+    ]
+    for ended in scheduler.run(jobs):
+        cell = by_id[ended.job.name]
+        if ended.ending == "refused":
+            yield result_of(cell, "not run", ended.detail)
+        elif printed := _printed_result(ended):
+            yield printed
+        else:
+            # The job left no verdict, so this record is what the gate sees.
+            yield _result_from(cell, _record_lost_job(cell, _outcome_of(ended), options, progress))
+
+
+def _printed_result(ended: JobResult) -> CellResult | None:
+    """Return the result that the job printed.
+
+    A job that was ended from outside has none: the signal may have reached llama.cpp first, and looked like a crash.
+    """
+    for _ in range(10 if ended.ending in ("exited", "unknown") else 0):  # a network file system shows the file late
+        with suppress(OSError, ValueError):
+            return _JobOutput.model_validate_json(ended.stdout.read_bytes() if ended.stdout else b"").cells[0]
+        time.sleep(0.3)
+    return None
+
+
+def _outcome_of(ended: JobResult) -> Outcome:
+    last = files.read_fact(ended.stderr).rpartition("\n")[2][:200] if ended.stderr else ""
+    summary = f"{ended.detail} without a result{f': {last}' if last else ''}"
+    if ended.reason:
+        return undecided("scheduler", f"{ended.reason}: {ended.detail} without a result; run it again with --failed")
+    hint = f"Read {ended.stderr}, and check the cell's slurm.time and slurm.args."
+    return failed("run", _FAILURE_CLASSES.get(ended.ending, "crash"), summary, hint)
+
+
+def _record_verify(cell: Cell, inputs: ServerInputs, logs: Path, progress: Progress) -> Record:
+    attempt = _marked(cell, Attempt(cell.recipe, "verify", logs, progress, inputs.api_key))
+    return attempt.run(partial(verify, bin_dir=None, inputs=inputs))
+
+
+def _record_build(cell: Cell, recipe: Recipe, logs: Path, progress: Progress) -> Record:
+    return _marked(cell, Attempt(recipe, "build", logs, progress)).run(partial(build_only, bin_dir=None))
+
+
+def _record_lost_job(cell: Cell, outcome: Outcome, options: MatrixOptions, progress: Progress) -> Record:
+    attempt = _marked(cell, Attempt(cell.recipe, options.kind, options.logs, progress))
+    return attempt.run(lambda attempt: attempt.add([outcome]))
+
+
+def _marked(cell: Cell, attempt: Attempt) -> Attempt:
+    attempt.note(cell=mark_of(cell), subject="source")
+    attempt.checkpoint()
+    return attempt

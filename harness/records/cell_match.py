@@ -1,135 +1,133 @@
-"""Whether a record is about a cell, and whether it is the attempt that the cell asks for."""
+"""Assign each record to the cells that it counts for."""
 
 import re
-from collections.abc import Callable, Iterator
-from pathlib import Path, PurePath
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 
-from harness.backends import BACKENDS
-from harness.recipe.cells import Cell
-from harness.records.diff import flattened
-from harness.redaction import Secrets
-from harness.schema.recipe import CANARY, Recipe
-from harness.schema.record import Record
+from harness.records.history import Entry, commit_of
+from harness.records.settings import Settings, differing_keys, is_same
+from harness.redaction import HIDDEN
+from harness.schema.record import CellMark
 
-HashOf = Callable[[Path], str | None]
-"""The hash of a file on this host, or None if there is none."""
-
-# These change neither the binaries nor what a pass means. The model and the set are held to their hashes.
-_IMMATERIAL = ("name", "format", "source.", "build.jobs", "build.timeout", "build.probe", "run.timeout", "server.port")
-_PATHS = ("model.path", "model.original", "server.held_out.path", "server.template", "bench.text")
-_COMMANDS = ("server.client", "server.held_out.command")
-_WITNESS = ("off", "on", "required")
-_ADDS_A_DEMAND = (
-    "expect.device",
-    "expect.reply",
-    "expect.min_",
-    "witnesses.backend_ops",
-    "model.sha256",
-    "model.tokenizer_",
-    "model.chat_",
-)
-_ARCHITECTURES = {f"build.options.{name}" for backend in BACKENDS.values() for name in backend.architecture_options}
+_VARIED = ("bench.sweep.", "bench.quants")
 
 
-def is_about(record: Record, cell: Cell) -> bool:
-    recipe = record.recipe
-    if recipe is None or record.kind not in ("verify", "build") or (record.cell and record.cell.name) != cell.name:
-        return False
-    if (recipe.backend, recipe.source.commit) != (cell.recipe.backend, cell.recipe.source.commit):
-        return False
-    return recipe.name == cell.recipe.name or not any(_other_settings(recipe, cell.recipe))
+@dataclass(frozen=True, eq=False)
+class CellHistory:
+    """A cell, and the records that are assigned to it."""
+
+    mark: CellMark | None
+    """`None` for a recipe that `report` knows only from plain runs."""
+    settings: Settings
+    entries: list[Entry] = field(default_factory=list)
+    """The newest first."""
+
+    @property
+    def machine(self) -> str | None:
+        return self.mark.name if self.mark else None
 
 
-def objections(record: Record, cell: Cell, hash_of: HashOf) -> Iterator[str]:
-    """Why it says nothing about the cell, for better or worse."""
-    assert record.recipe
-    if record.kind == "build":
-        yield "it is of a build alone"
-    if record.exit_code == 3:
-        yield "its host lacked a prerequisite"
-    if record.build and record.source is None:
-        yield "its binaries are of unknown source"
-    yield from _other_settings(record.recipe, cell.recipe)
-    if record.verdict == "pass":
-        if record.source and record.source.commit != cell.recipe.source.commit:
-            yield "its binaries are of another commit"
-        if not cell.recipe.expect.software_device and any(each.software for each in record.offload.devices):
-            yield "it ran on a software device"
-        yield from _other_model(record, cell.recipe, hash_of)
-        yield from _other_inputs(record, cell.recipe, hash_of)
+class CellIndex:
+    """Finds the cells of a record, without comparing it with every cell."""
 
+    def __init__(self, cells: Iterable[CellHistory] = ()) -> None:
+        self._ids: set[str] = set()
+        self._by_key: dict[tuple[object, ...], list[CellHistory]] = defaultdict(list)
+        self._fits: dict[tuple[object, ...], bool] = {}
+        for cell in cells:
+            self.add(cell)
 
-def _other_settings(theirs: Recipe, ours: Recipe) -> Iterator[str]:
-    found, wanted = (_settings(recipe) for recipe in (theirs, ours))
-    for key in dict.fromkeys([*wanted, *found]):
-        has, wants = found.get(key), wanted.get(key)
-        section = key.partition(".")[0]
-        adds_a_stage = section in ("server", "bench") and getattr(ours, section) is None
-        renamed = key == "model.path" and ours.model.sha256 and has != CANARY
-        if has == wants or key.startswith(_IMMATERIAL) or adds_a_stage or renamed or _is_stricter(key, has, wants):
-            continue
-        if key == "expect.software_device":
-            yield "it allows a software device"
-        else:
-            kind = "a weakened expectation" if section in ("expect", "witnesses") else "another recipe"
-            yield f"it has {kind}: {key} is {found.get(key, 'unset')}, not {wanted.get(key, 'unset')}"
+    def add(self, cell: CellHistory) -> None:
+        recipe = cell.settings.recipe
+        place = (recipe.backend, recipe.source.commit)
+        if cell.mark:
+            self._ids.add(cell.mark.id)
+            self._by_key[*place, "id", cell.mark.id].append(cell)
+            self._by_key[*place, "any pin", _without_pin(cell.mark.id)].append(cell)
+        if not cell.machine:
+            self._by_key[*place, "model", None if recipe.model.sha256 else _model_of(cell.settings)].append(cell)
+            self._by_key[*place, "any model"].append(cell)
 
+    def cells_for(self, entry: Entry) -> list[CellHistory]:
+        """Return the cells that `entry` counts for. A failure counts for all that fit, a pass only if one does."""
+        fitting = self.fitting(entry)
+        return [] if entry.is_pass and len(fitting) > 1 else fitting
 
-def _settings(recipe: Recipe) -> dict[str, Any]:
-    """Folders differ from host to host, and a record has no secrets."""
-    settings = flattened(Secrets(()).hide_in(recipe.model_dump(mode="json")))
-    for key in settings.keys() & _PATHS:
-        settings[key] = settings[key] if settings[key].startswith("hf:") else PurePath(settings[key]).name
-    for key in settings.keys() & _COMMANDS:
-        settings[key] = [PurePath(word).name for word in settings[key]]
-    return settings
+    def fitting(self, entry: Entry) -> list[CellHistory]:
+        """Return the cells whose settings the run had. Those with its recipe's name go before the others."""
+        cells = [cell for cell in self._candidates(entry) if self._fit(entry, cell)]
+        return [cell for cell in cells if cell.settings.recipe.name == entry.settings.recipe.name] or cells
 
+    def _candidates(self, entry: Entry) -> list[CellHistory]:
+        recipe, mark = entry.settings.recipe, entry.described_by.cell
+        place = (recipe.backend, recipe.source.commit)
+        if mark:
+            # --pin gives a cell another id. An id that this matrix does not have may be such a name for one of its own.
+            key = ("id", mark.id) if mark.id in self._ids else ("any pin", _without_pin(mark.id))
+            return [cell for cell in self._by_key.get((*place, *key), ()) if cell.machine == mark.name]
+        if HIDDEN in (model := _model_of(entry.settings)):
+            return self._by_key.get((*place, "any model"), [])
+        return [cell for name in (model, None) for cell in self._by_key.get((*place, "model", name), ())]
 
-def _is_stricter(key: str, has: Any, wants: Any) -> bool:
-    if wants is None:
-        return key.startswith(_ADDS_A_DEMAND) or key in _ARCHITECTURES
-    if key.startswith("witnesses.") and wants in _WITNESS:
-        return _WITNESS.index(has) > _WITNESS.index(wants)
-    if key == "witnesses.tolerance":
-        return bool(has < wants)
-    if key == "witnesses.backend_ops":
-        return set(has or ()) >= set(wants) or "all" in (has or ())
-    if key in ("expect.min_layers", "expect.min_devices"):
-        return has is not None and has > wants
-    return key in ("expect.software_device", "expect.host_kv_cache") and not has
-
-
-def _other_model(record: Record, recipe: Recipe, hash_of: HashOf) -> Iterator[str]:
-    """A name proves nothing: a new fine-tune usually has its predecessor's."""
-    model, settings = record.model, recipe.model
-    if settings.hf and not (settings.sha256 or re.fullmatch("[0-9a-f]{40}", settings.revision or "")):
-        yield f"{settings.hf} can change: give the recipe a commit as model.revision, or model.sha256"
-    if model and not settings.sha256 and settings.path not in (None, CANARY):
-        path = Path(settings.path or "")
-        used = (
-            model.lineage[0].inputs
-            if model.lineage
-            else {each.filename: each.sha256 for each in (model.shards or [model])}
+    def _fit(self, entry: Entry, cell: CellHistory) -> bool:
+        record = entry.record
+        key = (
+            entry.settings,
+            cell,
+            record.kind,
+            entry.is_pass,
+            record.failure and record.failure.stage,
+            not record.cell,
         )
-        folders = (path, path / "model") if path.is_dir() else (path.parent,)
-        here = {name: next(filter(None, (hash_of(folder / name) for folder in folders)), None) for name in used}
-        if not any(here.values()):
-            yield f"{path.name} is not on this host, and the recipe has no model.sha256 to hold it to"
-        elif here != used:
-            yield f"it ran another {path.name} than the one here"
+        if key not in self._fits:
+            self._fits[key] = next(differences(entry, cell.settings), None) is None
+        return self._fits[key]
 
 
-def _other_inputs(record: Record, recipe: Recipe, hash_of: HashOf) -> Iterator[str]:
-    """Adapters, scripts and the held-out set, as far as this host has them."""
-    server, client = record.server, record.server and record.server.client
-    for name, digest in ((record.run.inputs if record.run else {}) | (server.adapters if server else {})).items():
-        if PurePath(name).is_absolute() and hash_of(Path(name)) not in (None, digest):
-            yield f"it ran another {PurePath(name).name} than the one here"
-    scripts = {PurePath(name).name: digest for name, digest in client.files.items()} if client else {}
-    for path in map(Path, recipe.server.client if recipe.server else ()):
-        if path.is_absolute() and path.name in scripts and hash_of(path) not in (None, scripts[path.name]):
-            yield f"it ran another {path.name} than the one here"
-    held_out, scored = recipe.server and recipe.server.held_out, record.server and record.server.held_out
-    if held_out and scored and hash_of(Path(held_out.path)) not in (None, scored.sha256):
-        yield "it was scored on another set than the one here"
+def infer_cells(entries: Sequence[Entry]) -> list[tuple[Entry, CellHistory]]:
+    """Group entries into cells without a matrix. Each cell comes with the entry whose settings define it.
+
+    The newest record with a cell's id defines that cell. A plain run that counts for no cell so far defines another.
+    """
+    indexes: dict[str | None, CellIndex] = defaultdict(CellIndex)
+    cells: dict[object, tuple[Entry, CellHistory]] = {}
+    # Verified recipes come first, so that a failed `bench` finds its cell.
+    plain = sorted((each for each in reversed(entries) if not each.described_by.cell), key=_is_partial)
+    for entry in (*(each for each in entries if each.described_by.cell), *plain):
+        mark, commit = entry.described_by.cell, commit_of(entry.described_by)
+        key = (commit, mark.id if mark else entry.settings)
+        found = [] if mark else indexes[commit].cells_for(entry)
+        if not found and key not in cells:
+            cells[key] = entry, CellHistory(mark, entry.settings)
+            indexes[commit].add(cells[key][1])
+        for cell in found or [cells[key][1]]:
+            cell.entries.append(entry)
+    position = {entry: index for index, entry in enumerate(entries)}
+    for _, cell in cells.values():
+        cell.entries.sort(key=position.__getitem__)
+    return list(cells.values())
+
+
+def _is_partial(entry: Entry) -> bool:
+    return entry.record.kind != "verify"
+
+
+def differences(entry: Entry, wanted: Settings) -> Iterator[str]:
+    """Yield the key of each setting that keeps `entry` from counting for a cell."""
+    found, record = entry.settings, entry.record
+    yield from differing_keys(found, wanted, is_pass=entry.is_pass, ignored=entry.ignored_keys)
+    # These settings do not change what a pass means, but a wrong value for them is enough to fail a run.
+    stage = record.failure.stage if record.failure and not record.cell else None
+    keys = ["source.from"] if stage == "source" else []
+    if stage == "bench" and record.kind == "bench":
+        keys = [key for key in found.values if key.startswith(_VARIED)]
+    yield from (key for key in keys if not is_same(key, found, wanted, is_pass=False))
+
+
+def _model_of(settings: Settings) -> str:
+    return str(settings.values.get("model.path") or settings.values.get("model.hf"))
+
+
+def _without_pin(cell_id: str) -> str:
+    return re.sub(r"@[^+]*", "@", cell_id, count=1)

@@ -1,16 +1,20 @@
-"""Every record under some folders. One that is damaged is listed, and does not stop the rest."""
+"""Find every record under some folders. A damaged record is listed, and does not stop the search."""
 
+import gc
 import os
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Protocol, TypeVar
 
 from harness.errors import UsageError
 from harness.records.store import RECORD, Stored, read
 from harness.schema.gate import Damaged
 
-_CHECKED = {"build": 0, "bench": 1}
+RUN_FOLDER = re.compile(r"(?P<started>\d{8}T\d{6}Z)-(?P<name>.*)-[0-9a-f]{6}")
+_ONLY_IN_A_RUN = (RECORD, "help.log")
 
 
 @dataclass(frozen=True)
@@ -19,10 +23,11 @@ class Gathered:
     """The newest first."""
     damaged: list[Damaged]
 
-    @property
-    def edited(self) -> list[Damaged]:
-        paths = (each.path for each in self.records if not each.is_sealed)
-        return [Damaged(path=str(path), problem="edited after it was written") for path in paths]
+    @cached_property
+    def problems(self) -> tuple[Damaged, ...]:
+        """The damaged records, then the edited ones."""
+        edited = (each.path for each in self.records if not each.is_sealed)
+        return (*self.damaged, *(Damaged(path=str(path), problem="edited after it was written") for path in edited))
 
 
 def gather(folders: Iterable[Path]) -> Gathered:
@@ -32,43 +37,41 @@ def gather(folders: Iterable[Path]) -> Gathered:
     def unreadable(error: OSError) -> None:
         damaged.append(Damaged(path=str(error.filename), problem=str(error.strerror)))
 
-    for path, has_logs in sorted(_paths(folders, unreadable)):
-        try:
-            stored = read(path)
-        except UsageError as error:
-            problem = error.summary.removeprefix(f"{path}: ")
-            damaged.append(Damaged(path=str(path), problem=problem, may_hide_a_run=has_logs))
-        else:
-            records.setdefault((stored.record.id, stored.sha256), stored)  # a copy is no second attempt
+    with _without_collector():
+        for folder, was_a_run in sorted(_run_folders(folders, unreadable)):
+            path = Path(folder, RECORD)
+            try:
+                stored = read(path)
+            except UsageError as error:
+                problem = error.summary.removeprefix(f"{path}: ")
+                damaged.append(Damaged(path=str(path), problem=problem, may_hide_a_run=was_a_run))
+            else:
+                records.setdefault((stored.record.id, stored.sha256), stored)  # a copy is not a second run
     return Gathered(sorted(records.values(), key=lambda each: each.record.started, reverse=True), damaged)
 
 
-def _paths(tops: Iterable[Path], unreadable: Callable[[OSError], None]) -> Iterator[tuple[Path, bool]]:
+@contextmanager
+def _without_collector() -> Iterator[None]:
+    """Pause the cycle collector, which would scan the growing list of records again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def _run_folders(tops: Iterable[Path], unreadable: Callable[[OSError], None]) -> Iterator[tuple[str, bool]]:
+    """Yield each folder that has or had a record, and whether it has logs. An early failure leaves only its name."""
     seen = set()
     for parent, folders, names in (step for top in tops for step in os.walk(top, onerror=unreadable, followlinks=True)):
         if (real := os.path.realpath(parent)) in seen:
             folders.clear()
-        elif RECORD in names or any(name.endswith(".observed.json") for name in names):
-            yield Path(parent, RECORD), any(name.endswith(".log") for name in names)
+        elif RUN_FOLDER.fullmatch(parent.rpartition("/")[2]) or any(map(_is_from_a_run, names)):
+            yield parent, any(name.endswith(".log") for name in names)
         seen.add(real)
 
 
-class _Attempt(Protocol):
-    @property
-    def kind(self) -> str: ...
-    @property
-    def verdict(self) -> str: ...
-
-
-Attempt = TypeVar("Attempt", bound=_Attempt)
-Key = TypeVar("Key", bound=Hashable)
-
-
-def latest_by(newest_first: Sequence[Attempt], key: Callable[[Attempt], Key]) -> dict[Key, Attempt]:
-    """The newest attempt for each key. A pass does not replace an attempt that checked more, as a run does a build."""
-    found: dict[Key, Attempt] = {}
-    for older in newest_first:
-        newer = found.setdefault(key(older), older)
-        if newer.verdict == "pass" and _CHECKED.get(newer.kind, 2) < _CHECKED.get(older.kind, 2):
-            found[key(older)] = older
-    return found
+def _is_from_a_run(name: str) -> bool:
+    return name in _ONLY_IN_A_RUN or name.endswith(".observed.json")

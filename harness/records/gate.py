@@ -1,21 +1,24 @@
-"""Whether every required cell has a passing record."""
+"""Decide whether every required cell has a passing record."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from pathlib import PurePath
+from functools import cache
 
 from harness.recipe.cells import Cell, is_named
-from harness.records.cell_match import HashOf, is_about, objections
+from harness.records.cell_match import CellHistory, CellIndex, differences
 from harness.records.find import Gathered
-from harness.records.store import RECORD, Stored, folder_name
+from harness.records.fingerprint import HashOf, LocalInputs
+from harness.records.history import Doubts, Entry, deciding, entries_of
+from harness.records.settings import Settings, describe_difference
+from harness.records.store import Stored
 from harness.schema.audit import Audit
-from harness.schema.gate import CellResult, Damaged, Gate, Status
+from harness.schema.gate import CellResult, Gate, Status
 from harness.schema.matrix import Waiver
-from harness.schema.record import Record
-
-_CLOCK_SKEW = timedelta(hours=1)
+from harness.schema.recipe import Recipe
+from harness.schema.record import CellMark, Record
 
 
 @dataclass(frozen=True)
@@ -34,8 +37,20 @@ def result_of(cell: Cell, status: Status, reason: str = "", record: str | None =
     )
 
 
+def mark_of(cell: Cell) -> CellMark:
+    return CellMark(id=cell.id, name=cell.name)
+
+
+def describe_trouble(record: Record) -> str:
+    """Return a record's failure, or else what it could not decide."""
+    if record.failure:
+        return f"{record.failure.class_}: {record.failure.summary}"
+    return "; ".join(check.detail for check in record.checks if check.status == "inconclusive")
+
+
 def gate(cells: Sequence[Cell], found: Gathered, policy: Policy) -> Gate:
-    results = tuple(_waived(_decide(cell, found, policy), cell, policy) for cell in cells)
+    decider = CellDecider(cells, found, policy)
+    results = tuple(_apply_waivers(decider.decide(cell), cell, policy) for cell in cells)
     gaps = [each.id for each in results if each.blocks]
     waived, required = sum(bool(each.waiver) for each in results), sum(each.required for each in results)
     is_pass = not gaps and any(each.status == "pass" for each in results)
@@ -45,59 +60,136 @@ def gate(cells: Sequence[Cell], found: Gathered, policy: Policy) -> Gate:
         summary = "there are no records"
     else:
         summary = f"no passing record for {', '.join(gaps) or 'any cell'}"
-    return Gate(
-        verdict="pass" if is_pass else "fail", summary=summary, cells=results, damaged=(*found.damaged, *found.edited)
-    )
+    return Gate(verdict="pass" if is_pass else "fail", summary=summary, cells=results, damaged=found.problems)
 
 
-def _decide(cell: Cell, found: Gathered, policy: Policy) -> CellResult:
-    """The newest attempt decides. If that is unclear or altered, an older pass does not stand in for it."""
-    about = [each for each in found.records if is_about(each.record, cell)]
-    reasons = [_why_not(each, cell, policy) for each in about]
-    # What an edited record says of itself cannot excuse it.
-    counting = [each for each, reason in zip(about, reasons, strict=True) if not (reason and each.is_sealed)]
-    if not counting:
-        why = f"the newest record does not count: {reasons[0]}" if about else "no record of this commit and recipe"
-        return result_of(cell, "missing", why, about[0].record.id if about else None)
-    record = counting[0].record
-    status, reason = _status_of(counting[0], found, policy)
-    flaky = {"pass", "fail"} <= {each.record.verdict for each in counting if each.is_sealed}
-    return result_of(cell, status, reason, record.id).model_copy(update={"flaky": flaky})
+class CellDecider:
+    """Gives each cell of a matrix its state, from the records."""
+
+    def __init__(self, cells: Sequence[Cell], found: Gathered, policy: Policy) -> None:
+        """`cells` must be the whole matrix, because a plain run counts only if it fits no other cell."""
+        self._policy, self._doubts = policy, Doubts(found.problems, policy.now)
+        self._histories = {cell.id: CellHistory(mark_of(cell), Settings.of_recipe(cell.recipe)) for cell in cells}
+        self._index = CellIndex(self._histories.values())
+        self._similar: dict[tuple[str | None, ...], Entry] = {}
+        self._by_mark: dict[str, list[Entry]] = defaultdict(list)
+        for entry in entries_of(found):
+            for history in self._index.cells_for(entry):
+                history.entries.append(entry)
+            mark = entry.described_by.cell
+            self._similar.setdefault(_likeness(entry.settings.recipe, mark.id if mark else None), entry)
+            if mark:
+                self._by_mark[mark.id].append(entry)
+
+    def decide(self, cell: Cell) -> CellResult:
+        """The newest run decides. If it is inconclusive or altered, an older pass does not replace it."""
+        history, inputs = self._histories[cell.id], LocalInputs(cell.recipe, self._policy.hash_of)
+        objection = cache(lambda entry: next(self._objections(entry, cell.recipe, inputs), None))
+        # What an edited record says of itself cannot excuse it.
+        newest = deciding(history.entries, lambda entry: not (entry.stored.is_sealed and objection(entry)))
+        if newest is None:
+            entry = history.entries[0] if history.entries else self._most_similar(cell)
+            if entry is None:
+                return result_of(cell, "missing", "no record of this commit and recipe")
+            why = self._why_not_assigned(entry, history) or objection(entry)
+            return result_of(cell, "missing", f"the newest record does not count: {why}", entry.record.id)
+        flaky = all(
+            any(
+                each.record.verdict == verdict and each.stored.is_sealed and not objection(each)
+                for each in history.entries
+            )
+            for verdict in ("fail", "pass")
+        )
+        return result_of(cell, *self._status(newest, history), newest.record.id).model_copy(update={"flaky": flaky})
+
+    def needs_another_run(self, cell: Cell) -> bool:
+        """Whether the cell has been tried and has not passed. At a new commit, its last run at any commit decides."""
+        if (status := self.decide(cell).status) != "missing":
+            return status != "pass"
+        if any(each.record.kind == "verify" for each in self._histories[cell.id].entries):
+            return True
+        last = deciding(self._by_mark[cell.id], lambda entry: not entry.is_pass or entry.record.kind == "verify")
+        return last is not None and not last.is_pass
+
+    def is_current(self, cell: Cell, record_id: str) -> bool:
+        """Whether a run that this host made of the cell had today's recipe and files, and has not been overtaken."""
+        history, inputs = self._histories[cell.id], LocalInputs(cell.recipe, self._policy.hash_of)
+        entry = next((each for each in history.entries if each.record.id == record_id), None)
+        if entry is None or not entry.stored.is_sealed:
+            return False
+        record = entry.record
+        if any(inputs.changed_files(record)) or inputs.lacks_files_of(record):
+            return False
+        if record.kind != "build" and inputs.model_difference(record.model):
+            return False
+        if not entry.is_pass:
+            # A looser expectation or a longer timeout may be the fix, so here every setting must be the same.
+            is_same = entry.settings.shown == history.settings.shown and not entry.why_no_evidence
+            return is_same and entry is history.entries[0]
+        if record.kind == "build":
+            return entry is history.entries[0]
+        return self.decide(cell).status == "pass"
+
+    def _most_similar(self, cell: Cell) -> Entry | None:
+        found = (
+            self._similar.get(_likeness(cell.recipe, mark)) for mark in ([cell.id] if cell.name else [cell.id, None])
+        )
+        return max(filter(None, found), key=lambda entry: entry.time, default=None)
+
+    def _why_not_assigned(self, entry: Entry, history: CellHistory) -> str | None:
+        if entry in history.entries:
+            return None
+        if key := next(differences(entry, history.settings), None):
+            return describe_difference(key, entry.settings, history.settings)
+        ids = [each.mark.id for each in self._index.fitting(entry) if each.mark]
+        return f"it fits {len(ids)} cells, such as {' and '.join(ids[:2])}; run each with `matrix --only`"
+
+    def _objections(self, entry: Entry, recipe: Recipe, inputs: LocalInputs) -> Iterator[str]:
+        """Yield why a record with the cell's settings does not count. A failure counts whatever its files held."""
+        record, age = entry.record, self._policy.now - entry.time
+        if why := entry.why_no_evidence:
+            yield why
+        if (source := entry.described_by.source) and source.commit != recipe.source.commit:
+            yield "its binaries are of another commit"
+        if age > self._policy.max_age:
+            yield f"it is {age / timedelta(days=1):.1f} days old"
+        if not entry.is_pass:
+            return
+        if not recipe.expect.software_device and any(each.software for each in record.offload.devices):
+            yield "it ran on a software device"
+        yield from _objections_to_model(record, recipe, inputs)
+        yield from inputs.changed_files(record)
+
+    def _status(self, entry: Entry, history: CellHistory) -> tuple[Status, str]:
+        record, audited = entry.record, self._policy.audit(entry.stored)
+        if audited.result != "sound" and not (audited.result == "untrusted" and record.failure):
+            what = "is unfinished" if audited.result == "unfinished" else f"fails its audit as {audited.result}"
+            return "inconclusive", f"the newest record {what}: {audited.problems[0]}"
+        if not entry.is_pass:
+            return "fail" if record.failure else "inconclusive", describe_trouble(record)
+        if doubt := self._doubts.about(entry, history.entries, [history.settings.recipe.name]):
+            return "inconclusive", doubt
+        return "pass", ", ".join(each.description or each.name for each in record.offload.devices) or record.host.cpu
 
 
-def _why_not(stored: Stored, cell: Cell, policy: Policy) -> str | None:
-    age = policy.now - stored.record.started
-    too_old = f"it is {age / timedelta(days=1):.1f} days old" if age > policy.max_age else None
-    return next(objections(stored.record, cell, policy.hash_of), too_old)
+def _likeness(recipe: Recipe, cell_id: str | None) -> tuple[str | None, ...]:
+    """Return a key for records that a user may have meant for a cell, whatever their other settings."""
+    return (recipe.backend, recipe.source.commit, recipe.name, cell_id)
 
 
-def _status_of(stored: Stored, found: Gathered, policy: Policy) -> tuple[Status, str]:
-    record, audited = stored.record, policy.audit(stored)
-    if audited.result != "sound" and not (audited.result == "untrusted" and record.failure):
-        what = "is unfinished" if audited.result == "unfinished" else f"fails its audit as {audited.result}"
-        return "inconclusive", f"the newest record {what}: {audited.problems[0]}"
-    if record.failure:
-        return "fail", f"{record.failure.class_}: {record.failure.summary}"
-    if record.verdict != "pass":
-        return "inconclusive", "; ".join(check.detail for check in record.checks if check.status == "inconclusive")
-    if record.started > policy.now + _CLOCK_SKEW:
-        return "inconclusive", "the newest record is dated in the future, and so hides any later failure"
-    for each in (*found.damaged, *found.edited):
-        if _may_be_later(each, record):
-            return "inconclusive", f"a later attempt may be hidden in {each.path}: {each.problem}"
-    return "pass", ", ".join(each.description or each.name for each in record.offload.devices) or record.host.cpu
+def _objections_to_model(record: Record, recipe: Recipe, inputs: LocalInputs) -> Iterator[str]:
+    """A file's name proves nothing: a new fine-tune usually has its predecessor's."""
+    model, settings = record.model, recipe.model
+    if settings.hf and not (settings.sha256 or re.fullmatch("[0-9a-f]{40}", settings.revision or "")):
+        yield f"{settings.hf} can change: give the recipe a commit as model.revision, or model.sha256"
+    # model.sha256 may be that of the first shard alone.
+    if not (model and model.sha256 == settings.sha256):
+        is_elsewhere = settings.sha256 and not inputs.has_model()
+        if not is_elsewhere and (difference := inputs.model_difference(model)):
+            yield difference
 
 
-def _may_be_later(damaged: Damaged, record: Record) -> bool:
-    """Only its folder's name is left to tell when and what it was."""
-    assert record.recipe
-    own = folder_name(record.recipe.name, record.started)
-    path = PurePath(damaged.path)
-    named = re.fullmatch(r"(\d{8}T\d{6}Z-(.*))-[0-9a-f]{6}", (path.parent if path.name == RECORD else path).name)
-    return named[1] >= own and named[2] == own.partition("-")[2] if named else damaged.may_hide_a_run
-
-
-def _waived(result: CellResult, cell: Cell, policy: Policy) -> CellResult:
+def _apply_waivers(result: CellResult, cell: Cell, policy: Policy) -> CellResult:
     waivers = sorted((each for each in policy.waivers if is_named(cell, each.cell)), key=lambda each: each.until)
     if not (waivers and result.blocks):
         return result

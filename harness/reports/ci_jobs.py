@@ -1,4 +1,4 @@
-"""A matrix's cells as jobs for GitHub Actions and GitLab. Scheduling them is the CI's job."""
+"""Describe a matrix's cells as jobs for GitHub Actions and GitLab."""
 
 import shlex
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ _HARNESS = ".venv/bin/llama-harness"
 
 
 def _builds_only(cell: Cell) -> bool:
-    """A hosted runner has no GPU."""
+    """Whether the cell needs a GPU, but goes to a hosted runner, which has none."""
     return cell.needs_gpu and not cell.traits.labels
 
 
@@ -22,7 +22,7 @@ def _title(cell: Cell) -> str:
 
 
 def for_github(cells: Sequence[Cell], at: str) -> dict[str, Any]:
-    """The value of a job's `strategy.matrix`."""
+    """Return the value of a job's `strategy.matrix`."""
     jobs = [
         {
             "id": cell.id,
@@ -41,7 +41,7 @@ def for_github(cells: Sequence[Cell], at: str) -> dict[str, Any]:
 
 
 def for_gitlab(cells: Sequence[Cell], args: Sequence[str], gating: bool) -> dict[str, Any]:
-    """A child pipeline. `args` name the matrix and fix its commits."""
+    """Return a child pipeline. `args` name the matrix and fix its commits."""
     pipeline: dict[str, Any] = {
         "workflow": {"rules": [{"when": "always"}]},
         "stages": ["cells", "report"],

@@ -1,4 +1,4 @@
-"""Measurements as CSV, in which text stays text."""
+"""Write measurements as CSV. Text is escaped, so that no spreadsheet takes it for a formula."""
 
 import csv
 import io

@@ -1,9 +1,8 @@
-"""An overview for the terminal, Markdown, JUnit and GitHub's annotations. Text from records stays text in each."""
+"""Render an overview for the terminal, Markdown, JUnit and GitHub's annotations. Text from records is escaped."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from harness.records.find import latest_by
 from harness.reports.overview import Overview, RunSummary
 from harness.reports.text import aligned, inert
 
@@ -14,6 +13,7 @@ _MARKS = {"pass": "+", "fail": "F", "inconclusive": "?", "built": "b"}
 
 def _tables(overview: Overview) -> Iterator[tuple[str, Table]]:
     columns, histories = overview.columns(), overview.histories()
+    newest = {run.cell: run for run in reversed(overview.states)}
     grid = [
         {"commit": commit[:12], **{column: _word(runs[column]) if column in runs else "-" for column in columns}}
         for commit, runs in list(overview.grid().items())[:_MOST_COMMITS]
@@ -22,9 +22,9 @@ def _tables(overview: Overview) -> Iterator[tuple[str, Table]]:
         {
             "cell": cell,
             "history": "".join(_MARKS[run.status] for run in runs[-_MOST_MARKS:]),
-            "newest": _word(runs[-1]),
-            "on": runs[-1].hardware,
-            "why": runs[-1].summary,
+            "newest": _word(newest.get(cell, runs[-1])),
+            "on": newest.get(cell, runs[-1]).hardware,
+            "why": newest.get(cell, runs[-1]).summary,
         }
         for cell, runs in histories.items()
     ]
@@ -58,8 +58,9 @@ def _word(run: RunSummary) -> str:
 
 
 def _open_troubles(overview: Overview) -> list[RunSummary]:
-    newest = latest_by(overview.runs, lambda run: (run.commit, run.cell))
-    return [run for run in newest.values() if run.status in ("fail", "inconclusive")]
+    """Return the cells that have not passed, and the newest runs outside any cell that did not pass."""
+    others = {(run.commit, run.cell): run for run in reversed(overview.runs) if not run.is_graded}
+    return [run for run in (*overview.states, *others.values()) if run.status in ("fail", "inconclusive")]
 
 
 def as_terminal(overview: Overview) -> str:

@@ -1,4 +1,4 @@
-"""An overview as one HTML file that works offline."""
+"""Render an overview as one HTML file that works offline."""
 
 import base64
 import hashlib
@@ -36,7 +36,7 @@ def as_html(overview: Overview) -> str:
 
 
 def _dots(points: Sequence[tuple[RunSummary, Speed]]) -> list[tuple[float, float]]:
-    """In a box of 300 by 70, with time across and zero at the bottom."""
+    """Return the points' positions in a box of 300 by 70, with time across and zero at the bottom."""
     first, top = points[0][0].started, max(speed.tokens_per_second for _, speed in points)
     span = (points[-1][0].started - first).total_seconds() or 1
     return [

@@ -1,12 +1,15 @@
-"""Many records, boiled down to what every kind of report shows."""
+"""Summarize many records into what every report format shows."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from datetime import datetime
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from typing import Literal
 
-from harness.records.find import Gathered, latest_by
+from harness.records.cell_match import infer_cells
+from harness.records.find import Gathered
+from harness.records.gate import describe_trouble
+from harness.records.history import Doubts, Entry, commit_of, deciding, entries_of
 from harness.schema.gate import Damaged
 from harness.schema.offload import Offload
 from harness.schema.record import Record
@@ -43,10 +46,8 @@ class RunSummary:
     offload: Offload
     evidence: tuple[Citation, ...]
     speeds: tuple[Speed, ...]
-
-    @property
-    def verdict(self) -> str:
-        return "pass" if self.status == "built" else self.status
+    is_graded: bool = False
+    """Whether the run belongs to a cell's history."""
 
 
 @dataclass(frozen=True)
@@ -54,65 +55,88 @@ class Overview:
     runs: Sequence[RunSummary]
     """The newest first."""
     damaged: Sequence[Damaged]
+    states: Sequence[RunSummary]
+    """For each cell at each commit, the run that decides it by the gate's rules. The newest first."""
 
     def columns(self) -> list[str]:
-        return sorted({run.column for run in self._graded()})
+        return sorted({run.column for run in self.runs if run.is_graded})
 
     def grid(self) -> dict[str, dict[str, RunSummary]]:
-        """By commit and column, the worst among the newest runs of its cells."""
-        newest = latest_by(self._graded(), lambda run: (run.commit, run.column, run.cell))
+        """Return the worst state among the cells of each commit and column."""
         grid: dict[str, dict[str, RunSummary]] = defaultdict(dict)
-        for (commit, column, _), run in newest.items():
-            grid[commit][column] = min(grid[commit].get(column, run), run, key=lambda r: WORST_FIRST.index(r.status))
+        for run in self.states:
+            other = grid[run.commit].get(run.column, run)
+            grid[run.commit][run.column] = min(other, run, key=lambda each: WORST_FIRST.index(each.status))
         return grid
 
     def histories(self) -> dict[str, list[RunSummary]]:
-        """By cell, the oldest first."""
+        """Return each cell's runs, the oldest first."""
         found = defaultdict(list)
-        for run in reversed(self._graded()):
-            found[run.cell].append(run)
+        for run in reversed(self.runs):
+            if run.is_graded:
+                found[run.cell].append(run)
         return dict(sorted(found.items()))
 
     def speeds(self) -> list[list[tuple[RunSummary, Speed]]]:
-        """Figures are in one series only if no condition but the build differs."""
+        """Return series of speeds. Within a series, only the build differs."""
         series = defaultdict(list)
         for run in reversed(self.runs):
             for speed in run.speeds:
                 series[speed.conditions].append((run, speed))
         return sorted(series.values(), key=lambda points: -len(points))
 
-    def _graded(self) -> list[RunSummary]:
-        return [run for run in self.runs if run.kind in ("verify", "bench", "build")]
+
+def overview_of(found: Gathered, is_wanted: Callable[[RunSummary], bool] = lambda run: True) -> Overview:
+    sealed = Gathered([each for each in found.records if each.is_sealed], [])
+    runs = {each.sha256: summarize(each.record) for each in sealed.records}
+    doubts, states, labels = Doubts(found.problems, datetime.now(UTC)), [], Counter[tuple[str, str]]()
+    for first, cell in infer_cells(entries_of(sealed)):
+        # A cell's runs are all shown under the name, commit and column of the run that defines the cell.
+        model = summarize(first.described_by)
+        labels[model.commit, model.cell] += 1
+        count = labels[model.commit, model.cell]
+        label = model.cell if count == 1 else f"{model.cell} ({cell.mark.id if cell.mark else f'variant {count}'})"
+        own = {}
+        for entry in cell.entries:
+            run = replace(runs[entry.stored.sha256], cell=label, commit=model.commit, is_graded=True)
+            runs[entry.stored.sha256] = run
+            if is_wanted(run):
+                own[entry] = replace(run, column=model.column)
+        if own:
+            states.append(_state(own, doubts))
+    states.sort(key=lambda run: run.started, reverse=True)
+    return Overview(list(filter(is_wanted, runs.values())), found.problems, states)
 
 
-def overview_of(found: Gathered) -> Overview:
-    runs = [run_of(each.record) for each in found.records if each.is_sealed]
-    return Overview(runs, [*found.damaged, *found.edited])
+def _state(runs: Mapping[Entry, RunSummary], doubts: Doubts) -> RunSummary:
+    """Return the run that decides a cell. If no run is evidence for the gate, as after a build, it is the newest."""
+    entries = list(runs)
+    entry = deciding(entries, lambda each: not each.why_no_evidence)
+    if entry and entry.is_pass and (doubt := doubts.about(entry, entries)):
+        return replace(runs[entry], status="inconclusive", summary=doubt, evidence=())
+    return runs[entry or entries[0]]
 
 
-def run_of(record: Record) -> RunSummary:
+def summarize(record: Record) -> RunSummary:
     recipe, failure, offload = record.recipe, record.failure, record.offload
     backend = recipe.backend if recipe else offload.backend or UNKNOWN
     column = f"{backend} ({notes})" if (notes := ", ".join(_caveats(record))) else backend
-    pinned = recipe.source.commit if recipe and not record.build and record.kind != "check-server" else UNKNOWN
     model = record.model.filename if record.model else ""
     named = (recipe.model.hf or (recipe.model.path or "").rpartition("/")[2]) if recipe else model
     name = " ".join(filter(None, [recipe.name if recipe else record.kind, record.cell.name if record.cell else None]))
-    doubts = "; ".join(check.detail for check in record.checks if check.status == "inconclusive")
     fine = "nothing was run" if record.kind == "build" else f"placement {offload.placement}" if record.run else ""
-    unsure = doubts or "it was killed, or is still running"
     return RunSummary(
         id=record.id,
         started=record.started,
         kind=record.kind,
         status="built" if record.verdict == "pass" and record.kind == "build" else record.verdict,
-        commit=record.source.commit if record.source else pinned,
+        commit=commit_of(record) or UNKNOWN,
         backend=backend,
         column=column,
         cell=", ".join([name, named, *(note for note in _caveats(record) if note not in name)]),
         model=model,
         hardware=", ".join(each.description or each.name for each in offload.devices) or record.host.cpu,
-        summary=f"{failure.class_}: {failure.summary}" if failure else fine if record.verdict == "pass" else unsure,
+        summary=fine if record.verdict == "pass" else describe_trouble(record) or "it was killed, or is still running",
         hint=failure.hint if failure else "",
         offload=offload,
         evidence=(failure.evidence if failure and failure.evidence else offload.evidence)[:8],

@@ -1,128 +1,120 @@
-"""A matrix's cells as Slurm jobs. The nodes share this host's files, and Slurm does the scheduling."""
+"""Run commands as Slurm jobs. The nodes must share this host's files."""
 
+import os
 import re
 import shlex
 import shutil
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import mkdtemp
 
-from pydantic import BaseModel
-
-from harness.commands.matrix import attempt_for, result_for
-from harness.errors import PrerequisiteError, StageError
-from harness.recipe.cells import Cell
-from harness.records.gate import result_of
-from harness.records.recorder import Attempt
-from harness.schema.gate import CellResult
-from harness.schema.record import Kind
-from harness.schema.results import FailureClass
+from harness.errors import PrerequisiteError, Reason
+from harness.redaction import Secrets
+from harness.schedulers.base import Ending, Job, JobResult
 from harness.system import process
-from harness.system.files import read_fact
 from harness.system.progress import Progress
 
-_ENDED = {
-    "COMPLETED",
-    "FAILED",
-    "CANCELLED",
-    "TIMEOUT",
-    "OUT_OF_MEMORY",
-    "NODE_FAIL",
-    "BOOT_FAIL",
-    "DEADLINE",
-    "PREEMPTED",
+_UNLISTED = "UNKNOWN"
+# The states in which a job has ended, from JOB STATE CODES in `man squeue`.
+_ENDINGS: dict[str, tuple[Ending, Reason | None]] = {
+    "COMPLETED": ("exited", None),
+    "FAILED": ("exited", None),
+    "TIMEOUT": ("timed out", None),
+    "DEADLINE": ("timed out", None),
+    "OUT_OF_MEMORY": ("out of memory", None),
+    "NODE_FAIL": ("lost", Reason.NODE_LOST),
+    "BOOT_FAIL": ("lost", Reason.NODE_LOST),
+    "PREEMPTED": ("lost", Reason.PREEMPTED),
+    "CANCELLED": ("lost", Reason.KILLED),
+    _UNLISTED: ("unknown", Reason.NODE_LOST),
 }
-_GONE = "GONE"
-_SECONDS = 120
-_LONGEST_PAUSE = 30
-_PATIENCE = 1800
-
-
-class _Printed(BaseModel):
-    cells: tuple[CellResult]
+_COMMAND_SECONDS = 120
+_LONGEST_PAUSE_SECONDS = 30
+_GIVE_UP_SECONDS = 1800
 
 
 @dataclass(frozen=True)
-class _Job:
-    cell: Cell
-    output: Path
-    errors: Path
-    kind: Kind
+class SlurmScheduler:
+    logs: Path
+    progress: Progress
+
+    def run(self, jobs: Sequence[Job]) -> Iterator[JobResult]:
+        if not all(map(shutil.which, ("sbatch", "squeue", "scancel"))):
+            hint = "Run this on a login node of the cluster."
+            raise PrerequisiteError("sbatch, squeue or scancel was not found", hint)
+        folder = Path(mkdtemp(prefix="slurm-", dir=self.logs)).absolute()
+        waiting: dict[str, Job] = {}
+        try:
+            for job in jobs:
+                done = _submit(job, folder)
+                if done.ok and (number := re.search(r"^(\d+)(;\S+)?$", done.output, re.MULTILINE)):
+                    waiting[number[1]] = job
+                    self.progress.notice(f"{job.name} is job {number[1]}")
+                else:
+                    yield JobResult(job, "refused", f"Slurm refused it: {_secrets(job).hide(done.last_line)}")
+            total = len(waiting)
+            with self.progress.step(f"Waiting for {total} jobs") as advance:
+                for count, (job, state) in enumerate(_wait_for(waiting, folder.name), start=1):
+                    advance(count, total)
+                    ending, reason = _ENDINGS[state]
+                    yield JobResult(job, ending, f"its Slurm job ended as {state}", *_outputs(job, folder), reason)
+        finally:
+            # Cancel by name, to include a job whose sbatch was interrupted.
+            process.run(["scancel", "--name", folder.name], timeout=_COMMAND_SECONDS)
 
 
-def run_on_slurm(cells: Sequence[Cell], command: Sequence[str], logs: Path, progress: Progress) -> Iterator[CellResult]:
-    """`command` runs the matrix here, and is given each cell's id."""
-    if not all(map(shutil.which, ("sbatch", "squeue", "scancel"))):
-        raise PrerequisiteError("sbatch, squeue or scancel was not found", "Run this on a login node of the cluster.")
-    folder = Path(mkdtemp(prefix="slurm-", dir=logs)).absolute()
-    jobs: dict[str, _Job] = {}
-    kind: Kind = "build" if "--build-only" in command else "verify"
-    try:
-        for cell in cells:
-            job = _Job(cell, folder / f"{cell.id}.json", folder / f"{cell.id}.log", kind)
-            done = process.run(_sbatch(job, command, folder.name), timeout=_SECONDS)
-            if done.ok and (number := re.search(r"^(\d+)(;\S+)?$", done.output, re.MULTILINE)):
-                jobs[number[1]] = job
-                progress.notice(f"{cell.id} is job {number[1]}")
-            else:
-                yield result_of(cell, "not run", f"Slurm refused it: {done.last_line}")
-        with progress.step(f"Waiting for {len(jobs)} jobs") as advance:
-            total = len(jobs)
-            for job, state in _endings(jobs, folder.name):
-                advance(total - len(jobs), total)
-                yield _result(job, state, logs, progress)
-    finally:
-        # By name, so that a job whose sbatch was interrupted goes too.
-        process.run(["scancel", "--name", folder.name], timeout=_SECONDS)
+def _outputs(job: Job, folder: Path) -> tuple[Path, Path]:
+    return folder / f"{job.name}.json", folder / f"{job.name}.log"
 
 
-def _sbatch(job: _Job, command: Sequence[str], name: str) -> list[str]:
-    cell, slurm = job.cell, job.cell.traits.slurm
-    gpus = int(cell.needs_gpu and job.kind == "verify") if slurm.gpus is None else slurm.gpus
+def _secrets(job: Job) -> Secrets:
+    return Secrets.among([os.environ], job.argv)
+
+
+def _submit(job: Job, folder: Path) -> process.Finished:
+    slurm, (stdout, stderr) = job.traits.slurm, _outputs(job, folder)
+    gpus = int(job.needs_gpu) if slurm.gpus is None else slurm.gpus
     flags = {
-        "job-name": name,
-        "comment": cell.id,
-        "output": str(job.errors).replace("%", "%%"),
+        "job-name": folder.name,
+        "comment": job.name,
+        "output": str(stderr).replace("%", "%%"),
         "constraint": slurm.constraint,
         "partition": slurm.partition,
         "time": slurm.time,
         "gres": gpus and f"gpu:{gpus}",
     }
-    script = f"exec {shlex.join([*command, '--only', cell.id, '--json'])} > {shlex.quote(str(job.output))}"
+    command, variables = _command_without_secrets(job)
     given = (f"--{flag}={value}" for flag, value in flags.items() if value)
-    return ["sbatch", "--parsable", "--no-requeue", *slurm.args, *given, f"--wrap={script}"]
+    script = f"exec {command} > {shlex.quote(str(stdout))}"
+    argv = ["sbatch", "--parsable", "--no-requeue", *slurm.args, *given, f"--wrap={script}"]
+    return process.run(argv, env={**os.environ, **variables}, timeout=_COMMAND_SECONDS)
 
 
-def _endings(jobs: dict[str, _Job], name: str) -> Iterator[tuple[_Job, str]]:
-    """Take each job out of `jobs` as it ends."""
+def _command_without_secrets(job: Job) -> tuple[str, dict[str, str]]:
+    """Return the job's shell command and its variables. Slurm stores scripts, so a word with a secret is a variable."""
+    secrets, words, variables = _secrets(job), [], {}
+    for index, word in enumerate(job.argv):
+        if secrets.hide(word) == word:
+            words.append(shlex.quote(word))
+        else:
+            variables[name := f"HARNESS_JOB_ARGUMENT_{index}"] = word
+            words.append(f'"${{{name}:?was not exported; remove --export from slurm.args}}"')
+    return " ".join(words), variables
+
+
+def _wait_for(jobs: dict[str, Job], name: str) -> Iterator[tuple[Job, str]]:
+    """Yield each job with its final state, and remove it from `jobs`."""
     pause, answered = 0.5, time.monotonic()
     while jobs:
         time.sleep(pause)
-        pause = min(pause * 1.2, _LONGEST_PAUSE)
-        done = process.run(["squeue", "--noheader", "--states=all", "--name", name, "--format=%i %T"], timeout=_SECONDS)
+        pause = min(pause * 1.2, _LONGEST_PAUSE_SECONDS)
+        argv = ["squeue", "--noheader", "--states=all", "--name", name, "--format=%i %T"]
+        done = process.run(argv, timeout=_COMMAND_SECONDS)
         if done.ok:
             answered, states = time.monotonic(), dict(re.findall(r"^(\d+) (\w+)", done.output, re.MULTILINE))
-            for number in [number for number in jobs if states.get(number, _GONE) in {*_ENDED, _GONE}]:
-                yield jobs.pop(number), states.get(number, _GONE)
-        elif time.monotonic() - answered > _PATIENCE:
+            for number in [number for number in jobs if states.get(number, _UNLISTED) in _ENDINGS]:
+                yield jobs.pop(number), states.get(number, _UNLISTED)
+        elif time.monotonic() - answered > _GIVE_UP_SECONDS:
             raise PrerequisiteError(f"Slurm has not answered for half an hour: {done.last_line}", "Check the cluster.")
-
-
-def _result(job: _Job, state: str, logs: Path, progress: Progress) -> CellResult:
-    if state in ("COMPLETED", "FAILED", _GONE):
-        for _ in range(10):  # a network file system shows the file late
-            with suppress(OSError, ValueError):
-                return _Printed.model_validate_json(job.output.read_bytes()).cells[0]
-            time.sleep(0.3)
-
-    def fail(attempt: Attempt) -> None:
-        last = read_fact(job.errors).rpartition("\n")[2][:200]
-        summary = f"its Slurm job ended as {state} without a result{f': {last}' if last else ''}"
-        class_: FailureClass = "timeout" if state in ("TIMEOUT", "DEADLINE") else "crash"
-        raise StageError(class_, "run", summary, f"Read {job.errors}, and check the cell's slurm.time.")
-
-    # The job left no verdict, so this record is what a gate sees.
-    return result_for(job.cell, attempt_for(job.cell, Attempt(job.cell.recipe, job.kind, logs, progress)).run(fail))

@@ -26,7 +26,7 @@ class CellResult(Frozen):
     reason: str = ""
     record: str | None = None
     flaky: bool = False
-    """It has both passed and failed."""
+    """Whether the cell has both passed and failed."""
     waiver: Waiver | None = None
 
     @property

@@ -35,7 +35,7 @@ class Selector(Frozen):
 class Traits(Frozen):
     required: bool = True
     labels: Annotated[tuple[Label, ...], BeforeValidator(as_list, json_schema_input_type=list[str] | str)] = ()
-    """Of the CI runner. Without any, a hosted runner takes the cell."""
+    """The labels of the CI runner. Without any, a hosted runner takes the cell."""
     image: Label | None = None
     """The container for its CI job."""
     set: Names = ()

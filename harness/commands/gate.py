@@ -1,0 +1,58 @@
+"""The `gate` command: decide from the records whether a matrix has passed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from functools import cache, partial
+from pathlib import Path
+
+from harness.commands.open_matrix import MatrixChoice, open_matrix, resolve_branches
+from harness.recipe.cells import cells_of, is_named
+from harness.records import gate as rules
+from harness.records.audit import audit
+from harness.records.find import gather
+from harness.records.fingerprint import hash_file
+from harness.reports import formats
+from harness.reports.screens import release
+from harness.schema.gate import Gate
+from harness.schema.matrix import Matrix
+from harness.system.progress import Progress
+
+
+@dataclass(frozen=True)
+class GateOptions:
+    logs: Sequence[Path]
+    max_age_days: float | None = None
+    trust: Sequence[Path] = ()
+    summary: Path | None = None
+    """A file to which the grid is appended as Markdown."""
+
+
+def gate(choice: MatrixChoice, options: GateOptions, progress: Progress) -> Gate:
+    file = open_matrix(choice, progress)
+    policy = policy_for(file.matrix, options.max_age_days, options.trust)
+    cells = cells_of(file, resolve_branches(file, choice.commits, progress))
+    for index, waiver in enumerate(file.matrix.waivers):
+        if not any(is_named(cell, waiver.cell) for cell in cells):
+            progress.notice(f"waivers.{index} matches no cell: {waiver.cell}. `matrix --list` has the ids.")
+    result = rules.gate(cells, gather(options.logs), policy)
+    if options.summary:
+        screen = release.of_gate(result)
+        with options.summary.open("a", encoding="utf-8") as stream:
+            stream.write(formats.markdown_section(f"Gate: {screen.word}, {screen.headline}", screen.table) + "\n")
+    return result
+
+
+def policy_for(matrix: Matrix, max_age_days: float | None = None, trust: Sequence[Path] = ()) -> rules.Policy:
+    keys = []
+    if trust:
+        from harness.records.attest import load_trusted  # imports cryptography
+
+        keys = [load_trusted(path) for path in trust]
+    return rules.Policy(
+        now=datetime.now(UTC),
+        max_age=timedelta(days=matrix.max_age_days if max_age_days is None else max_age_days),
+        waivers=matrix.waivers,
+        audit=partial(audit, trusted=keys),
+        hash_of=cache(hash_file),
+    )

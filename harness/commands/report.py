@@ -1,0 +1,53 @@
+"""The `report` command: summarize the records under some folders."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from harness.errors import UsageError
+from harness.records.find import gather
+from harness.reports import formats, html_page
+from harness.reports.overview import Overview, RunSummary, overview_of
+from harness.system import files
+
+_RENDERERS: dict[str, Callable[[Overview], str]] = {
+    "terminal": formats.as_terminal,
+    "markdown": formats.as_markdown,
+    "junit": formats.as_junit,
+    "html": html_page.as_html,
+    "github": formats.as_annotations,
+}
+_BY_SUFFIX = {".md": "markdown", ".xml": "junit", ".html": "html", ".htm": "html"}
+
+
+@dataclass(frozen=True)
+class RunFilter:
+    backend: str = "*"
+    commit: str = ""
+    status: str | None = None
+    since: datetime | None = None
+
+    def accepts(self, run: RunSummary) -> bool:
+        is_recent = self.since is None or run.started >= self.since.replace(tzinfo=UTC)
+        is_of = fnmatchcase(run.backend, self.backend.lower()) and run.commit.startswith(self.commit.lower())
+        return is_recent and is_of and self.status in (None, run.status)
+
+
+def read_overview(logs: Sequence[Path] | None, wanted: RunFilter) -> Overview:
+    """Summarize the records under `logs`. The default is ./logs, which need not exist."""
+    for folder in logs or ():
+        if not folder.is_dir():
+            raise UsageError(f"{folder} is not a folder", "Give --logs the folder that holds the runs.")
+    return overview_of(gather(logs or Path().glob("logs")), wanted.accepts)
+
+
+def render(overview: Overview, format_: str) -> str:
+    return _RENDERERS[format_](overview)
+
+
+def write_report(overview: Overview, format_: str | None, output: Path) -> None:
+    """Write the report to `output`. Without a format, the file's suffix chooses one."""
+    output.parent.mkdir(parents=True, exist_ok=True)
+    files.write_text(output, render(overview, format_ or _BY_SUFFIX.get(output.suffix.lower(), "terminal")))

@@ -1,0 +1,154 @@
+"""Compare the settings of two recipes, of which either may have its secrets hidden."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import PurePath
+from typing import Any
+
+from harness.backends import BACKENDS
+from harness.records.diff import flattened
+from harness.redaction import HIDDEN, Secrets
+from harness.schema.recipe import CANARY, Recipe
+
+# These change neither the binaries nor what a pass means.
+IMMATERIAL = ("name", "format", "source.", "build.jobs", "build.timeout", "build.probe", "run.timeout", "server.port")
+# Folders differ from host to host, so these are compared by the file's name here, and by content in the fingerprint.
+_PATHS = ("model.path", "model.original", "server.held_out.path", "server.template", "bench.text")
+_COMMANDS = ("server.client", "server.held_out.command")
+_WITNESS = ("off", "on", "required")
+_ADDS_A_CHECK = (
+    *("expect.device", "expect.reply", "expect.min_", "witnesses.backend_ops"),
+    *("model.sha256", "model.tokenizer_", "model.chat_"),
+)
+_ARCHITECTURES = {f"build.options.{name}" for backend in BACKENDS.values() for name in backend.architecture_options}
+
+
+@lru_cache(maxsize=4096)
+def derive_key(secret: str, commit: str) -> str:
+    """Return a digest from which `secret` is costly to guess. The commit is the salt that all hosts know."""
+    salt = f"llama-harness {commit}".encode()
+    data = secret.encode(errors="surrogatepass")
+    return hashlib.scrypt(data, salt=salt, n=2**15, r=8, p=1, maxmem=64 << 20, dklen=32).hex()
+
+
+@dataclass(frozen=True, eq=False)
+class Settings:
+    """A recipe's settings by dotted key."""
+
+    recipe: Recipe
+    values: Mapping[str, Any]
+    shown: Mapping[str, Any]
+    """The values as a record has them, with secrets hidden."""
+    digests: Mapping[str, str]
+    """For a record, `fingerprint.secrets`."""
+
+    @classmethod
+    def of_recipe(cls, recipe: Recipe) -> "Settings":
+        data = recipe.model_dump(mode="json")
+        return cls(recipe, _flatten(data), _flatten(_secrets_of(recipe).hide_in(data)), {})
+
+    @classmethod
+    def of_record(cls, recipe: Recipe, digests: Mapping[str, str]) -> "Settings":
+        values = _flatten(recipe.model_dump(mode="json"))
+        return cls(recipe, values, values, digests)
+
+    def secret_digests(self) -> dict[str, str]:
+        hidden = (key for key, value in self.values.items() if value != self.shown[key])
+        return {key: digest for key in hidden if not key.startswith(IMMATERIAL) and (digest := self.digest(key))}
+
+    def digest(self, key: str) -> str | None:
+        """Return the digest of a setting's real value, or `None` if a record hides the value and has no digest."""
+        text = _text(self.values[key])
+        return self.digests.get(key) if HIDDEN in text else derive_key(f"{key}={text}", self.recipe.source.commit)
+
+
+def differing_keys(found: Settings, wanted: Settings, *, is_pass: bool, ignored: tuple[str, ...] = ()) -> Iterator[str]:
+    """Yield each key that keeps a run with `found` from counting for `wanted`. Stricter checks and added stages count.
+
+    `ignored` has prefixes of keys that do not bear on the run's result.
+    """
+    added = tuple(f"{section}." for section in ("server", "bench") if getattr(wanted.recipe, section) is None)
+    keys = {key for key, _ in found.values.items() ^ wanted.values.items()} | found.digests.keys()
+    for key in sorted(keys):
+        has, wants = found.values.get(key), wanted.values.get(key)
+        is_renamed = key == "model.path" and wanted.recipe.model.sha256 and has != CANARY
+        if key.startswith((*IMMATERIAL, *added, *ignored)) or is_renamed or _is_stricter(key, has, wants):
+            continue
+        if not is_same(key, found, wanted, is_pass=is_pass):
+            yield key
+
+
+def is_same(key: str, found: Settings, wanted: Settings, *, is_pass: bool) -> bool:
+    """Whether a setting has the same value in both. Where a secret leaves that open, a failure counts."""
+    has, wants = found.values.get(key), wanted.values.get(key)
+    if has is None or wants is None or not (HIDDEN in _text(has) or HIDDEN in _text(wants)):
+        return bool(has == wants)
+    if not (_may_hide(_text(has), _text(wants)) or _may_hide(_text(wants), _text(has))):
+        return False
+    if (ours := found.digest(key)) and (theirs := wanted.digest(key)):
+        return ours == theirs
+    return not is_pass or found.shown[key] == wanted.shown[key]
+
+
+def describe_difference(key: str, found: Settings, wanted: Settings) -> str:
+    has, wants = (each.shown.get(key, "unset") for each in (found, wanted))
+    if key == "expect.software_device":
+        return "it allows a software device"
+    if HIDDEN in _text(has) or HIDDEN in _text(wants):
+        return f"it has another recipe: {key}, which holds a secret, differs"
+    kind = "a weakened expectation" if key.startswith(("expect.", "witnesses.")) else "another recipe"
+    has, wants = (list(each) if isinstance(each, tuple) else each for each in (has, wants))
+    return f"it has {kind}: {key} is {has}, not {wants}"
+
+
+def _secrets_of(recipe: Recipe) -> Secrets:
+    server = recipe.server
+    api_key = os.environ.get(server.api_key_env, "") if server and server.api_key_env else ""
+    return Secrets.among(
+        [os.environ, recipe.build.env, recipe.build.options, recipe.run.env, {"API_KEY": api_key}],
+        (*recipe.run.args, *((*server.args, *server.client) if server else ())),
+    )
+
+
+def _flatten(data: dict[str, Any]) -> dict[str, Any]:
+    """Return hashable values by dotted key."""
+    values = flattened(data)
+    for key in values.keys() & _PATHS:
+        values[key] = values[key] if values[key].startswith("hf:") else PurePath(values[key]).name
+    for key in values.keys() & _COMMANDS:
+        values[key] = [PurePath(word).name for word in values[key]]
+    for key, value in values.items():
+        if isinstance(value, list):
+            values[key] = tuple(json.dumps(each, sort_keys=True) if isinstance(each, dict) else each for each in value)
+    return values
+
+
+def _text(value: object) -> str:
+    return "\0".join(map(str, value)) if isinstance(value, tuple) else str(value)
+
+
+def _may_hide(hidden: str, text: str) -> bool:
+    """Whether `text` starts and ends as `hidden` does, outside its secrets."""
+    return (
+        HIDDEN in hidden
+        and text.startswith(hidden.partition(HIDDEN)[0])
+        and text.endswith(hidden.rpartition(HIDDEN)[2])
+    )
+
+
+def _is_stricter(key: str, has: Any, wants: Any) -> bool:
+    if wants is None:
+        return key.startswith(_ADDS_A_CHECK) or key in _ARCHITECTURES
+    if key.startswith("witnesses.") and wants in _WITNESS:
+        return _WITNESS.index(has) > _WITNESS.index(wants)
+    if key == "witnesses.tolerance":
+        return bool(has < wants)
+    if key == "witnesses.backend_ops":
+        return set(has or ()) >= set(wants) or "all" in (has or ())
+    if key in ("expect.min_layers", "expect.min_devices"):
+        return has is not None and has > wants
+    return key in ("expect.software_device", "expect.host_kv_cache") and not has
