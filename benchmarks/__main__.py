@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import building, explain, measuring, overhead, reporting
+from benchmarks import building, explain, gating, measuring, overhead, reporting
 
 ROWS = {
     "build": building.build,
@@ -17,6 +17,7 @@ ROWS = {
     "tune": measuring.tune,
     "compare": measuring.compare,
     "report": reporting.html,
+    "gate": gating.gate,
 }
 
 

@@ -34,11 +34,12 @@ class CellIndex:
     def __init__(self, cells: Iterable[CellHistory] = ()) -> None:
         self._ids: set[str] = set()
         self._by_key: dict[tuple[object, ...], list[CellHistory]] = defaultdict(list)
-        self._fits: dict[tuple[object, ...], bool] = {}
+        self._fitting: dict[tuple[object, ...], list[CellHistory]] = {}
         for cell in cells:
             self.add(cell)
 
     def add(self, cell: CellHistory) -> None:
+        self._fitting.clear()
         recipe = cell.settings.recipe
         place = (recipe.backend, recipe.source.commit)
         if cell.mark:
@@ -56,8 +57,13 @@ class CellIndex:
 
     def fitting(self, entry: Entry) -> list[CellHistory]:
         """Return the cells whose settings the run had. Those with its recipe's name go before the others."""
-        cells = [cell for cell in self._candidates(entry) if self._fit(entry, cell)]
-        return [cell for cell in cells if cell.settings.recipe.name == entry.settings.recipe.name] or cells
+        record, marks = entry.record, (entry.record.cell, entry.described_by.cell)
+        key = (entry.settings, record.kind, entry.is_pass, record.failure and record.failure.stage, *marks)
+        if key not in self._fitting:
+            cells = [cell for cell in self._candidates(entry) if not any(differences(entry, cell.settings))]
+            named = [cell for cell in cells if cell.settings.recipe.name == entry.settings.recipe.name]
+            self._fitting[key] = named or cells
+        return self._fitting[key]
 
     def _candidates(self, entry: Entry) -> list[CellHistory]:
         recipe, mark = entry.settings.recipe, entry.described_by.cell
@@ -69,20 +75,6 @@ class CellIndex:
         if HIDDEN in (model := _model_of(entry.settings)):
             return self._by_key.get((*place, "any model"), [])
         return [cell for name in (model, None) for cell in self._by_key.get((*place, "model", name), ())]
-
-    def _fit(self, entry: Entry, cell: CellHistory) -> bool:
-        record = entry.record
-        key = (
-            entry.settings,
-            cell,
-            record.kind,
-            entry.is_pass,
-            record.failure and record.failure.stage,
-            not record.cell,
-        )
-        if key not in self._fits:
-            self._fits[key] = next(differences(entry, cell.settings), None) is None
-        return self._fits[key]
 
 
 def infer_cells(entries: Sequence[Entry]) -> list[tuple[Entry, CellHistory]]:

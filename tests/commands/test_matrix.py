@@ -155,3 +155,25 @@ def test_a_pack_keeps_its_source_and_is_held_to_its_hashes(harness, project, tmp
     with next(tmp_path.glob("open/bin/libllama.*")).open("ab") as library:
         library.write(b"x")
     assert "libllama" in take("open", "--pin", project.head, code=1).failure["summary"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "include: [{recipe: cpu, pin: default}, {recipe: cpu, pin: v0.7.0, required: false}]",
+        "include: [{recipe: cpu, pin: v0.7.0, required: false}, {recipe: cpu, pin: default}]",
+        "recipes: cpu\npins: [default, v0.7.0]\nrules: [{required: false}, {pin: default, required: true}]",
+    ],
+)
+@pytest.mark.parametrize("pin", ["v0.7.0", "a" * 40])
+def test_cells_that_come_to_share_an_id_stay_required(tmp_path, text, pin):
+    (tmp_path / "m.yaml").write_text(text)
+    assert [cell.traits.required for cell in cells_of(read_matrix(str(tmp_path / "m.yaml"), pin), {})] == [True]
+
+
+@pytest.mark.parametrize(("count", "more"), [(7, ""), (300, "exclude: [{recipe: '*'}]\ninclude: [{recipe: cpu}]")])
+def test_an_oversized_matrix_is_refused_before_anything_is_looked_up(tmp_path, count, more):
+    names = ", ".join(f"n{number}" for number in range(count))
+    (tmp_path / "m.yaml").write_text(f"recipes: [{names}]\nbranches: [{names}]\nmodels: [{names}]\n{more}")
+    with pytest.raises(HarnessError, match="needs 1 to 256 cells"):
+        read_matrix(str(tmp_path / "m.yaml"))

@@ -185,3 +185,8 @@ def test_a_waiver_holds_until_its_date_and_is_printed(harness, run, decide):
 
 def test_no_record_is_never_a_pass(decide):
     assert decide("recipes: cpu\nrules: [{required: false}]").verdict == "fail"
+
+
+def test_a_waiver_that_matches_no_cell_gets_a_notice(harness, tmp_path):
+    (tmp_path / "m.yaml").write_text("recipes: cpu\nwaivers: [{cell: cpuu, reason: away, until: 2099-01-01}]")
+    assert "waivers.0 matches no cell" in harness("gate", "m.yaml", code=1).stderr

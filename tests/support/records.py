@@ -1,11 +1,16 @@
 """Real records, captured with their evidence, and ways to vary them."""
 
 import json
+import os
 import shutil
 import tarfile
 from datetime import UTC, datetime, timedelta
+from itertools import count
 
+from harness.records.fingerprint import fingerprint_of
 from harness.records.store import folder_name, judge_hash, seal_of
+from harness.redaction import Secrets
+from harness.schema.audit import Audit
 from harness.system import files
 from tests.support.command import FIXTURES, TAR_FILTER
 
@@ -55,3 +60,37 @@ HOSTILE = "<script>document.title='run'</script> =cmd() [a](b)\n::error::x \x1b[
 def hostile(data):
     data["model"]["filename"] = data["host"]["cpu"] = data["failure"]["summary"] = HOSTILE
     data["recipe"]["model"]["path"] = data["failure"]["evidence"][0]["text"] = HOSTILE.replace("/", "")
+
+
+def write_run(logs, sample, recipe, started, *, written=None, secrets=(), **parts):
+    """Write a sealed record of `recipe` without logs, from the data of a captured pass. `parts` replace its keys.
+
+    `written` is the file's time, and `secrets` are values to hide.
+    """
+    folder = logs / f"{folder_name(recipe.name, started)}-{next(_numbers):06x}"
+    folder.mkdir(parents=True)
+    data = sample | {"id": folder.name, "started": started.isoformat(), "finished": started.isoformat(), "files": {}}
+    data |= {"subject": "source", "fingerprint": fingerprint_of(recipe).model_dump(mode="json")}
+    data |= {"recipe": Secrets(tuple(secrets)).hide_in(recipe.model_dump(mode="json")), **parts}
+    write(folder, data)
+    os.utime(folder / "record.json", ((written or started).timestamp(),) * 2)
+    return folder
+
+
+def failing(stage="run", class_="crash"):
+    """The parts of a record that failed."""
+    failure = {"class": class_, "stage": stage, "summary": "planted", "hint": ""}
+    return {"verdict": "fail", "exit_code": 1, "failure": failure}
+
+
+def marked(cell_id):
+    return {"cell": {"id": cell_id, "name": None}}
+
+
+def audit_seal(stored):
+    """An audit for records without logs."""
+    result = "sound" if stored.is_sealed else "altered"
+    return Audit(id=stored.record.id, verdict=stored.record.verdict, result=result, problems=("edited",))
+
+
+_numbers = count()

@@ -1,0 +1,56 @@
+"""Jobs that end without a result, with scripts in place of Slurm's commands."""
+
+import os
+import subprocess
+
+import pytest
+
+from harness.commands.matrix import MatrixOptions, run_matrix
+from harness.commands.open_matrix import MatrixChoice
+from harness.records.audit import audit
+from harness.records.find import gather
+from harness.schedulers.base import Job
+from harness.schedulers.slurm import SlurmScheduler
+from harness.schema.matrix import Traits
+from harness.system.progress import SILENT
+
+
+@pytest.fixture
+def slurm(tmp_path, monkeypatch):
+    """sbatch stores the job's script and runs `then`. squeue reports `state`."""
+
+    def install(state, then=""):
+        sbatch = f'for last; do :; done; printf %s "${{last#--wrap=}}" > script; {then}\necho 7'
+        for name, body in {"sbatch": sbatch, "squeue": f"echo 7 {state}", "scancel": ""}.items():
+            (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+            (tmp_path / name).chmod(0o755)
+        monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+
+    return install
+
+
+@pytest.mark.parametrize(
+    ("state", "status", "reason"),
+    [
+        ("NODE_FAIL", "inconclusive", "node-lost"),
+        ("PREEMPTED", "inconclusive", "preempted"),
+        ("CANCELLED", "inconclusive", "killed"),
+        ("TIMEOUT", "fail", "timeout"),
+    ],
+)
+def test_a_job_without_a_result_gets_a_record(slurm, tmp_path, state, status, reason):
+    slurm(state)
+    (tmp_path / "m.yaml").write_text("recipes: cpu")
+    (result,) = run_matrix(MatrixChoice("m.yaml"), MatrixOptions(tmp_path / "logs", slurm=True), SILENT)
+    assert (result.status, result.reason.partition(":")[0]) == (status, reason)
+    (stored,) = gather([tmp_path / "logs"]).records
+    assert (stored.record.verdict, stored.record.cell.id, audit(stored).result) == (status, "cpu@own", "sound")
+
+
+def test_a_login_reaches_the_job_but_not_its_script(slurm, tmp_path):
+    slurm("COMPLETED", then="sh script")
+    word = "--source=https://bob:planted'$x@example.invalid/x.git"
+    (result,) = SlurmScheduler(tmp_path, SILENT).run([Job("cell", ("echo", word), False, Traits())])
+    assert result.stdout.read_text() == f"{word}\n"
+    assert "planted" not in (tmp_path / "script").read_text()
+    assert b"was not exported" in subprocess.run(["sh", "script"], capture_output=True, check=False).stderr
