@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from harness.records.history import Entry, commit_of
-from harness.records.settings import Settings, differing_keys, is_same
+from harness.records.settings import IMMATERIAL, Settings, differing_keys, is_same
 from harness.redaction import HIDDEN
 from harness.schema.record import CellMark
 
@@ -41,7 +41,7 @@ class CellIndex:
     def add(self, cell: CellHistory) -> None:
         self._fitting.clear()
         recipe = cell.settings.recipe
-        place = (recipe.backend, recipe.source.commit)
+        place = _place(cell.settings)
         if cell.mark:
             self._ids.add(cell.mark.id)
             self._by_key[*place, "id", cell.mark.id].append(cell)
@@ -66,8 +66,7 @@ class CellIndex:
         return self._fitting[key]
 
     def _candidates(self, entry: Entry) -> list[CellHistory]:
-        recipe, mark = entry.settings.recipe, entry.described_by.cell
-        place = (recipe.backend, recipe.source.commit)
+        place, mark = _place(entry.settings), entry.described_by.cell
         if mark:
             # --pin gives a cell another id. An id that this matrix does not have may be such a name for one of its own.
             key = ("id", mark.id) if mark.id in self._ids else ("any pin", _without_pin(mark.id))
@@ -115,6 +114,13 @@ def differences(entry: Entry, wanted: Settings) -> Iterator[str]:
     if stage == "bench" and record.kind == "bench":
         keys = [key for key in found.values if key.startswith(_VARIED)]
     yield from (key for key in keys if not is_same(key, found, wanted, is_pass=False))
+
+
+def _place(settings: Settings) -> tuple[object, ...]:
+    """Return settings that must be equal in a record and its cell, and can hold no secret."""
+    numbers = (item for item in settings.values.items() if item[0].startswith("run.") and isinstance(item[1], int))
+    exact = frozenset(item for item in numbers if not item[0].startswith(IMMATERIAL))
+    return settings.recipe.backend, settings.recipe.source.commit, exact
 
 
 def _model_of(settings: Settings) -> str:

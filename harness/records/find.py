@@ -4,7 +4,7 @@ import gc
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -52,12 +52,13 @@ def gather(folders: Iterable[Path]) -> Gathered:
 
 @contextmanager
 def _without_collector() -> Iterator[None]:
-    """Pause the cycle collector, which would scan the growing list of records again and again."""
+    """Pause the cycle collector, and keep it from scanning the new objects later. Records have no cycles."""
     was_on = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
+        gc.freeze()
         if was_on:
             gc.enable()
 
@@ -66,11 +67,19 @@ def _run_folders(tops: Iterable[Path], unreadable: Callable[[OSError], None]) ->
     """Yield each folder that has or had a record, and whether it has logs. An early failure leaves only its name."""
     seen = set()
     for parent, folders, names in (step for top in tops for step in os.walk(top, onerror=unreadable, followlinks=True)):
-        if (real := os.path.realpath(parent)) in seen:
+        if (identity := _identity(parent)) in seen:
             folders.clear()
         elif RUN_FOLDER.fullmatch(parent.rpartition("/")[2]) or any(map(_is_from_a_run, names)):
             yield parent, any(name.endswith(".log") for name in names)
-        seen.add(real)
+        seen.add(identity)
+
+
+def _identity(folder: str) -> object:
+    """Return a value that is equal for all links to one folder."""
+    with suppress(OSError):
+        if (stat := os.stat(folder)).st_ino:  # noqa: PTH116
+            return stat.st_dev, stat.st_ino
+    return os.path.realpath(folder)
 
 
 def _is_from_a_run(name: str) -> bool:

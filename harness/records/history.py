@@ -98,7 +98,8 @@ def entries_of(found: Gathered) -> list[Entry]:
     for stored in found.records:
         if (record := _record_of_what_ran(stored.record, by_id.get)) and record.recipe:
             digests = record.fingerprint.secrets if record.fingerprint else {}
-            key = (repr(record.recipe.model_dump()), *digests.items())
+            # JSON is the fastest key, but a place may be a path that is not text.
+            key = (record.recipe.model_dump_json(exclude={"source"}), record.recipe.source, *digests.items())
             if key not in shared:
                 shared[key] = Settings.of_record(record.recipe, digests)
             entries.append(Entry(stored, record, shared[key]))

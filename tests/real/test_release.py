@@ -52,19 +52,19 @@ def start_a_slow_job(slurm, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("ending", "class_"),
+    ("ending", "expected"),
     [
-        (["scancel", "--full", "--signal=KILL", "{}"], "crash"),
-        (["scontrol", "update", "job={}", "EndTime=now+1"], "timeout"),
+        (["scancel", "{}"], (4, "inconclusive", "killed")),
+        (["scontrol", "update", "job={}", "EndTime=now+1"], (1, "fail", "timeout")),
     ],
-    ids=["killed", "timed out"],
+    ids=["cancelled", "timed out"],
 )
-def test_a_job_that_is_ended_is_a_failed_cell(harness, slurm, tmp_path, ending, class_):
+def test_a_job_that_is_ended_leaves_a_record(harness, slurm, tmp_path, ending, expected):
     night, job = start_a_slow_job(slurm, tmp_path)
     ask(slurm, *(word.format(job) for word in ending))
     (cell,) = json.loads(night.communicate(timeout=120)[0])["cells"]
-    assert (night.returncode, cell["status"], cell["reason"].partition(":")[0]) == (1, "fail", class_)
-    assert harness("gate", "m.yaml", "--json", code=1).json["cells"][0]["status"] == "fail"
+    assert (night.returncode, cell["status"], cell["reason"].partition(":")[0]) == expected
+    assert harness("gate", "m.yaml", "--json", code=1).json["cells"][0]["status"] == expected[1]
 
 
 def test_ctrl_c_cancels_the_jobs(slurm, tmp_path):
