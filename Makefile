@@ -52,7 +52,7 @@ fuzz: $(DEV) ## Fuzz each parser for ten minutes: [ONLY='gguf log'] [ARGS='--sec
 lint: $(DEV) ## ruff on all code, mypy on the source, and the direction of imports
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy --platform linux
+	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
 benchmark: $(DEV) ## Measure the documented figures: [ONLY='verify hash']

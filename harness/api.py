@@ -2,23 +2,19 @@
 
 import os
 from collections.abc import Iterable
-from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-from harness.commands import verify as flow
 from harness.commands.explain import explain_log
+from harness.commands.verify import verify as run_verify
 from harness.errors import UsageError
 from harness.models.gguf_file import open_model
 from harness.recipe.expectations import load_expectations
-from harness.recipe.load import StrPath, load_recipe
-from harness.recipe.server_inputs import read_inputs
-from harness.records.recorder import Attempt
+from harness.recipe.load import StrPath
 from harness.schema.explanation import Explanation
 from harness.schema.model import ModelIdentity
 from harness.schema.recipe import Recipe
 from harness.schema.record import Record
-from harness.subjects.folder import check_bin_dir
 from harness.system import logfile
 from harness.system.progress import SILENT
 
@@ -28,11 +24,7 @@ def verify(recipe: Recipe | StrPath = "cpu", *, bin_dir: StrPath | None = None, 
 
     A failure is a record, not an exception: look at `verdict`. Raises `HarnessError` if nothing could be started.
     """
-    resolved = recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
-    binaries = None if bin_dir is None else check_bin_dir(Path(bin_dir))
-    inputs = read_inputs(resolved)
-    attempt = Attempt(resolved, "verify", Path(logs), SILENT, inputs.api_key)
-    return attempt.run(partial(flow.verify, bin_dir=binaries, inputs=inputs))
+    return run_verify(recipe, Path(logs), SILENT, bin_dir=None if bin_dir is None else Path(bin_dir))
 
 
 def explain(

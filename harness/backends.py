@@ -74,6 +74,10 @@ class Backend:
     """Whether the backend computes on devices other than the host's CPU."""
     may_be_software: bool = False
     """Whether a driver may emulate a device on the CPU. llama.cpp skips such a device unless it is named."""
+    names_software_device: str | None = None
+    """The variable that makes llama.cpp use such a device, by its number."""
+    has_drm_figures: bool = True
+    """Whether the kernel's DRM figures can show this backend's memory."""
     systems: tuple[str, ...] = ("Linux", "Darwin")
     options: Mapping[str, str] = field(default_factory=dict)
     """Further CMake defaults."""
@@ -139,6 +143,7 @@ _ROWS = (
     Backend(
         name="cuda",
         switch="GGML_CUDA",
+        has_drm_figures=False,
         systems=("Linux",),
         compilers=(
             *_HOST_COMPILERS,
@@ -174,6 +179,7 @@ _ROWS = (
         name="vulkan",
         switch="GGML_VULKAN",
         may_be_software=True,
+        names_software_device="GGML_VK_VISIBLE_DEVICES",
         needs=(
             Need(
                 "the Vulkan loader and headers",

@@ -5,10 +5,8 @@ import statistics
 from collections.abc import Sequence
 from itertools import accumulate, combinations_with_replacement
 
-from harness.checks.outcome import Outcome, failed, passed, undecided
-from harness.schema.speed import Change, Ratio, SpeedTest
+from harness.schema.speed import Change, Ratio, Row, SpeedTest
 
-NAME = "compare"
 _RISK = 0.05
 
 
@@ -24,6 +22,20 @@ def ratio_of(work: SpeedTest, a: Sequence[float], b: Sequence[float], threshold:
     change = _change(ratio, *interval, threshold) if interval else "inconclusive"
     workload = work.model_dump(include=set(SpeedTest.model_fields))
     return Ratio(**workload, a=tuple(a), b=tuple(b), ratio=ratio, interval=interval, change=change)
+
+
+def ratios_of(rows: Sequence[Row], threshold: float, looks: int) -> tuple[Ratio, ...]:
+    """Return B's speed over A's for each speed test in the rows."""
+    tests = {row.label: row for row in rows}
+    return tuple(
+        ratio_of(test, speeds_of(own, "A"), speeds_of(own, "B"), threshold, len(tests) * looks)
+        for label, test in tests.items()
+        if (own := [row for row in rows if row.label == label])
+    )
+
+
+def speeds_of(rows: Sequence[Row], side: str) -> list[float]:
+    return [row.tokens_per_second for row in rows if row.tokens_per_second and row.varied.get("side") == side]
 
 
 def fewest_rounds(tests: int = 1) -> int:
@@ -50,14 +62,3 @@ def _change(ratio: float, low: float, high: float, threshold: float) -> Change:
 def needs_another_look(ratios: Sequence[Ratio], threshold: float) -> bool:
     is_unproven = any(each.change == "inconclusive" and abs(each.ratio - 1) > threshold for each in ratios)
     return is_unproven and not any(each.change == "slower" for each in ratios)
-
-
-def judge_ratios(ratios: Sequence[Ratio]) -> Outcome:
-    for each in ratios:
-        if each.change == "slower":
-            hint = "The conditions that differ are listed. `llama-harness bisect --on speed` finds a commit."
-            return failed(NAME, "performance", f"B is slower at {each.describe()}", hint).at("bench")
-    for each in ratios:
-        if each.change == "inconclusive":
-            return undecided(NAME, f"{each.describe()}; use more --rounds, or a quieter host")
-    return passed(NAME, "; ".join(f"{each.label}: {each.change}" for each in ratios))

@@ -3,12 +3,9 @@
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 
-from harness.checks.outcome import Outcome, failed_with, passed, undecided
 from harness.schema.bench_settings import BenchSettings
 from harness.schema.recipe import Recipe
 from harness.schema.speed import Percentiles, Row, SpeedTest
-
-NAME = "bench"
 
 
 def speed_tests(bench: BenchSettings) -> list[SpeedTest]:
@@ -33,7 +30,7 @@ def percentiles(samples: Sequence[float]) -> Percentiles:
 def varied_recipe(recipe: Recipe, changes: Mapping[str, str], layers: int, has_experts: bool) -> Recipe:
     """Varying the layers or the experts asks for another placement. Nothing else excuses one."""
     run, expect = recipe.run.changed(dict(changes)), recipe.expect
-    if recipe.backend == "cpu" or run.gpu_layers == "auto" or not {"gpu_layers", "cpu_moe"} & set(changes):
+    if not recipe.has_devices or run.gpu_layers == "auto" or not {"gpu_layers", "cpu_moe"} & set(changes):
         return recipe.model_copy(update={"run": run})
     overridden = any(word.replace("_", "-") in ("-ot", "--override-tensor") for word in run.args)
     whole = run.gpu_layers == "all" or run.gpu_layers >= layers
@@ -51,17 +48,3 @@ def differences(pairs: Iterable[Sequence[Mapping[str, str]]]) -> dict[str, tuple
             if first.get(name) != second.get(name):
                 found.setdefault(name, (first.get(name), second.get(name)))
     return found
-
-
-def judge_rows(rows: Sequence[Row]) -> Outcome:
-    for row in rows:
-        if row.failure:
-            return failed_with(NAME, row.failure.model_copy(update={"summary": f"{row.title}: {row.detail}"})).at(
-                "bench"
-            )
-    for row in rows:
-        if row.verdict != "pass":
-            return undecided(NAME, f"{row.title}: {row.detail}")
-    return (
-        passed(NAME, f"{len(rows)} rows, each with its placement") if rows else undecided(NAME, "nothing was measured")
-    )

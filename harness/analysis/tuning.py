@@ -3,12 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from harness.checks.outcome import Outcome, passed, undecided
 from harness.redaction import HIDDEN
 from harness.schema.run_settings import DEFAULT_BATCH, DEFAULT_MICRO_BATCH, RunSettings
-from harness.schema.speed import Ratio, Row, SpeedTest, Tuning
+from harness.schema.speed import Ratio, Row, SpeedTest
 
-NAME = "tune"
 _IDLE_PERCENT = 50
 
 
@@ -45,18 +43,6 @@ def start_of(first: Row, axes: Mapping[str, Sequence[str]]) -> dict[str, str]:
 
 def failed_again(rows: Sequence[Row], side: str) -> Row | None:
     return next((row for row in rows if row.varied.get("side") == side and row.verdict != "pass"), None)
-
-
-def judge_tuning(rows: Sequence[Row], found: Tuning, has_winner: bool) -> Outcome:
-    if row := failed_again(rows, "tuned"):
-        return undecided(NAME, f"the winner failed when it was measured again, so the defaults are kept: {row.detail}")
-    if row := failed_again(rows, "defaults"):
-        return undecided(NAME, f"the defaults failed when they were measured again: {row.detail}")
-    if rows[0].verdict != "pass" or (found.gain and found.gain.interval):
-        return passed(NAME, f"{len(rows)} trials in {found.seconds:.0f} s")
-    if len(rows) > 1 and not has_winner:
-        return undecided(NAME, "no other settings that were tried both ran and fit, so the defaults are kept")
-    return undecided(NAME, "the budget left no time to measure the winner again: raise --budget")
 
 
 def without_hidden(data: Any) -> Any:

@@ -31,12 +31,6 @@ def hash_folder(folder: Path, progress: Progress) -> dict[str, str]:
     return hash_binaries({path.name: path for path in sorted(folder.glob("*")) if is_binary(path)}, progress)
 
 
-def lacks_backend(build: Build) -> bool:
-    """Whether a build with shared libraries lacks its backend's library. Always false for a static build."""
-    libraries = [name for name in build.files if name.startswith("libggml-")]
-    return bool(libraries) and not any(name.startswith(f"libggml-{build.backend}") for name in libraries)
-
-
 def is_binary(path: Path) -> bool:
     return bool(_PART_OF_A_BUILD.fullmatch(path.name)) and path.is_file()
 

@@ -1,17 +1,45 @@
 """The result of llama.cpp's own test-backend-ops on one device."""
 
 import re
+from collections.abc import Iterator
+from itertools import product
 
-from harness.checks.outcome import Outcome, confirmed, contradicted, unavailable
+from harness.checks.evidence import Evidence, process_of, recipe_of
+from harness.checks.outcome import Outcome, as_required, confirmed, contradicted, unavailable
+from harness.checks.placement.check import offload_of
+from harness.checks.process import RUN
 from harness.parsers.lines import Log, any_of, scan
+from harness.schema.build import BACKEND_OPS
+from harness.schema.observation import BackendOps
 
 NAME = "backend_ops"
 
 _COUNT = re.compile(r"^ *(\d+)/(\d+) tests passed")
 
 
+def tests_wanted(evidence: Evidence) -> dict[str, tuple[str, str]]:
+    """Return each device and operation, by the name of its log. Given a list, upstream passes if any one is tested."""
+    run = process_of(evidence, RUN)
+    devices = [device.name for device in offload_of(run).devices] if run else []
+    return {
+        f"backend-ops-{''.join(filter(str.isalnum, device))}-{operation.upper()}.log": (device, operation.upper())
+        for device, operation in product(devices or ["CPU"], recipe_of(evidence).witnesses.backend_ops)
+    }
+
+
+def check_backend_ops(evidence: Evidence) -> Iterator[Outcome]:
+    if (seen := evidence.read(NAME, BackendOps)) is None:
+        return
+    for log, (device, operation) in tests_wanted(evidence).items():
+        if log in seen.statuses:
+            outcome = evidence.parse(log, judge_backend_ops, seen.statuses[log], f"{device} for {operation}")
+        else:
+            outcome = unavailable(NAME, f"this llama.cpp has no {BACKEND_OPS}")
+        yield as_required(outcome, "required", "output")
+
+
 def judge_backend_ops(log: Log, status: int | None, device: str) -> Outcome:
-    """It exits 0 for devices that it skipped, so only its count of tests is evidence."""
+    """Judge by the count of tests in the log, because the program exits 0 for devices that it skipped."""
     lines = list(scan(log, any_of(["tests passed", "FAIL"])))
     counts = [(int(found[1]), int(found[2])) for line in lines if (found := _COUNT.match(line.text))]
     good, total = sum(count[0] for count in counts), sum(count[1] for count in counts)

@@ -3,8 +3,10 @@
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
+from harness.checks.evidence import Evidence, process_of, recipe_of
 from harness.checks.outcome import Outcome, failed_with, first_failure, passed, undecided
-from harness.checks.process import Judgement
+from harness.checks.placement.check import offload_of
+from harness.checks.process import check_process
 from harness.schema.recipe import CANARY, CANARY_REPLY, Expectations, ModelSettings, Recipe
 from harness.schema.run_settings import RunSettings
 
@@ -47,11 +49,13 @@ def _shared(args: Sequence[str]) -> Iterator[str]:
             yield from (flag, value)
 
 
-def judge_canary(judgement: Judgement) -> Outcome:
-    if failure := first_failure(judgement.outcomes):
-        summary = f"with the canary: {failure.summary}"
-        return failed_with(CANARY, failure.model_copy(update={"stage": "canary", "summary": summary}))
-    for outcome in judgement.outcomes:
-        if outcome.check.status == "inconclusive":
-            return undecided(CANARY, outcome.check.detail)
-    return passed(CANARY, f"it said {CANARY_REPLY}, with placement {judgement.offload.placement}")
+def check_canary(evidence: Evidence) -> Iterator[Outcome]:
+    if (process := process_of(evidence, CANARY)) is None:
+        return
+    outcomes = list(check_process(evidence, CANARY, canary_recipe(recipe_of(evidence))))
+    if failure := first_failure(outcomes):
+        yield failed_with(CANARY, failure.model_copy(update={"summary": f"with the canary: {failure.summary}"}))
+    elif doubts := [each.check.detail for each in outcomes if each.check.status == "inconclusive"]:
+        yield undecided(CANARY, doubts[0])
+    else:
+        yield passed(CANARY, f"it said {CANARY_REPLY}, with placement {offload_of(process).placement}")

@@ -1,5 +1,6 @@
 """The first witness: what the system says the process holds, against what the log says it put on devices."""
 
+from harness.backends import BACKENDS
 from harness.checks.outcome import Outcome, confirmed, contradicted, unavailable
 from harness.schema.observation import DriverReading
 from harness.schema.offload import Offload
@@ -26,7 +27,8 @@ def judge_driver(reading: DriverReading | None, offload: Offload) -> Outcome:
     claim = f"the log puts {_mib(weights)} of weights on devices"
     if not reading.nodes:
         return contradicted(NAME, "placement", f"{claim}, but the process has no GPU open", _HINT, offload.evidence)
-    figures = {} if offload.backend == "cuda" else {f"DRM {name}": size for name, size in reading.drm_bytes.items()}
+    uses_drm = (backend := BACKENDS.get(offload.backend or "")) is None or backend.has_drm_figures
+    figures = {f"DRM {name}": size for name, size in reading.drm_bytes.items() if uses_drm}
     figures |= {} if reading.nvidia_bytes is None else {"NVML": reading.nvidia_bytes}
     held = ", ".join(f"{_mib(size)} by {name}" for name, size in figures.items() if size) or "nothing"
     if sum(figures.values()) >= weights * _ROUNDING:

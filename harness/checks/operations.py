@@ -1,12 +1,29 @@
 """The second witness: where the scheduler put the operations of one decoded token."""
 
 from collections import Counter
+from collections.abc import Iterator
 
-from harness.checks.outcome import Outcome, confirmed, contradicted, unavailable
-from harness.parsers.scheduler_dump import Node
+from harness.checks.ending import judge_crash
+from harness.checks.evidence import Evidence, process_of, recipe_of
+from harness.checks.outcome import Outcome, as_required, confirmed, contradicted, unavailable
+from harness.checks.reply import tokens_of
+from harness.parsers.scheduler_dump import Node, last_graph
 from harness.schema.recipe import Recipe
 
 NAME = "operations"
+
+
+def check_operations(evidence: Evidence) -> Iterator[Outcome]:
+    if (process := process_of(evidence, NAME)) is None:
+        return
+    seen, recipe = process.observation, recipe_of(evidence)
+    if crash := judge_crash(NAME, seen.program, seen.status or 0, process.log):
+        outcome = crash
+    elif seen.status != 0 or tokens_of(process) < 2:
+        outcome = unavailable(NAME, f"the traced run decoded no token; see {NAME}.log")
+    else:
+        outcome = judge_operations(evidence.parse(f"{NAME}.log", last_graph, seen.log_format), recipe)
+    yield as_required(outcome, recipe.witnesses.operations, "placement")
 
 
 def judge_operations(graph: list[Node], recipe: Recipe) -> Outcome:

@@ -50,25 +50,21 @@ def unavailable(name: str, reason: str) -> Outcome:
 
 
 def as_required(outcome: Outcome, setting: str, class_: FailureClass) -> Outcome:
-    """A witness that is unavailable fails only where the recipe requires it."""
+    """Turn an unavailable witness into a failure if the recipe requires it."""
     check = outcome.check
     if check.status != "unavailable" or setting != "required":
         return outcome
     summary = f"the recipe requires the {check.name} witness, which is unavailable: {check.detail}"
-    hint = f"Mend that, or change witnesses.{check.name} in the recipe."
+    hint = f"Fix that, or change witnesses.{check.name} in the recipe."
     return Outcome(check, Failure(class_=class_, stage="witness", summary=summary, hint=hint))
 
 
 def first_failure(outcomes: Iterable[Outcome]) -> Failure | None:
-    failing = [outcome for outcome in outcomes if outcome.failure]
-    if failing and failing[0].check.name == "reply":
-        # A wrong template is found later than the wrong reply that it causes.
-        failing.sort(key=lambda outcome: outcome.check.name != "server.template")
-    return failing[0].failure if failing else None
+    return next((outcome.failure for outcome in outcomes if outcome.failure), None)
 
 
 def verdict_of(outcomes: Sequence[Outcome]) -> Verdict:
-    """A pass needs positive evidence: some check, and none that failed or could not be decided."""
+    """A pass needs positive evidence: some check that passed, and none that failed or could not be decided."""
     if first_failure(outcomes):
         return "fail"
     statuses = {outcome.check.status for outcome in outcomes}

@@ -78,4 +78,4 @@ def _judge(reference: Reference, name: str, row: Row) -> Outcome:
     if share >= 1 - reference.tolerance:
         return passed(NAME, summary)
     hint = f"Other processes kept {row.usage.other_load} cores busy. If that is not why, use `compare` or `bisect`."
-    return failed(NAME, "performance", summary, hint).at("bench")
+    return failed(NAME, "performance", summary, hint)

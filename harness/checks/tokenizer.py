@@ -1,12 +1,14 @@
 """Whether llama.cpp cuts text into the tokens that the model was trained on."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 
+from harness.checks.evidence import Evidence, recipe_of
 from harness.checks.outcome import Outcome, failed, passed, undecided
 from harness.schema.base import Frozen
+from harness.schema.observation import TokenComparison
 
-NAME = "tokenizer"
+NAME, OF_SERVER = "tokenizer", "server.tokenizer"
 
 # The special ids, and whether they are added, do not change how a text is cut.
 _OVERRIDE = re.compile(r"(tokenizer\.ggml\.(?!add_\w+_token=|\w+_token_id=)\w+)=")
@@ -36,37 +38,33 @@ class Original(Frozen):
     eos_token: str | None
 
 
-class Compared(Frozen):
-    """What is stored of a comparison, so that it can be judged again."""
+def check_tokenizer(evidence: Evidence) -> Iterator[Outcome]:
+    if (compared := evidence.read(NAME, TokenComparison)) is None:
+        return
+    recipe, outcome = recipe_of(evidence), judge_tokenizer(NAME, compared)
+    # llama-tokenize ignores --override-kv. A server's own tokenizer is compared later.
+    key = overridden_key([*recipe.run.args, *recipe.run.env.values()])
+    is_compared_later = recipe.server and evidence.record.kind == "verify"
+    if key and not (outcome.failure or is_compared_later):
+        outcome = undecided(NAME, f"the run overrides {key}; `verify` with a `server` section compares what then runs")
+    yield outcome
 
-    original: dict[str, list[int]]
-    found: dict[str, list[int]]
 
-    def judge(self, name: str) -> Outcome:
-        original = Original(ids=self.original, template=None, bos_token=None, eos_token=None)
-        return judge_tokenizer(name, original, self.found.__getitem__)
-
-
-def compare(original: Original, tokenize: Callable[[str], list[int]]) -> Compared:
-    """Up to the first text that differs."""
-    found = {}
-    for text, wanted in original.ids.items():
-        found[text] = tokenize(text)
-        if found[text] != wanted:
-            break
-    return Compared(original=original.ids, found=found)
+def check_server_tokenizer(evidence: Evidence) -> Iterator[Outcome]:
+    if compared := evidence.read(OF_SERVER, TokenComparison):
+        yield judge_tokenizer(OF_SERVER, compared)
 
 
 def overridden_key(words: Iterable[str]) -> str | None:
-    """A key of the tokenizer that these arguments to llama.cpp replace."""
+    """Return a tokenizer key that these llama.cpp arguments override, or None."""
     return next((found[1] for word in words if (found := _OVERRIDE.search(word))), None)
 
 
-def judge_tokenizer(name: str, original: Original, tokenize: Callable[[str], list[int]]) -> Outcome:
-    if not any(original.ids.values()):
+def judge_tokenizer(name: str, compared: TokenComparison) -> Outcome:
+    if not any(compared.original.values()):
         return undecided(name, "the original tokenizer gave no tokens")
-    for text, wanted in original.ids.items():
-        if (found := tokenize(text)) != wanted:
+    for text, wanted in compared.original.items():
+        if (found := compared.found[text]) != wanted:
             summary = f"the tokenizer differs from the original's on {text!r:.200}: {found} in place of {wanted}"
             return failed(name, "output", summary, _HINT)
-    return passed(name, f"{len(original.ids)} probes have the original tokenizer's ids")
+    return passed(name, f"{len(compared.original)} probes have the original tokenizer's ids")

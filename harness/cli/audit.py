@@ -11,7 +11,7 @@ from typer import Argument
 from harness.cli import options
 from harness.cli.options import RUN_HELP
 from harness.cli.output import print_json, print_screen, reporting_errors
-from harness.errors import Exit, HarnessError, UsageError
+from harness.errors import Exit, HarnessError, Reason, UsageError
 
 if TYPE_CHECKING:
     from securesystemslib.signer import Key
@@ -48,13 +48,13 @@ def audit(
 
 
 def read_for_audit(run: Path) -> Stored:
-    """A record that is there and cannot be read has failed. One that is not there is a wrong path."""
+    """Read a record. A damaged one fails the audit; a wrong path or a newer format is a usage error."""
     from harness.records import store
 
     try:
         return store.read(run)
     except UsageError as error:
         is_there = (run / store.RECORD).exists() or (run.name == store.RECORD and run.exists())
-        if is_there and "upgrade" not in error.hint.lower():
+        if is_there and error.reason != Reason.NEWER_FORMAT:
             raise HarnessError(error.summary, "The record is damaged. Fetch it again, or run again.") from None
         raise

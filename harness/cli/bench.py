@@ -40,18 +40,16 @@ def bench(
 
     Example: llama-harness bench cuda --model model.gguf --sweep flash_attention=on,off --set bench.decode.depths=0,2048
     """
-    from harness.commands.verify import verify
+    from harness.commands.bench import bench as run
     from harness.recipe.for_bench import load_for_measuring
-    from harness.recipe.server_inputs import ServerInputs
-    from harness.records.recorder import Attempt
-    from harness.subjects.folder import check_bin_dir
 
     with reporting_errors(as_json):
         changes = [*(overrides or ()), *_swept(sweep or []), *([f"bench.quants={quants}"] if quants else ())]
         load = partial(load_for_measuring, server=server or None, callers=callers)
         resolved = load(recipe, model=model, pin=pin, source=source, overrides=changes)
-        work = partial(verify, bin_dir=bin_dir and check_bin_dir(bin_dir), inputs=ServerInputs())
-        conclude(Attempt(resolved, "bench", logs, progress.for_stderr()), work, logs, as_json, {"bench.csv": csv})
+        conclude(
+            partial(run, resolved, logs, progress.for_stderr(), bin_dir=bin_dir), logs, as_json, {"bench.csv": csv}
+        )
 
 
 def _swept(sweeps: list[str]) -> Iterator[str]:

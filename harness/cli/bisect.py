@@ -11,7 +11,6 @@ from harness.cli import options, progress
 from harness.cli.options import LOOKS, Rounds, Threshold
 from harness.cli.output import reporting_errors
 from harness.cli.recorded import conclude
-from harness.errors import UsageError
 
 
 class On(StrEnum):
@@ -40,29 +39,17 @@ def bisect(
 
     Example: llama-harness bisect vulkan --good v0.7.0 --bad master --on placement --source ~/src/llama.cpp
     """
-    from harness.commands import bisect as flow
+    from harness.commands.bisect import Range
+    from harness.commands.bisect import bisect as run
     from harness.commands.compare import CompareSettings
-    from harness.recipe import pins
-    from harness.recipe.for_bench import BRIEF, load_for_measuring, names_a_pin
-    from harness.recipe.server_inputs import read_inputs
-    from harness.records.recorder import Attempt
-    from harness.schema.recipe import UPSTREAM
+    from harness.recipe.for_bench import BRIEF, load_for_measuring
 
     with reporting_errors(as_json):
         resolved = load_for_measuring(recipe, defaults=BRIEF, model=model, source=source, overrides=overrides or ())
-        if on == On.score and not (resolved.server and resolved.server.held_out):
-            raise UsageError("--on score needs a held-out set", "Give the recipe a server.held_out section.")
-        rules = CompareSettings((rounds or LOOKS[0],), threshold / 100)
-        if on in (None, On.speed):
-            rules.check(resolved)
-        good, bad = (pins.find(name, Path.cwd()).commit if names_a_pin(name) else name for name in (good, bad))
-        place = next((each for each in resolved.source.from_ if isinstance(each, str)), UPSTREAM)
-        inputs = read_inputs(resolved)
-        work = partial(
-            flow.bisect,
-            asked=flow.Range(place, good, bad, on.value if on else None),
-            inputs=inputs,
-            rules=rules,
+        asked, settings = (
+            Range(good, bad, on.value if on else None),
+            CompareSettings((rounds or LOOKS[0],), threshold / 100),
         )
-        attempt = Attempt(resolved, "bisect", logs, progress.for_stderr(), inputs.api_key)
-        conclude(attempt, work, logs, as_json, {"bisect.csv": csv})
+        conclude(
+            partial(run, resolved, logs, progress.for_stderr(), asked, settings), logs, as_json, {"bisect.csv": csv}
+        )

@@ -10,7 +10,6 @@ from harness.cli import options, progress
 from harness.cli.options import Placement
 from harness.cli.output import reporting_errors
 from harness.cli.recorded import conclude
-from harness.errors import UsageError
 
 
 def check_server(
@@ -35,31 +34,9 @@ def check_server(
 
     Example: llama-harness check-server http://127.0.0.1:9931 --model model.gguf --log server.log --expect full
     """
-    from harness.commands import check_server as flow
-    from harness.recipe.expectations import load_recipe_for_server
-    from harness.recipe.server_inputs import read_inputs
-    from harness.records.recorder import Attempt
+    from harness.commands.check_server import Asked
+    from harness.commands.check_server import check_server as run
 
+    asked = Asked(url, recipe, model, pin, expect and expect.value, overrides or (), log, no_placement, api_key)
     with reporting_errors(as_json):
-        address = flow.base_url(url)
-        if log and not log.is_file():
-            raise UsageError(f"{log} is not a file", "Give --log a file with the server's output.")
-        if no_placement and (log or expect):
-            raise UsageError("--no-placement contradicts --log and --expect", "Leave one of them out.")
-        changes = [*([f"expect.offload={expect.value}"] if expect else ()), *(overrides or ())]
-        resolved, expectations = load_recipe_for_server(recipe, model, pin, changes, not no_placement)
-        inputs = read_inputs(resolved, api_key)
-        target = flow.Target(
-            url=address,
-            inputs=inputs,
-            log=log,
-            check_placement=not no_placement,
-            has_model=bool(recipe or model or resolved.model.path != "canary"),
-            commit=resolved.source.commit if recipe or pin else None,
-            backend=resolved.backend if recipe else None,
-            expect=expectations,
-        )
-        attempt = Attempt(resolved, "check-server", logs, progress.for_stderr(), inputs.api_key)
-        if recipe is None:
-            attempt.note(recipe=None)
-        conclude(attempt, partial(flow.check_server, target=target), logs, as_json)
+        conclude(partial(run, asked, logs, progress.for_stderr()), logs, as_json)

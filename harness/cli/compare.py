@@ -34,10 +34,9 @@ def compare(
 
     Example: llama-harness compare default v0.7.0 --recipe cuda --model model.gguf
     """
-    from harness.commands import compare as flow
+    from harness.commands.compare import CompareSettings
+    from harness.commands.compare import compare as run
     from harness.recipe.for_bench import BRIEF, load_for_measuring, names_a_pin
-    from harness.records.recorder import Attempt
-    from harness.subjects.folder import check_bin_dir
 
     with reporting_errors(as_json):
         recipes = [
@@ -51,8 +50,6 @@ def compare(
             )
             for name, own in ((a, set_a), (b, set_b))
         ]
-        bin_dirs = [each and check_bin_dir(each) for each in (bin_dir, bin_dir_b or bin_dir)]
-        rules = flow.CompareSettings((rounds,) if rounds else LOOKS, threshold / 100)
-        rules.check(recipes[0])
-        work = partial(flow.compare, recipes=recipes, bin_dirs=bin_dirs, rules=rules)
-        conclude(Attempt(recipes[0], "compare", logs, progress.for_stderr()), work, logs, as_json, {"compare.csv": csv})
+        settings = CompareSettings((rounds,) if rounds else LOOKS, threshold / 100)
+        command = partial(run, recipes, logs, progress.for_stderr(), (bin_dir, bin_dir_b or bin_dir), settings)
+        conclude(command, logs, as_json, {"compare.csv": csv})

@@ -29,12 +29,11 @@ def model(
     from harness.commands.model import make_model
     from harness.recipe.load import load_recipe
     from harness.reports.screens import run
-    from harness.subjects.folder import check_bin_dir
 
     with reporting_errors(as_json):
         changes = [*([f"model.quantize={quantize}"] if quantize else ()), *(overrides or ())]
         recipe = load_recipe("cpu", model=path, pin=pin, source=source, overrides=changes)
-        identity = make_model(recipe, bin_dir and check_bin_dir(bin_dir), output, progress.for_stderr())
+        identity = make_model(recipe, bin_dir, output, progress.for_stderr())
     if as_json:
         print_json(identity.model_dump(mode="json"))
     else:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,22 +13,22 @@ from harness.errors import Exit
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
 
-    from harness.records.recorder import Attempt
+    from harness.schema.record import Record
 
 
-def conclude(
-    attempt: Attempt, work: Callable[[Attempt], None], logs: Path, as_json: bool, copies: Mapping[str, Path | None] = {}
-) -> None:
-    """`copies` says where files of the run's folder are wanted too."""
+def conclude(command: Callable[[], Record], logs: Path, as_json: bool, copies: Mapping[str, Path | None] = {}) -> None:
+    """Run a command, print its record and exit. `copies` says where files of the run's folder are wanted too."""
+    from harness.records.recorder import Interrupted
     from harness.records.store import RECORD
     from harness.reports.screens import run
     from harness.system import files
 
-    with suppress(KeyboardInterrupt):  # the record says so
-        attempt.run(work)
-    record = attempt.record
-    if record.exit_code is None:  # interrupted while the record was written
-        raise typer.Exit(Exit.INTERRUPTED)
+    try:
+        record = command()
+    except Interrupted as interrupted:
+        record = interrupted.record
+    except KeyboardInterrupt:  # before the run had a record, or while that was written
+        raise typer.Exit(Exit.INTERRUPTED) from None
     print_screen(run.of_record(record, logs / record.id / RECORD), as_json)
     if as_json:
         print_json(record.model_dump(mode="json"))
@@ -37,5 +36,5 @@ def conclude(
         if target and name in record.files:
             target.parent.mkdir(parents=True, exist_ok=True)
             with files.replacing(target) as scratch:
-                scratch.write_bytes((attempt.folder / name).read_bytes())
-    raise typer.Exit(record.exit_code)
+                scratch.write_bytes((logs / record.id / name).read_bytes())
+    raise typer.Exit(Exit.INCONCLUSIVE if record.exit_code is None else record.exit_code)

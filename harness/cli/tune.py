@@ -39,10 +39,9 @@ def tune(
 
     Example: llama-harness tune cuda --model model.gguf --set run.context=16384 --output tuned.yaml
     """
-    from harness.commands import tune as flow
+    from harness.commands.tune import RECIPE
+    from harness.commands.tune import tune as run
     from harness.recipe.for_bench import BRIEF, load_for_measuring
-    from harness.records.recorder import Attempt
-    from harness.subjects.folder import check_bin_dir
 
     with reporting_errors(as_json):
         if callers and aim != Aim.server:
@@ -51,8 +50,5 @@ def tune(
             raise UsageError(f"{output} exists", "Remove it, or choose another --output.")
         load = partial(load_for_measuring, server=aim == Aim.server, callers=callers, defaults=BRIEF)
         resolved = load(recipe, model=model, pin=pin, source=source, overrides=overrides or ())
-        if aim != Aim.server and not getattr(resolved.bench, aim.value).depths:
-            raise UsageError(f"the recipe's bench.{aim.value} has no depth to measure", "Give it one, such as [0].")
-        work = partial(flow.tune, bin_dir=bin_dir and check_bin_dir(bin_dir), aim=aim.value, budget=budget)
-        copies = {"bench.csv": csv, flow.RECIPE: output}
-        conclude(Attempt(resolved, "tune", logs, progress.for_stderr()), work, logs, as_json, copies)
+        command = partial(run, resolved, logs, progress.for_stderr(), bin_dir=bin_dir, aim=aim.value, budget=budget)
+        conclude(command, logs, as_json, {"bench.csv": csv, RECIPE: output})

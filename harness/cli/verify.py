@@ -30,26 +30,20 @@ def verify(
 
     Example: llama-harness verify vulkan --model model.gguf --set expect.device=Radeon
     """
-    from harness.commands import verify as flow
-    from harness.recipe.from_record import is_record
+    from harness.commands.verify import verify as run
     from harness.recipe.load import load_recipe
-    from harness.recipe.server_inputs import read_inputs
-    from harness.records.recorder import Attempt
-    from harness.records.store import load_record
-    from harness.schema.server_settings import ServerSettings
-    from harness.subjects.folder import check_bin_dir
 
+    load = partial(
+        load_recipe,
+        model=model,
+        pin=pin,
+        source=source,
+        overrides=overrides or (),
+        deep=deep,
+        trust_record=trust_record,
+    )
     with reporting_errors(as_json):
-        resolved = load_recipe(
-            recipe, model=model, pin=pin, source=source, overrides=overrides or (), deep=deep, trust_record=trust_record
+        command = partial(
+            run, recipe, logs, progress.for_stderr(), load=load, bin_dir=bin_dir, keep_serving=keep_serving
         )
-        earlier = load_record(recipe) if is_record(Path(recipe)) else None
-        if keep_serving and resolved.server is None:
-            resolved = resolved.model_copy(update={"server": ServerSettings()})
-        inputs = read_inputs(resolved)
-        work = partial(
-            flow.verify, bin_dir=bin_dir and check_bin_dir(bin_dir), inputs=inputs, keep_serving=keep_serving
-        )
-        attempt = Attempt(resolved, "verify", logs, progress.for_stderr(), inputs.api_key)
-        attempt.repeats = earlier
-        conclude(attempt, work, logs, as_json)
+        conclude(command, logs, as_json)

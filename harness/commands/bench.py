@@ -1,72 +1,112 @@
-"""Every workload at every point of the sweep, and for every quantization."""
+"""The `bench` command: every speed test at every point of the sweep, and for every quantization."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import product
+from pathlib import Path
 
 import yaml
 
-from harness.analysis.speed import judge_rows, speed_tests
-from harness.checks.reference_speeds import judge_references, reference_for
-from harness.commands.pipeline import Ready
-from harness.records.recorder import Attempt
+from harness.analysis.speed import speed_tests
+from harness.checks.reference_speeds import reference_for
+from harness.checks.speed import BENCH
+from harness.commands.pipeline import (
+    Setup,
+    check_config_and_secrets,
+    model_steps,
+    programs_to_measure,
+    run_steps,
+    set_up,
+)
+from harness.records.recorder import Recorder
 from harness.reports import csv_files, plots
-from harness.schema.recipe import CANARY
-from harness.schema.speed import Bench, Loss
+from harness.schema.bench_settings import BenchSettings
+from harness.schema.recipe import CANARY, Recipe
+from harness.schema.record import Record
+from harness.schema.speed import Loss, Row
+from harness.schema.speed_observations import Measured
 from harness.steps.speed.measure import SpeedRunner
-from harness.steps.speed.quantizations import quantizations
-from harness.steps.speed.rows import rows_of
+from harness.steps.speed.quantizations import measure_losses
+from harness.subjects.choose import subject_for
 from harness.system import files, locks
+from harness.system.progress import Progress
 
 _BUSY_CORES = 0.5
 
 
-def bench(attempt: Attempt, ready: Ready) -> None:
-    settings = attempt.recipe.bench
+def bench(recipe: Recipe, logs: Path, progress: Progress, *, bin_dir: Path | None = None) -> Record:
+    secrets, subject = check_config_and_secrets(recipe), subject_for(bin_dir)
+    recorder = Recorder("bench", recipe, logs, progress, subject=subject.kind, secrets=secrets)
+
+    def work() -> None:
+        with ExitStack() as held:
+            if setup := set_up(recorder, recipe, subject, held, programs_to_measure(recipe.bench)):
+                run_steps(recorder, setup.context, model_steps(recipe))
+                if not recorder.judge().failure:
+                    measure_all(recorder, setup)
+
+    return recorder.run(work)
+
+
+def measure_all(recorder: Recorder, setup: Setup) -> None:
+    settings, folder = setup.context.recipe.bench, recorder.folder
     assert settings
-    meter, works = SpeedRunner.of(attempt, attempt.recipe, ready), speed_tests(settings)
-    losses = quantizations(attempt, ready) if settings.quants else []
-    meters = [replace(meter.labelled(quantization=str(m.identity.quantization)), model=m) for m, _ in losses] or [meter]
-    plan = list(product(meters, settings.points()))
-    with measuring(attempt), attempt.step(f"Measuring {len(plan) * len(works)} rows") as advance:
-        for each, point in plan:
-            for _ in each.rows(works, point, settings.repetitions):
-                _add_losses(attempt, {model.identity.sha256: loss for model, loss in losses})
-                advance(len(rows_of(attempt)), len(plan) * len(works))
-    rows = rows_of(attempt)
-    attempt.add([judge_rows(rows), *judge_references(settings.references, rows)])
-    if measured := [row for row in rows if row.tokens_per_second]:
+    tests, plan = speed_tests(settings), list(product(_runners(setup, settings), settings.points()))
+    total = len(plan) * len(tests)
+    with measuring(recorder), recorder.progress.step(f"Measuring {total} rows") as advance:
+        for (runner, loss), point in plan:
+            for row in runner.rows(tests, point, settings.repetitions):
+                record_row(recorder, row.model_copy(update={"loss": loss}))
+                advance(len(recorder.rows), total)
+    folder.write(BENCH, Measured(rows=total))
+    if measured := [row for row in recorder.rows if row.tokens_per_second]:
         references = [reference_for(row).model_dump(mode="json") for row in measured]
-        files.write_text(attempt.folder / "references.yaml", yaml.safe_dump(references, sort_keys=False))
+        files.write_text(folder.path("references.yaml"), yaml.safe_dump(references, sort_keys=False))
         if len(plan) > 1 or settings.server:
-            plots.of_rows(rows, attempt.folder / "bench.png")
+            plots.of_rows(recorder.rows, folder.path("bench.png"))
 
 
-def note_unused(attempt: Attempt) -> None:
-    """For the commands that take only the workloads from a `bench` section."""
+def _runners(setup: Setup, settings: BenchSettings) -> list[tuple[SpeedRunner, Loss | None]]:
+    """Return a runner for each quantization, with its loss of quality. The source model comes first."""
+    context, source = setup.context, setup.unquantized
+    runner = SpeedRunner.of(context)
+    if not settings.quants:
+        return [(runner, None)]
+    kinds = [kind for kind in dict.fromkeys(settings.quants) if kind != source.model.identity.quantization]
+    models = [setup.preparer.finish(replace(source, quantize=kind), context.binaries).model for kind in kinds]
+    losses = [None, *measure_losses(context, source.model, models)]
+    return [
+        (runner.labelled(quantization=str(model.identity.quantization)).changed(model=model), loss)
+        for model, loss in zip([source.model, *models], losses, strict=True)
+    ]
+
+
+def record_row(recorder: Recorder, row: Row) -> Row:
+    recorder.add(row)
+    recorder.checkpoint()
+    return row
+
+
+def warn_about_unused(recorder: Recorder, settings: BenchSettings) -> None:
+    """Warn that a command takes only the speed tests from a `bench` section."""
     for name in ("sweep", "quants", "references"):
-        if getattr(attempt.recipe.bench, name):
-            attempt.notice(f"`{attempt.record.kind}` leaves out bench.{name}.")
+        if getattr(settings, name):
+            recorder.progress.notice(f"`{recorder.record.kind}` leaves out bench.{name}.")
 
 
 @contextmanager
-def measuring(attempt: Attempt) -> Iterator[None]:
-    """Have the host to ourselves. However it ends, the finished rows are exported."""
-    if attempt.recipe.model.path == CANARY:
-        attempt.notice("The canary has 3 MB, so its speed shows little but overheads. Give --model for a real one's.")
+def measuring(recorder: Recorder) -> Iterator[None]:
+    """Reserve the host. However the block ends, export the finished rows."""
+    recipe, progress = recorder.record.recipe, recorder.progress
+    if recipe and recipe.model.path == CANARY:
+        progress.notice("The canary has 3 MB, so its speed shows little but overheads. Give --model for a real one's.")
     try:
-        with locks.reserve_host(attempt):
+        with locks.reserve_host(progress):
             yield
     finally:
-        if rows := rows_of(attempt):
-            files.write_text(attempt.folder / "bench.csv", csv_files.of_rows(rows))
-    loads = sorted(row.usage.other_load or 0 for row in rows)
+        if recorder.rows:
+            files.write_text(recorder.folder.path("bench.csv"), csv_files.of_rows(recorder.rows))
+    loads = sorted(row.usage.other_load or 0 for row in recorder.rows)
     if loads and (load := loads[len(loads) // 2]) >= _BUSY_CORES:
-        attempt.notice(f"Other processes kept {load} cores busy, so these speeds may be too low.")
-
-
-def _add_losses(attempt: Attempt, losses: dict[str, Loss | None]) -> None:
-    *earlier, last = rows_of(attempt)
-    last = last.model_copy(update={"loss": losses.get(last.conditions["model_sha256"])})
-    attempt.note(bench=Bench(rows=(*earlier, last)))
+        progress.notice(f"Other processes kept {load} cores busy, so these speeds may be too low.")

@@ -1,4 +1,4 @@
-"""The first commit at which a recipe fails. Each step is an attempt with a record of its own."""
+"""The `bisect` command: the first commit at which a recipe fails. Each step is a run with a record of its own."""
 
 import hashlib
 import json
@@ -11,85 +11,104 @@ from pydantic import ValidationError
 
 from harness.analysis.bisection import answer_to, is_no_slower, is_the_hosts_fault, next_to_try, question_of, suspects
 from harness.builds.history import History, clone_for, history_between
-from harness.checks.outcome import Outcome, passed, undecided
-from harness.commands.bench import note_unused
-from harness.commands.compare import CompareSettings, Side, check_prerequisites, compare_sides, verified
-from harness.commands.verify import build_only, verify
-from harness.errors import PrerequisiteError
-from harness.recipe.server_inputs import ServerInputs
-from harness.records.recorder import Attempt
+from harness.checks.bisection import NAME
+from harness.checks.outcome import undecided
+from harness.commands.bench import warn_about_unused
+from harness.commands.build import build
+from harness.commands.compare import CompareSettings, Side, check_prerequisites, compare_sides, verify_side
+from harness.commands.pipeline import check_config_and_secrets
+from harness.commands.verify import verify
+from harness.errors import PrerequisiteError, UsageError
+from harness.recipe import pins
+from harness.recipe.for_bench import names_a_pin
+from harness.recipe.server_inputs import read_inputs
+from harness.records.recorder import Recorder
 from harness.reports import csv_files
-from harness.schema.bench_settings import BenchSettings
-from harness.schema.recipe import CANARY, Pin, Recipe
+from harness.schema.recipe import CANARY, UPSTREAM, Pin, Recipe
 from harness.schema.record import Record
 from harness.schema.speed import Bisection, BisectStep, Question
+from harness.schema.speed_observations import Commits
+from harness.subjects.source import SourceBuild
 from harness.system import cache, files
-
-NAME = "bisect"
+from harness.system.progress import Progress
 
 
 @dataclass(frozen=True)
 class Range:
-    place: str
     good: str
     bad: str
     question: Question | None
-    """Null to take it from how the bad commit fails."""
+    """None to take it from how the bad commit fails."""
 
 
 class _NoBaselineError(Exception):
     """The good end gives no speed, which says nothing of the commit that it was to be compared with."""
 
 
-def bisect(attempt: Attempt, asked: Range, inputs: ServerInputs, rules: CompareSettings) -> None:
-    bench = attempt.recipe.bench
-    assert bench
-    note_unused(attempt)
-    with ExitStack() as held:
-        held.enter_context(cache.using(clone_for(asked.place)))
-        history = history_between(asked.place, asked.good, asked.bad, attempt)
-        good, *_, bad = history.subjects
-        state = Bisection(good=good, bad=bad, question=asked.question, threshold=rules.threshold)
-        saved = _state_file(attempt, state, rules)
-        with suppress(FileNotFoundError, ValidationError):
-            state = Bisection.model_validate_json(saved.read_bytes())
-            attempt.notice(f"Going on after the {len(state.steps)} steps of a bisection that was stopped.")
-        try:
-            attempt.add([_Bisector(attempt, history, state, saved, bench, inputs, rules, held).run()])
-        except _NoBaselineError as error:
-            attempt.add([undecided(NAME, f"--good {good[:12]} cannot be measured: {error}")])
-            return
-    saved.unlink(missing_ok=True)
+def bisect(recipe: Recipe, logs: Path, progress: Progress, asked: Range, settings: CompareSettings) -> Record:
+    assert recipe.bench
+    if asked.question == "score" and not (recipe.server and recipe.server.held_out):
+        raise UsageError("--on score needs a held-out set", "Give the recipe a server.held_out section.")
+    if asked.question in (None, "speed"):
+        settings.check(recipe)
+    secrets = check_config_and_secrets(recipe, read_inputs(recipe).api_key)
+    ends = [pins.find(name, Path.cwd()).commit if names_a_pin(name) else name for name in (asked.good, asked.bad)]
+    place = next((each for each in recipe.source.from_ if isinstance(each, str)), UPSTREAM)
+    recorder = Recorder("bisect", recipe, logs, progress, secrets=secrets)
+    warn_about_unused(recorder, recipe.bench)
+
+    def work() -> None:
+        with ExitStack() as held:
+            held.enter_context(cache.using(clone_for(place)))
+            history = history_between(place, ends[0], ends[1], recorder.progress)
+            good, *_, bad = history.subjects
+            state = Bisection(good=good, bad=bad, question=asked.question, threshold=settings.threshold)
+            saved = _state_file(recorder, recipe, state, settings)
+            _Bisector(recorder, recipe, logs, progress, history, state, saved, settings, held).run()
+
+    return recorder.run(work)
 
 
-def _state_file(attempt: Attempt, state: Bisection, rules: CompareSettings) -> Path:
-    parts = (state, attempt.recipe, attempt.record.host)
-    path = attempt.recipe.model.path
+def _state_file(recorder: Recorder, recipe: Recipe, state: Bisection, settings: CompareSettings) -> Path:
+    parts = [part.model_dump(mode="json") for part in (state, recipe, recorder.record.host)]
+    path = recipe.model.path
     model = files.signature(Path(path)) if path and path != CANARY else None
-    key = json.dumps([[part.model_dump(mode="json") for part in parts], repr(rules), model, str(attempt.folder.parent)])
+    key = json.dumps([parts, repr(settings), model, str(recorder.folder.root.parent)])
     return cache.folder("histories") / f"steps-{hashlib.sha256(key.encode()).hexdigest()[:24]}.json"
 
 
 @dataclass
 class _Bisector:
-    attempt: Attempt
+    recorder: Recorder
+    recipe: Recipe
+    logs: Path
+    progress: Progress
     history: History
     state: Bisection
     saved: Path
-    bench: BenchSettings
-    inputs: ServerInputs
-    rules: CompareSettings
+    settings: CompareSettings
     held: ExitStack
     _baseline: list[Side] = field(default_factory=list)
 
-    def run(self) -> Outcome:
+    def run(self) -> None:
+        with suppress(FileNotFoundError, ValidationError):
+            self.state = Bisection.model_validate_json(self.saved.read_bytes())
+            self.recorder.progress.notice(f"Resuming after the {len(self.state.steps)} steps of a stopped bisection.")
+        self.recorder.folder.write(NAME, Commits(commits=tuple(self.history.subjects)))
         self._keep()
-        for commit, wanted in ((self.state.bad, "bad"), (self.state.good, "good")):
-            step = next((each for each in self.state.steps if each.commit == commit), None) or self._step(commit)
-            if step.answer != wanted:
-                on = f" on {self.state.question}" if self.state.question else ""
-                return undecided(NAME, f"--{wanted} {commit[:12]} is not {wanted}{on}: {step.detail}")
-        with self.attempt.step(f"Bisecting {len(self.history.subjects) - 1} commits") as advance:
+        try:
+            if self._answer(self.state.bad) == "bad" and self._answer(self.state.good) == "good":
+                self._search()
+        except _NoBaselineError as error:
+            self.recorder.stop(undecided(NAME, f"--good {self.state.good[:12]} cannot be measured: {error}"))
+        else:
+            self.saved.unlink(missing_ok=True)
+
+    def _answer(self, commit: str) -> str:
+        return (next((each for each in self.state.steps if each.commit == commit), None) or self._step(commit)).answer
+
+    def _search(self) -> None:
+        with self.recorder.progress.step(f"Bisecting {len(self.history.subjects) - 1} commits") as advance:
             while True:
                 answers = {step.commit: step.answer for step in self.state.steps}
                 left = suspects(list(self.history.subjects), answers)
@@ -98,9 +117,6 @@ class _Bisector:
                 advance(len(answers) - 2, len(answers) - 2 + (len(left) - 1).bit_length())
                 self._step(middle)
         self._keep(first_bad=tuple(left))
-        if len(left) > 1:
-            return undecided(NAME, f"skipped commits hide the first bad one among {', '.join(c[:12] for c in left)}")
-        return passed(NAME, f"the first bad commit is {left[0]}: {self.history.subjects[left[0]]}")
 
     def _step(self, commit: str) -> BisectStep:
         question = self.state.question
@@ -119,37 +135,37 @@ class _Bisector:
         subject = self.history.subjects[commit][:200]
         step = BisectStep(commit=commit, subject=subject, answer=answer, detail=detail, record=record.id)
         self._keep(steps=(*self.state.steps, step))
-        self.attempt.tell(f"{commit[:12]} is {answer}: {detail}")
+        self.progress.notice(self.recorder.folder.secrets.hide(f"{commit[:12]} is {answer}: {detail}"))
         return step
 
     def _at(self, commit: str) -> Recipe:
         pin = Pin.model_validate({"commit": commit, "from": [str(self.history.clone)]})
-        return self.attempt.recipe.model_copy(update={"source": pin, "bench": None})
+        return self.recipe.model_copy(update={"source": pin, "bench": None})
 
     def _tried(self, commit: str) -> Record:
-        if self.state.question == "build":
-            record = self.attempt.inner(self._at(commit), "build").run(partial(build_only, bin_dir=None))
-        else:
-            inner = self.attempt.inner(self._at(commit), "verify", self.inputs.api_key)
-            record = inner.run(partial(verify, bin_dir=None, inputs=self.inputs))
-        return _unless_the_host_failed(record)
+        command = build if self.state.question == "build" else verify
+        return _unless_the_host_failed(command(self._at(commit), self.logs, self.progress))
+
+    def _verified(self, commit: str, held: ExitStack) -> Side:
+        assert self.recipe.bench
+        return verify_side(self._at(commit), self.recipe.bench, SourceBuild(), self.logs, self.progress, held)
 
     def _timed(self, commit: str) -> Record:
-        """Against the good commit, measured again each time: a figure from an hour ago is from another host."""
+        """Compare with the good commit, which is measured again each time, since a host's speed drifts."""
         if not self._baseline:
-            self._baseline.append(verified(self.attempt, self._at(self.state.good), self.bench, None, self.held))
+            self._baseline.append(self._verified(self.state.good, self.held))
         good = self._baseline[0]
-        if not good.ready:
+        if not good.context:
             raise _NoBaselineError(_describe(_unless_the_host_failed(good.record)))
         if commit == self.state.good:
             return good.record
         with ExitStack() as held:
-            side = verified(self.attempt, self._at(commit), self.bench, None, held)
+            side = self._verified(commit, held)
             record = _unless_the_host_failed(side.record)
-            for factor in (1, 3) if side.ready else ():
-                rules = CompareSettings((factor * self.rules.looks[0],), self.state.threshold)
-                work = partial(compare_sides, a=good, b=side, rules=rules)
-                record = _unless_the_host_failed(self.attempt.inner(good.recipe, "compare").run(work))
+            for factor in (1, 3) if side.context else ():
+                settings = CompareSettings((factor * self.settings.looks[0],), self.state.threshold)
+                recorder = Recorder("compare", good.context.recipe, self.logs, self.progress, subject="source")
+                record = _unless_the_host_failed(recorder.run(partial(compare_sides, recorder, good, side, settings)))
                 _check_baseline(record)
                 if record.failure or is_no_slower(record.comparison):
                     break
@@ -158,17 +174,17 @@ class _Bisector:
     def _keep(self, **changes: object) -> None:
         self.state = self.state.model_copy(update=changes)
         files.write_text(self.saved, self.state.model_dump_json())
-        files.write_text(self.attempt.folder / "bisect.csv", csv_files.of_steps(self.state.steps))
-        self.attempt.note(bisection=self.state)
-        self.attempt.checkpoint()
+        files.write_text(self.recorder.folder.path("bisect.csv"), csv_files.of_steps(self.state.steps))
+        self.recorder.add(self.state)
+        self.recorder.checkpoint()
 
 
 def _unless_the_host_failed(record: Record) -> Record:
-    """Raises before the step is saved, so that the same command tries this commit again."""
+    """Raise if the host was at fault. The step is then not saved, so the same command tries this commit again."""
     check_prerequisites(record)
     if (failure := record.failure) and is_the_hosts_fault(failure):
         summary = f"{failure.summary}, for which no commit is blamed"
-        raise PrerequisiteError(summary, f"{failure.hint} See {record.id}. The same command then goes on.")
+        raise PrerequisiteError(summary, f"{failure.hint} See {record.id}. The same command then resumes.")
     return record
 
 

@@ -1,4 +1,4 @@
-"""Two recipes, measured in turns on this host."""
+"""The `compare` command: two recipes, measured in turns on this host."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -6,21 +6,26 @@ from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
-from harness.analysis.ratio import NAME, fewest_rounds, judge_ratios, needs_another_look, ratio_of
-from harness.analysis.speed import differences, judge_rows, speed_tests
-from harness.checks.outcome import failed_with, undecided
-from harness.commands.bench import measuring, note_unused
-from harness.commands.pipeline import Ready, get_ready, programs_to_measure, prove
+from harness.analysis.ratio import fewest_rounds, needs_another_look, ratios_of
+from harness.analysis.speed import differences, speed_tests
+from harness.checks.outcome import Outcome, failed_with, undecided
+from harness.checks.speed import BENCH, COMPARE, measured_ratios
+from harness.commands.bench import measuring, record_row, warn_about_unused
+from harness.commands.pipeline import check_config_and_secrets, model_steps, programs_to_measure, run_steps, set_up
 from harness.errors import Exit, PrerequisiteError, UsageError
-from harness.records.recorder import Attempt
+from harness.records.recorder import Recorder
 from harness.reports import csv_files, plots
 from harness.schema.bench_settings import BenchSettings
 from harness.schema.recipe import Recipe
 from harness.schema.record import Record
-from harness.schema.speed import Comparison, Ratio, Row, SpeedTest
+from harness.schema.speed import Comparison, Row
+from harness.schema.speed_observations import Measured
+from harness.steps.base import Context
 from harness.steps.speed.measure import SpeedRunner
-from harness.steps.speed.rows import rows_of
+from harness.subjects.base import Subject
+from harness.subjects.choose import subject_for
 from harness.system import files
+from harness.system.progress import Progress
 
 
 @dataclass(frozen=True)
@@ -33,49 +38,66 @@ class CompareSettings:
         assert recipe.bench
         count = len(speed_tests(recipe.bench))
         if self.looks[0] < (fewest := fewest_rounds(count * len(self.looks))):
-            summary = f"{self.looks[0]} rounds can never decide {count} workloads"
-            raise UsageError(summary, f"Give --rounds {fewest} or more, or measure fewer workloads.")
+            summary = f"{self.looks[0]} rounds can never decide {count} speed tests"
+            raise UsageError(summary, f"Give --rounds {fewest} or more, or measure fewer speed tests.")
 
 
 @dataclass(frozen=True)
 class Side:
-    recipe: Recipe
     record: Record
-    ready: Ready | None
-    """Null unless the record is a pass."""
+    context: Context | None
+    """None unless the record is a pass. Its recipe has the `bench` section to measure."""
 
 
 def compare(
-    attempt: Attempt, recipes: Sequence[Recipe], bin_dirs: Sequence[Path | None], rules: CompareSettings
-) -> None:
-    """A's `bench` section says what is measured on both sides."""
-    bench = recipes[0].bench
+    recipes: Sequence[Recipe],
+    logs: Path,
+    progress: Progress,
+    bin_dirs: Sequence[Path | None],
+    settings: CompareSettings,
+) -> Record:
+    """Compare B with A. A's `bench` section says what is measured on both sides."""
+    a, b = recipes
+    bench = a.bench
     assert bench
-    if recipes[1].bench not in (None, bench):
-        attempt.notice("B is measured with the workloads of A's bench section, not with its own.")
-    note_unused(attempt)
-    attempt.hide_secrets_of(recipes[1])
-    with ExitStack() as held:
-        sides = []
-        for name, recipe, bin_dir in zip("AB", recipes, bin_dirs, strict=True):
-            sides.append(side := verified(attempt, recipe, bench, bin_dir, held))
-            if not side.ready:
-                _pass_on(attempt, name, side.record)
-                return
-        compare_sides(attempt, sides[0], sides[1], rules)
+    settings.check(a)
+    secrets = check_config_and_secrets(a) | check_config_and_secrets(b)
+    subjects = [subject_for(each) for each in bin_dirs]
+    recorder = Recorder("compare", a, logs, progress, subject=subjects[0].kind, secrets=secrets)
+    if b.bench not in (None, bench):
+        recorder.progress.notice("B is measured with the speed tests of A's bench section, not with its own.")
+    warn_about_unused(recorder, bench)
+
+    def work() -> None:
+        with ExitStack() as held:
+            sides = []
+            for name, recipe, subject in zip("AB", recipes, subjects, strict=True):
+                sides.append(side := verify_side(recipe, bench, subject, logs, progress, held))
+                if not side.context:
+                    return recorder.stop(_why_unverified(name, side.record))
+            return compare_sides(recorder, sides[0], sides[1], settings)
+
+    return recorder.run(work)
 
 
-def verified(attempt: Attempt, recipe: Recipe, bench: BenchSettings, bin_dir: Path | None, held: ExitStack) -> Side:
-    """The speed of a build that is not shown to work means nothing, so each side gets a record of `verify`."""
-    made: list[Ready] = []
+def verify_side(
+    recipe: Recipe, bench: BenchSettings, subject: Subject, logs: Path, progress: Progress, held: ExitStack
+) -> Side:
+    """Verify one side, in a record of its own. The speed of a build that is not shown to work means nothing."""
+    plain = recipe.model_copy(update={"bench": None, "server": None})
+    recorder = Recorder("verify", plain, logs, progress, subject=subject.kind, secrets=check_config_and_secrets(recipe))
+    contexts = []
 
-    def work(inner: Attempt) -> None:
-        made.append(get_ready(inner, bin_dir, held, programs_to_measure(bench.model_copy(update={"quants": ()}))))
-        prove(inner, inner.recipe, made[0])
+    def work() -> None:
+        if setup := set_up(
+            recorder, plain, subject, held, programs_to_measure(bench.model_copy(update={"quants": ()}))
+        ):
+            contexts.append(setup.context.changed(recipe=recipe.model_copy(update={"bench": bench})))
+            run_steps(recorder, setup.context, model_steps(plain))
 
-    record = attempt.inner(recipe.model_copy(update={"bench": None, "server": None}), "verify").run(work)
+    record = recorder.run(work)
     check_prerequisites(record)
-    return Side(recipe.model_copy(update={"bench": bench}), record, made[0] if record.verdict == "pass" else None)
+    return Side(record, contexts[0] if record.verdict == "pass" else None)
 
 
 def check_prerequisites(record: Record) -> None:
@@ -83,67 +105,55 @@ def check_prerequisites(record: Record) -> None:
         raise PrerequisiteError(record.checks[-1].detail.rstrip("."), f"See the record {record.id}.")
 
 
-def _pass_on(attempt: Attempt, name: str, record: Record) -> None:
+def _why_unverified(name: str, record: Record) -> Outcome:
     if failure := record.failure:
         update = {"summary": f"{name} fails: {failure.summary}", "hint": f"{failure.hint} See {record.id}."}
-        attempt.add([failed_with(NAME, failure.model_copy(update={**update, "evidence": ()}))])
-    else:
-        attempt.add([undecided(NAME, f"{name} could not be verified; see {record.id}")])
+        return failed_with(COMPARE, failure.model_copy(update={**update, "evidence": ()}))
+    return undecided(COMPARE, f"{name} could not be verified; see {record.id}")
 
 
-def compare_sides(attempt: Attempt, a: Side, b: Side, rules: CompareSettings) -> None:
-    assert a.ready
-    assert b.ready
-    assert a.recipe.bench
-    comparison = Comparison(a=a.record.id, b=b.record.id, threshold=rules.threshold, looks=len(rules.looks))
-    attempt.note(comparison=comparison)
-    meters = (
-        SpeedRunner.of(attempt, a.recipe, a.ready).labelled(side="A"),
-        SpeedRunner.of(attempt, b.recipe, b.ready).labelled(side="B"),
-    )
-    with measuring(attempt):
-        for start, end in pairwise((0, *rules.looks)):
-            if not _measure_rounds(meters, a.recipe.bench, range(start, end)):
-                attempt.add([judge_rows(rows_of(attempt))])
-                return
-            ratios = _ratios(rows_of(attempt), speed_tests(a.recipe.bench), rules)
-            if not needs_another_look(ratios, rules.threshold):
+def compare_sides(recorder: Recorder, a: Side, b: Side, settings: CompareSettings) -> None:
+    folder, threshold = recorder.folder, settings.threshold
+    comparison = Comparison(a=a.record.id, b=b.record.id, threshold=threshold, looks=len(settings.looks))
+    recorder.add(comparison)
+    runners = _runner(recorder, a, "A"), _runner(recorder, b, "B")
+    with measuring(recorder):
+        for start, end in pairwise((0, *settings.looks)):
+            if not _measure_rounds(recorder, runners, range(start, end)):
                 break
-    rows = rows_of(attempt)
-    of_a, of_b = ([row for row in rows if row.varied["side"] == side] for side in "AB")
-    differing = differences((_conditions(a, x), _conditions(b, y)) for x, y in zip(of_a, of_b, strict=True))
-    attempt.note(comparison=comparison.model_copy(update={"differences": differing, "ratios": tuple(ratios)}))
-    attempt.add([judge_rows(rows), judge_ratios(ratios)])
-    files.write_text(attempt.folder / "compare.csv", csv_files.of_ratios(ratios))
-    plots.of_ratios(ratios, rules.threshold, attempt.folder / "compare.png")
+            if not needs_another_look(ratios_of(recorder.rows, threshold, comparison.looks), threshold):
+                break
+    folder.write(BENCH, Measured(rows=len(recorder.rows)))
+    if ratios := measured_ratios(folder):
+        of_a, of_b = ([row for row in recorder.rows if row.varied["side"] == side] for side in "AB")
+        differing = differences((_conditions(a, x), _conditions(b, y)) for x, y in zip(of_a, of_b, strict=True))
+        recorder.add(comparison.model_copy(update={"differences": differing}))
+        files.write_text(folder.path("compare.csv"), csv_files.of_ratios(ratios))
+        plots.of_ratios(ratios, threshold, folder.path("compare.png"))
 
 
-def _measure_rounds(meters: tuple[SpeedRunner, SpeedRunner], bench: BenchSettings, numbers: range) -> bool:
-    """Whether every run gave a speed."""
-    plan = [(meter, work) for number in numbers for work in speed_tests(bench) for meter in in_turn(meters, number)]
-    with meters[0].attempt.step(f"Comparing in rounds {numbers.start + 1} to {numbers.stop}") as advance:
-        for done, (meter, work) in enumerate(plan, start=1):
-            if meter.row(work, {}, bench.repetitions).verdict != "pass":
+def _runner(recorder: Recorder, side: Side, name: str) -> SpeedRunner:
+    assert side.context
+    return SpeedRunner.of(side.context.changed(folder=recorder.folder, progress=recorder.progress)).labelled(side=name)
+
+
+def _measure_rounds(recorder: Recorder, runners: tuple[SpeedRunner, SpeedRunner], numbers: range) -> bool:
+    """Measure these rounds, and return whether every process gave a speed."""
+    bench = runners[0].context.recipe.bench
+    assert bench
+    plan = [(runner, test) for number in numbers for test in speed_tests(bench) for runner in in_turn(runners, number)]
+    with recorder.progress.step(f"Comparing in rounds {numbers.start + 1} to {numbers.stop}") as advance:
+        for done, (runner, test) in enumerate(plan, start=1):
+            (row,) = (record_row(recorder, each) for each in runner.rows([test], {}, bench.repetitions))
+            if row.verdict != "pass":
                 return False
             advance(done, len(plan))
     return True
 
 
-def _ratios(rows: Sequence[Row], works: Sequence[SpeedTest], rules: CompareSettings) -> list[Ratio]:
-    return [
-        ratio_of(work, speeds_of(own, "A"), speeds_of(own, "B"), rules.threshold, len(works) * len(rules.looks))
-        for work in works
-        if (own := [row for row in rows if row.label == work.label])
-    ]
-
-
-def in_turn(meters: tuple[SpeedRunner, SpeedRunner], number: int) -> Iterator[SpeedRunner]:
-    """A B, B A, A B: a drift, or the warmth left by the other side, then favours neither."""
-    return reversed(meters) if number % 2 else iter(meters)
-
-
-def speeds_of(rows: Sequence[Row], side: str) -> list[float]:
-    return [row.tokens_per_second for row in rows if row.tokens_per_second and row.varied.get("side") == side]
+def in_turn(runners: tuple[SpeedRunner, SpeedRunner], number: int) -> Iterator[SpeedRunner]:
+    """Alternate the order (A B, B A, A B), so that drift and warm caches favour neither side."""
+    return reversed(runners) if number % 2 else iter(runners)
 
 
 def _conditions(side: Side, row: Row) -> dict[str, str]:

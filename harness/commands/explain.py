@@ -2,17 +2,16 @@
 
 from itertools import chain
 
-from harness.checks.placement.buffer_sizes import may_hide_host_kv_cache
-from harness.checks.placement.expectations import judge_expectations
-from harness.checks.placement.from_log import judge_placement
+from harness.checks.evidence import Process
+from harness.checks.placement.check import SHOW_MORE, check_placement
 from harness.parsers.build_failures import is_of_a_build
 from harness.parsers.lines import Log
 from harness.parsers.llama_log import read_facts
 from harness.parsers.log_facts import LogFacts
 from harness.schema.explanation import Explanation
+from harness.schema.observation import Observation
 from harness.schema.recipe import Expectations
 
-_SHOW_MORE = "Give the whole log of a run with -lv 4 (-v for llama-bench and older builds, verbose=True in Python)"
 _ONLY_A_BUILD = (
     "the log is of a build, and shows no error. Only a run shows placement: "
     "try the binaries with `llama-harness verify RECIPE --bin-dir DIR`"
@@ -25,26 +24,22 @@ def explain_log(log: Log, expect: Expectations | None = None, backend: str | Non
     """Without `expect`, any placement that the log shows is fine, a software device included."""
     head, log = _peek(log)
     facts = read_facts(log)
-    offload = judge_placement(facts)
+    seen = Observation(log_format="foreign", status=None, model_path=None, table=None)
+    offload, outcome = check_placement(Process(seen, facts), expect or Expectations(software_device=True), backend)
     # A build with several backends may lack one driver and run on another.
-    if failure := facts.failure or (None if offload.devices else facts.device_failure):
+    if failure := facts.failure or (None if offload.devices else facts.device_failure) or outcome.failure:
         return Explanation(offload=offload, failure=failure, verdict="fail")
+    if outcome.check.status == "pass":
+        return Explanation(offload=offload, failure=None, verdict="pass")
+    doubt = outcome.check.detail
     if offload.placement == "unknown":
-        only_a_build = not _shows_a_run(facts) and is_of_a_build(head)
-        summary = _ONLY_A_BUILD if only_a_build else f"{offload.summary}. {_SHOW_MORE}"
-        offload = offload.model_copy(update={"summary": summary})
-    outcome = judge_expectations(offload, expect or Expectations(software_device=True), backend)
-    if outcome.check.status == "inconclusive":
-        return Explanation(offload=offload, failure=None, verdict="inconclusive", doubt=outcome.check.detail)
-    wants_kv_cache = expect and expect.offload == "full" and not expect.host_kv_cache
-    if not outcome.failure and wants_kv_cache and may_hide_host_kv_cache(facts.load):
-        doubt = f"the log does not show where the KV cache is. {_SHOW_MORE}"
-        return Explanation(offload=offload, failure=None, verdict="inconclusive", doubt=doubt)
-    return Explanation(offload=offload, failure=outcome.failure, verdict="fail" if outcome.failure else "pass")
+        doubt = _ONLY_A_BUILD if not _shows_a_run(facts) and is_of_a_build(head) else f"{doubt}. {SHOW_MORE}"
+        offload = offload.model_copy(update={"summary": doubt})
+    return Explanation(offload=offload, failure=None, verdict="inconclusive", doubt=doubt)
 
 
 def _peek(log: Log) -> tuple[Log, Log]:
-    """A log's start, and the whole log still unread."""
+    """Return a log's start, and the whole log still unread."""
     pieces, start = iter(log.pieces), ""
     while len(start) < _HEAD and (piece := next(pieces, None)) is not None:
         start += piece

@@ -18,16 +18,16 @@ from pydantic import AwareDatetime, BaseModel, ValidationError
 from harness.backends import BACKENDS
 from harness.builds.options import named_architectures
 from harness.checks.outcome import Outcome, failed, undecided
+from harness.commands.build import build
 from harness.commands.doctor import readiness_of
 from harness.commands.gate import policy_for
 from harness.commands.open_matrix import MatrixChoice, as_at_flag, open_matrix, resolve_branches
-from harness.commands.verify import build_only, verify
+from harness.commands.verify import verify
 from harness.errors import Exit, UsageError
 from harness.recipe.cells import Cell, MatrixFile, cells_of, is_claimed, select
-from harness.recipe.server_inputs import ServerInputs, read_inputs
 from harness.records.find import gather
 from harness.records.gate import CellDecider, describe_trouble, mark_of, result_of
-from harness.records.recorder import Attempt
+from harness.records.recorder import Recorder
 from harness.redaction import hide_logins
 from harness.reports import ci_jobs
 from harness.schedulers.base import Job, JobResult, Scheduler
@@ -171,18 +171,17 @@ def _run_here(cells: Sequence[Cell], options: MatrixOptions, progress: Progress)
         if not is_claimed(cell, options.only) and (why := _why_not_here(cell, recipe, options.build_only)):
             yield result_of(cell, "not run", why)
         elif options.build_only:
-            yield _result_from(cell, _record_build(cell, recipe, options.logs, progress))
+            yield _result_from(cell, build(recipe, options.logs, progress, cell=mark_of(cell)))
         else:
             yield _verify(cell, options.logs, progress)
 
 
 def _verify(cell: Cell, logs: Path, progress: Progress) -> CellResult:
     try:
-        inputs = read_inputs(cell.recipe)
+        with locks.gpu_turn({**os.environ, **cell.recipe.run.env}, progress) if cell.needs_gpu else nullcontext():
+            return _result_from(cell, verify(cell.recipe, logs, progress, cell=mark_of(cell)))
     except UsageError as error:
         return result_of(cell, "not run", error.summary)
-    with locks.gpu_turn({**os.environ, **cell.recipe.run.env}, progress) if cell.needs_gpu else nullcontext():
-        return _result_from(cell, _record_verify(cell, inputs, logs, progress))
 
 
 def _why_not_here(cell: Cell, recipe: Recipe, building: bool) -> str | None:
@@ -192,7 +191,7 @@ def _why_not_here(cell: Cell, recipe: Recipe, building: bool) -> str | None:
     """
     if cell.name and not building:
         return f"it stands for one machine: run it there, with --only {cell.name}"
-    if recipe.backend == "cpu" or not recipe.build.probe:
+    if not recipe.has_devices or not recipe.build.probe:
         return None
     readiness = readiness_of(recipe)
     if readiness.can_build and (building or readiness.can_run is not False):
@@ -266,21 +265,6 @@ def _outcome_of(ended: JobResult) -> Outcome:
     return failed("run", _FAILURE_CLASSES.get(ended.ending, "crash"), summary, hint)
 
 
-def _record_verify(cell: Cell, inputs: ServerInputs, logs: Path, progress: Progress) -> Record:
-    attempt = _marked(cell, Attempt(cell.recipe, "verify", logs, progress, inputs.api_key))
-    return attempt.run(partial(verify, bin_dir=None, inputs=inputs))
-
-
-def _record_build(cell: Cell, recipe: Recipe, logs: Path, progress: Progress) -> Record:
-    return _marked(cell, Attempt(recipe, "build", logs, progress)).run(partial(build_only, bin_dir=None))
-
-
 def _record_lost_job(cell: Cell, outcome: Outcome, options: MatrixOptions, progress: Progress) -> Record:
-    attempt = _marked(cell, Attempt(cell.recipe, options.kind, options.logs, progress))
-    return attempt.run(lambda attempt: attempt.add([outcome]))
-
-
-def _marked(cell: Cell, attempt: Attempt) -> Attempt:
-    attempt.note(cell=mark_of(cell), subject="source")
-    attempt.checkpoint()
-    return attempt
+    recorder = Recorder(options.kind, cell.recipe, options.logs, progress, subject="source", cell=mark_of(cell))
+    return recorder.run(partial(recorder.stop, outcome))

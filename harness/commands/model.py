@@ -6,6 +6,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from harness.checks.outcome import Outcome
+from harness.checks.tokenizer import NAME, judge_tokenizer
 from harness.errors import Exit, HarnessError, StageError, UsageError, as_harness_error
 from harness.models.derived import need_room
 from harness.models.gguf_file import enforce
@@ -13,6 +14,9 @@ from harness.programs.clean_environment import sandbox
 from harness.schema.model import ModelIdentity
 from harness.schema.recipe import Recipe
 from harness.steps.prepare_model import ModelPreparer
+from harness.steps.tokenizer import compare_tokenizer
+from harness.subjects.base import Subject
+from harness.subjects.choose import subject_for
 from harness.system import files
 from harness.system.progress import Progress
 
@@ -24,15 +28,16 @@ class UndecidedError(HarnessError):
 
 
 def make_model(recipe: Recipe, bin_dir: Path | None, output: Path | None, progress: Progress) -> ModelIdentity:
-    """It writes no record, so its logs are kept only if it fails."""
+    """Return the identity of the GGUF. No record is written, and the logs are kept only after a failure."""
     if output and output.exists():
         raise UsageError(f"{output} exists", "Remove it, or choose another --output.")
     if output and not output.parent.is_dir():
         raise UsageError(f"the folder {output.parent} does not exist", "Make it, or choose another --output.")
+    subject = subject_for(bin_dir)
     logs = Path(tempfile.mkdtemp(prefix="llama-harness-"))
     try:
         with ExitStack() as held:
-            identity = _make_model(ModelPreparer(recipe, logs, progress, held), bin_dir, output)
+            identity = _make_model(ModelPreparer(recipe, logs, progress, held), subject, output)
     except (HarnessError, OSError) as caught:
         error = as_harness_error(caught)
         error.hint += f" The logs are in {logs}." if any(logs.iterdir()) else ""
@@ -44,14 +49,17 @@ def make_model(recipe: Recipe, bin_dir: Path | None, output: Path | None, progre
     return identity
 
 
-def _make_model(workshop: ModelPreparer, bin_dir: Path | None, output: Path | None) -> ModelIdentity:
-    recipe, prepared = workshop.recipe, workshop.prepare()
+def _make_model(preparer: ModelPreparer, subject: Subject, output: Path | None) -> ModelIdentity:
+    recipe, prepared = preparer.recipe, preparer.prepare()
     if prepared.programs:
-        binaries = workshop.binaries(prepared.programs, bin_dir)
-        prepared = workshop.finish(prepared, binaries)
-        with sandbox(recipe.backend, {}) as box:
-            for outcome in workshop.compare_tokenizer(prepared, binaries, box):
-                _require(outcome, workshop.progress)
+        binaries = preparer.binaries(subject, prepared.programs)
+        prepared = preparer.finish(prepared, binaries)
+        if original := prepared.original:
+            with sandbox(recipe.backend, {}) as box:
+                compared = compare_tokenizer(
+                    original, prepared.model.path, binaries, box, preparer.logs, preparer.progress
+                )
+            _require(judge_tokenizer(NAME, compared), preparer.progress)
     model = prepared.model
     enforce(recipe.model, model.identity)
     if output is None:

@@ -1,39 +1,81 @@
-"""The main job: model, source, build, run, verdict."""
+"""The `verify` command: get the model, build, run and judge."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
-from harness.commands.pipeline import binaries_for, get_ready, prove
-from harness.recipe.server_inputs import ServerInputs
-from harness.records.recorder import Attempt
-from harness.schema.build import QUANTIZE, TOKENIZE
-from harness.schema.recipe import CANARY
-from harness.system import locks
+from harness.checks.table import CHECKS
+from harness.commands.pipeline import (
+    Setup,
+    check_config_and_secrets,
+    model_steps,
+    programs_to_measure,
+    run_steps,
+    set_up,
+)
+from harness.recipe.from_record import is_record
+from harness.recipe.load import StrPath, load_recipe
+from harness.recipe.rules import check_recipe
+from harness.recipe.server_inputs import ServerInputs, read_inputs
+from harness.records.recorder import Recorder
+from harness.records.store import load_record
+from harness.schema.build import SERVER
+from harness.schema.recipe import Recipe
+from harness.schema.record import CellMark, Record
+from harness.schema.server_settings import ServerSettings
+from harness.steps.base import Step
+from harness.subjects.choose import subject_for
+from harness.system.progress import Progress
+
+_SERVER_CHECKS = tuple(rule.name for rule in CHECKS if rule.stage == "server")
 
 
-def build_only(attempt: Attempt, bin_dir: Path | None) -> None:
-    model = attempt.recipe.model
-    # The model is not looked at, so whatever it may need is built.
-    may_be_weights = model.original or not (model.path == CANARY or str(model.path).lower().endswith(".gguf"))
-    programs = [*([QUANTIZE] if model.quantize else ()), *([TOKENIZE] if may_be_weights else ())]
-    with binaries_for(attempt, bin_dir, programs):
-        pass
+def verify(
+    given: Recipe | StrPath,
+    logs: Path,
+    progress: Progress,
+    *,
+    load: Callable[[StrPath], Recipe] = load_recipe,
+    bin_dir: Path | None = None,
+    keep_serving: bool = False,
+    cell: CellMark | None = None,
+) -> Record:
+    """Verify a recipe, or the one that `load` finds. Bad input raises `UsageError`, and leaves no record."""
+    if isinstance(given, Recipe):
+        check_recipe(recipe := given)
+        earlier = None
+    else:
+        recipe, earlier = load(given), load_record(given) if is_record(Path(given)) else None
+    if keep_serving and recipe.server is None:
+        recipe = recipe.model_copy(update={"server": ServerSettings()})
+    inputs, subject = read_inputs(recipe), subject_for(bin_dir)
+    secrets = check_config_and_secrets(recipe, inputs.api_key)
+    recorder = Recorder(
+        "verify", recipe, logs, progress, subject=subject.kind, cell=cell, repeats=earlier, secrets=secrets
+    )
+
+    def work() -> None:
+        programs = [*programs_to_measure(recipe.bench), *([SERVER] if recipe.server else ())]
+        with ExitStack() as held:
+            if setup := set_up(recorder, recipe, subject, held, programs):
+                _run(recorder, setup, inputs, keep_serving)
+
+    return recorder.run(work)
 
 
-def verify(attempt: Attempt, bin_dir: Path | None, inputs: ServerInputs, keep_serving: bool = False) -> None:
-    """An attempt of the kind `bench` leaves out the server's checks."""
-    recipe = attempt.recipe
-    with ExitStack() as held:
-        ready = get_ready(attempt, bin_dir, held)
-        prove(attempt, recipe, ready)
-        if recipe.bench and not attempt.has_failed:
-            from harness.commands.bench import bench  # imports httpx
+def _run(recorder: Recorder, setup: Setup, inputs: ServerInputs, keep_serving: bool) -> None:
+    context = setup.context
+    run_steps(recorder, context, model_steps(context.recipe))
+    if context.recipe.bench and not recorder.judge().failure:
+        from harness.commands.bench import measure_all  # imports httpx
 
-            bench(attempt, ready)
-        # After a wrong reply, the server's template check may show the cause.
-        sound = all(each.check.name == "reply" for each in attempt.outcomes if each.failure)
-        if recipe.server and attempt.record.kind == "verify" and sound:
-            from harness.steps.server.own import check_own_server
+        measure_all(recorder, setup)
+    if context.recipe.server:
+        from harness.steps.server.own import serve
 
-            with locks.share_host(attempt):
-                check_own_server(attempt, ready.prepared, inputs, ready.rig, keep_serving)
+        def keep() -> bool:
+            return keep_serving and recorder.judge().verdict == "pass"
+
+        step = Step(_SERVER_CHECKS, partial(serve, prepared=setup.prepared, inputs=inputs, keep=keep))
+        run_steps(recorder, context, [step])

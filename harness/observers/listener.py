@@ -49,6 +49,11 @@ class Listener:
     mapped: frozenset[str]
     """The paths of the files that it has mapped."""
 
+    def env(self) -> dict[str, str]:
+        with suppress(psutil.Error, OSError):
+            return psutil.Process(self.pid).environ()
+        return {}
+
     def may_have_another(self, path: Path) -> bool:
         """Whether the file that the server loaded from `path` may have been replaced, written to or removed since."""
         real = os.path.realpath(path)

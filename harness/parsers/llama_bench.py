@@ -4,6 +4,7 @@ from contextlib import suppress
 
 from pydantic import BaseModel, PositiveInt, ValidationError
 
+from harness.parsers.lines import Log
 from harness.schema.speed import SpeedTest
 
 
@@ -35,8 +36,8 @@ class Printed(BaseModel):
         }
 
 
-def read_result(output: str) -> Printed | None:
+def read_result(output: Log) -> Printed | None:
     with suppress(ValueError, ValidationError):
-        (line,) = (line for line in output.split("\n") if line.startswith("{"))
+        (line,) = (line for line in "".join(output.pieces).split("\n") if line.startswith("{"))
         return Printed.model_validate_json(line)
     return None

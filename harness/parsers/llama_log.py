@@ -111,8 +111,6 @@ class _Reader:
         # make also stops when a program that it ran fails.
         build_failure = self.build.failure() if self.build.has_error or not run_failure else None
         load, server = self._judged_load(), self.servers.facts()
-        if server.earlier.running:
-            load = Load(start=load.start, path=load.path)
         if load.splits and load.splits.line.number > self.last_line and load.splits.line.text[-1].isdigit():
             load.splits = None  # the log may end inside the number
         return LogFacts(

@@ -106,6 +106,8 @@ class ServerFacts(NamedTuple):
     timings: tuple[Timing, ...] = ()
     """The latest timing lines since the load, oldest first."""
     earlier: EarlierLoads = EarlierLoads()
+    has_logged_start: bool = False
+    """The lines that a new process prints first lie between the previous load and this one."""
 
 
 @dataclass(frozen=True)
@@ -113,7 +115,7 @@ class LogFacts:
     """Everything that is read from one log."""
 
     load: Load
-    """The load that counts. It has no buffers if `server.earlier.running` is set: either load could be the true one."""
+    """The load that counts."""
     devices: dict[str, Described]
     list_is_closed: bool
     """A known line follows the load's weight buffers. A blank line or `[...]` may stand for more buffers."""

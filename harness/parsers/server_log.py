@@ -47,6 +47,7 @@ class _Server:
     """What has been read about the latest process that loaded a model or answered a request."""
 
     first_line: Line | None = None
+    has_logged_start: bool = False
     has_announced_load: bool = False
     ready: Line | None = None
     addresses: list[Address] = field(default_factory=list)
@@ -89,7 +90,7 @@ class ServerReader:
         is_repeated = is_announcement and server.has_announced_load
         if not is_alone or self.load_is_closed or is_repeated or server.timings:
             self._remember(self._end(has_crashed))
-            server = self._server = _Server()
+            server = self._server = _Server(has_logged_start=server.other_is_starting)
         server.first_line = server.first_line or line
         server.has_announced_load |= is_announcement
 
@@ -148,6 +149,7 @@ class ServerReader:
             addresses=tuple(server.addresses),
             shutdown=server.shutdown,
             other_server=server.other_server,
+            has_logged_start=server.has_logged_start,
             timings=tuple(server.timings) if self.load_is_closed else (),
             earlier=EarlierLoads(first_unlike("none"), first_unlike("unclear"), first_unlike("shutdown")),
         )

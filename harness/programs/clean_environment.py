@@ -9,8 +9,6 @@ from pathlib import Path
 
 from harness.system import environment
 
-SYSTEM_CONFIG = Path("/etc/llama.cpp/config.ini")
-
 
 @dataclass(frozen=True)
 class Sandbox:

@@ -1,39 +1,34 @@
 """llama-server's HTTP API. Its answers are untrusted: bounded in size and time, and checked for shape."""
 
 import json
-import re
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import httpx
 from pydantic import TypeAdapter
 
+from harness.parsers.server_answers import (
+    CHAT,
+    METRICS,
+    MOST_EXACT,
+    NOT_OFFERED,
+    Completion,
+    RequestError,
+    error_message,
+    read_completion,
+    read_tokens_counted,
+    shape_of,
+)
 from harness.schema.server import Message
 from harness.schema.server_settings import is_loopback
 
 T = TypeVar("T")
 
 MAX_ANSWER_BYTES = 32 << 20
-_CHAT = "/v1/chat/completions"
-
-
-class RequestError(Exception):
-    def __init__(self, text: str, status: int | None = None, timed_out: bool = False) -> None:
-        super().__init__(text)
-        self.status = status
-        """Null if no whole answer came."""
-        self.timed_out = timed_out
-
-
-@dataclass(frozen=True)
-class Completion:
-    text: str
-    thinking: str
-    finish_reason: str | None
 
 
 @contextmanager
@@ -77,7 +72,7 @@ class Endpoint:
                     json.dumps({"path": path, "sent": body, "status": response.status_code, "answer": text}), file=file
                 )
         if response.status_code != 200:
-            raise RequestError(f"{path}: HTTP {response.status_code}: {_complaint(text)}", response.status_code)
+            raise RequestError(f"{path}: HTTP {response.status_code}: {error_message(text)}", response.status_code)
         return text
 
     def field(self, kind: type[T], path: str, body: object = None, at: Sequence[str | int] = ()) -> T:
@@ -102,30 +97,21 @@ class Endpoint:
         self, messages: Sequence[Message], tokens: int, seed: int, stream: bool = False, logged: bool = True
     ) -> Completion:
         body = {"messages": messages, "max_tokens": tokens, "temperature": 0, "seed": seed, "stream": stream}
-        text = self.text(_CHAT, body, logged)
-        with shape_of(_CHAT):
-            if not stream:
-                return _joined(json.loads(text)["choices"][:1], "message")
-            *events, last = re.findall(r"^data: ?([^\r\n]*)", text, re.MULTILINE)
-            if last != "[DONE]":
-                raise RequestError(f"{_CHAT}: the stream broke off: {_complaint(last)}", 200)
-            return _joined([choice for event in events for choice in json.loads(event)["choices"]], "delta")
+        return read_completion(self.text(CHAT, body, logged), stream)
 
     def tokens_counted(self, logged: bool = True) -> float | None:
-        """The tokens generated so far by /metrics, or None where that is off."""
+        """Return the tokens generated so far by /metrics, or None if that is off."""
         try:
-            text = self.text("/metrics", logged=logged)
+            return read_tokens_counted(self.text(METRICS, logged=logged))
         except RequestError as error:
-            if error.status in (404, 501):
+            if error.status in NOT_OFFERED:
                 return None
             raise
-        with shape_of("/metrics"):
-            return float(re.findall(r"^llamacpp:tokens_predicted_total (\S+)", text, re.MULTILINE)[0])
 
     def exact_tokens_counted(self, logged: bool = True) -> float | None:
-        """None also from a million on, where the six digits of /metrics no longer show a short reply."""
+        """Return the same, or None if the count is too large to show a short reply."""
         count = self.tokens_counted(logged)
-        return count if count is not None and count < 1e6 else None
+        return count if count is not None and count < MOST_EXACT else None
 
     def activity(self) -> object | None:
         """A value that changes whenever the server generates, or None if it offers none. A refusal may change it."""
@@ -134,30 +120,3 @@ class Endpoint:
         with suppress(RequestError):
             return self.tokens_counted()
         return None
-
-
-@contextmanager
-def shape_of(path: str) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        raise RequestError(f"{path}: the answer is not what llama-server sends", 200) from None
-
-
-def _joined(choices: Sequence[Mapping[str, Any]], key: str) -> Completion:
-    text, thinking = (
-        "".join(each[key].get(part) or "" for each in choices) for part in ("content", "reasoning_content")
-    )
-    reason = choices[-1].get("finish_reason")
-    return Completion(_valid(text).strip(), _valid(thinking).strip(), reason and _valid(str(reason)))
-
-
-def _complaint(text: str) -> str:
-    with suppress(RequestError), shape_of(""):
-        text = str(json.loads(text)["error"]["message"])
-    return _valid(text[:200])
-
-
-def _valid(text: str) -> str:
-    """JSON can hold half a character, which no record can."""
-    return text.encode(errors="replace").decode()

@@ -26,7 +26,7 @@ def bench_arguments(
     run, prefill = recipe.run, work.test == "prefill"
     threads = (prefill and run.batch_threads) or run.threads
     # A flag that is given twice starts a sweep.
-    devices = ["none"] if recipe.backend == "cpu" and "--device" in own else run.devices
+    devices = ["none"] if not recipe.has_devices and "--device" in own else run.devices
     run = run.changed({"threads": threads, "batch_threads": None, "devices": devices})
     return [
         *("-v", "-o", "jsonl", "-m", str(model), "-r", str(repetitions)),
@@ -39,7 +39,7 @@ def bench_arguments(
 
 
 def _layers(recipe: Recipe, own: Flags) -> Sequence[str]:
-    layers = 0 if recipe.backend == "cpu" else recipe.run.gpu_layers
+    layers = 0 if not recipe.has_devices else recipe.run.gpu_layers
     if layers == "auto":
         return (own.need("--fit-target"), _FIT_MARGIN_MIB, own.need("--fit-ctx"), str(recipe.run.context))
     return ("-ngl", ALL_LAYERS if layers == "all" else str(layers))

@@ -5,13 +5,14 @@ import re
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from itertools import cycle, islice
 
 from harness.parsers.lines import Log
-from harness.programs.endpoint import Endpoint, RequestError, shape_of
+from harness.parsers.server_answers import RequestError, shape_of
+from harness.programs.endpoint import Endpoint
 from harness.programs.llama_results import TEXT
 from harness.schema.speed import SpeedTest
+from harness.schema.speed_observations import TimedRequest
 
 _PATH = "/completion"
 _CHOSEN = {
@@ -23,14 +24,7 @@ _CHOSEN = {
 }
 
 
-@dataclass(frozen=True)
-class Timed:
-    sent: float
-    first_token: float
-    done: float
-
-
-def rounds(endpoint: Endpoint, work: SpeedTest, count: int, seed: int) -> list[list[Timed]]:
+def rounds(endpoint: Endpoint, work: SpeedTest, count: int, seed: int) -> list[list[TimedRequest]]:
     """In each round every caller sends one request. A round that warms the server up is left out."""
     assert work.callers
     words, before = endpoint.tokenize(TEXT), _counted(endpoint)
@@ -67,7 +61,7 @@ def _counted(endpoint: Endpoint) -> list[int]:
         return [round(float(re.findall(rf"^llamacpp:{name} (\S+)", text, re.MULTILINE)[0])) for name in names]
 
 
-def _ask(endpoint: Endpoint, prompt: Sequence[int], tokens: int, seed: int) -> Timed:
+def _ask(endpoint: Endpoint, prompt: Sequence[int], tokens: int, seed: int) -> TimedRequest:
     body = {"prompt": prompt, "n_predict": tokens, "temperature": 0, "seed": seed}
     fixed = {"stream": True, "cache_prompt": False, "ignore_eos": True}
     arrivals: list[float] = []
@@ -83,7 +77,7 @@ def _ask(endpoint: Endpoint, prompt: Sequence[int], tokens: int, seed: int) -> T
         if "error" in last:
             raise RequestError(f"{_PATH}: {last['error']['message']!r:.200}", 200)
         done = (last["timings"]["prompt_n"], last["timings"]["predicted_n"])
-        timed = Timed(sent, arrivals[0], arrivals[-1])
+        timed = TimedRequest(sent=sent, first_token=arrivals[0], done=arrivals[-1])
     if done != (len(prompt), tokens):
         raise RequestError(f"the server computed {done} prompt and generated tokens, not {(len(prompt), tokens)}", 200)
     return timed

@@ -45,7 +45,7 @@ class Cell:
 
     @property
     def needs_gpu(self) -> bool:
-        return self.recipe.backend != "cpu" and not self.recipe.expect.software_device
+        return self.recipe.has_devices and not self.recipe.expect.software_device
 
 
 @dataclass(frozen=True)

@@ -146,14 +146,14 @@ def _run(recipe: Recipe) -> Iterator[Mistake]:
         yield Mistake(("run", "prompt"), "llama-cli does not answer a prompt that is blank or starts with '/'")
     if recipe.model.path == CANARY and run.tokens < len(CANARY_REPLY):
         yield Mistake(("run", "tokens"), f"the canary needs {len(CANARY_REPLY)} tokens to say {CANARY_REPLY}")
-    if recipe.backend == "cpu" and isinstance(run.gpu_layers, int) and run.gpu_layers > 0:
+    if not recipe.has_devices and isinstance(run.gpu_layers, int) and run.gpu_layers > 0:
         yield Mistake(("run", "gpu_layers"), "the cpu backend has no device to take layers")
 
 
 def _devices(recipe: Recipe) -> Iterator[Mistake]:
     run = recipe.run
     for name in ("devices", "tensor_split"):
-        if recipe.backend == "cpu" and getattr(run, name):
+        if not recipe.has_devices and getattr(run, name):
             yield Mistake(("run", name), "the cpu backend has no devices")
     if run.devices and run.tensor_split and len(run.devices) != len(run.tensor_split):
         yield Mistake(("run", "tensor_split"), "needs one share for each of run.devices")
@@ -198,7 +198,7 @@ def _is_secret(variable: str, value: str) -> bool:
 
 def _expectations(recipe: Recipe) -> Iterator[Mistake]:
     expect, offload, layers = recipe.expect, recipe.expected_offload, recipe.run.gpu_layers
-    if recipe.backend == "cpu" and offload != "none":
+    if not recipe.has_devices and offload != "none":
         yield Mistake(("expect", "offload"), f"the cpu backend cannot offload, so {offload!r} can never hold")
     elif layers == 0 and offload != "none" and not (offload == "partial" and recipe.run.args):
         yield Mistake(("expect", "offload"), f"{offload!r} cannot hold with run.gpu_layers 0; expect 'none'")

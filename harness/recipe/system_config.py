@@ -28,6 +28,10 @@ _ALLOWED = {
     # The harness's command line overrides these.
     *("c", "ctx-size", "n", "predict", "n-predict", "temp", "temperature", "s", "seed"),
     *("ngl", "gpu-layers", "n-gpu-layers", "fit", "jinja", "offline"),
+    # These change speed and memory use. They cannot dictate an answer, and the placement check sees their effect.
+    *("fa", "flash-attn", "b", "batch-size", "batch", "ub", "ubatch-size", "ubatch", "tb", "threads-batch"),
+    *("ctk", "cache-type-k", "ctv", "cache-type-v", "mlock", "mmap", "no-mmap", "lm", "load-mode", "numa", "prio"),
+    *("np", "parallel", "n-parallel", "cram", "cache-ram", "cb", "cont-batching"),
     # These concern only downloads and the server's HTTP side.
     *("hft", "hf-token", "api-key", "api-key-file", "ssl-key-file", "ssl-cert-file", "a", "alias", "to", "timeout"),
     *("threads-http", "metrics", "slots", "no-slots", "props", "webui", "no-webui", "ui", "no-ui"),

@@ -110,7 +110,7 @@ def _provenance(record: Record, commit: list[Json], itself: Json, keyid: str) ->
     assert record.recipe
     assert record.build
     data = record.model_dump(mode="json")
-    # A reused build was made by an earlier attempt, at a time that this record does not have.
+    # A reused build was made by an earlier run, at a time that this record does not have.
     times = {} if record.build.reused else {"startedOn": data["started"], "finishedOn": data["finished"]}
     logs = [_resource(name, digest) for name, digest in record.files.items() if name in ("configure.log", "build.log")]
     return {

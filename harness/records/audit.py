@@ -1,22 +1,44 @@
 """Whether a record is what its run wrote, and whether its evidence gives its verdict. It needs nothing else."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from harness.checks.outcome import Outcome
+from pydantic import BaseModel
+
+from harness.checks.findings import with_findings
+from harness.checks.judge import Judgement, judge
+from harness.checks.server import adapters
 from harness.errors import VERDICT_EXITS, Exit
-from harness.records.rejudging import Evidence, checks_of_a_pass
+from harness.parsers.lines import Log
+from harness.parsers.server_answers import RequestError
+from harness.records import old_evidence
+from harness.records.run_folder import StoredEvidence
 from harness.records.store import RECORD, Stored, judge_hash
 from harness.schema.audit import Audit, Result
 from harness.schema.offload import Offload
-from harness.schema.record import Record
+from harness.schema.record import EVIDENCE_FORMAT, Record
 from harness.system import files
 
 if TYPE_CHECKING:
     from securesystemslib.signer import Key
 
 EXITS = {"sound": Exit.PASS, "altered": Exit.FAIL, "untrusted": Exit.FAIL}
-_WITNESSES = ("driver", "operations", "arithmetic", "backend_ops")
+_UNREADABLE = (
+    OSError,
+    ValueError,
+    LookupError,
+    TypeError,
+    ArithmeticError,
+    AttributeError,
+    RecursionError,
+    RequestError,
+)
+_BUILT_FROM = re.compile(r"\bbuild:? \d+ \(([0-9a-f]{7,40})\) with ")
+_HEAD_CHARACTERS = 1 << 16
+_SENTENCES = ("summary", "detail", "hint", "evidence")
+_AGAINST = ("fail", "contradicted", "inconclusive")
 
 
 def audit(stored: Stored, trusted: Sequence["Key"] = ()) -> Audit:
@@ -28,18 +50,13 @@ def audit(stored: Stored, trusted: Sequence["Key"] = ()) -> Audit:
     if changes := list(_changes(stored)):
         return found("altered", *changes)
     if record.finished is None and record.verdict == "inconclusive":
-        return found("unfinished", "the attempt is still running, or was killed")
+        return found("unfinished", "the run is still going, or was killed")
     disagreement: Result = "altered" if record.judge == judge_hash() else "judged otherwise"
     try:
-        evidence = Evidence(record, stored.path.parent)
-        outcomes = list(evidence.outcomes())
-    except (OSError, ValueError, LookupError, TypeError, ArithmeticError) as error:
+        derived, conflicts = _derive(stored)
+    except _UNREADABLE as error:
         return found(disagreement, f"its evidence cannot be read: {str(error).partition(chr(10))[0]:.200}")
-    if conflicts := [
-        *_conflicts(record, outcomes),
-        *_other_placement(record, evidence),
-        *_other_commit(record, evidence),
-    ]:
+    if conflicts:
         return found(disagreement, *conflicts)
     signer = None
     if trusted:
@@ -47,7 +64,6 @@ def audit(stored: Stored, trusted: Sequence["Key"] = ()) -> Audit:
 
         if not (signer := signer_of(stored, trusted)):
             return found("untrusted", "no trusted key has signed this record")
-    derived = tuple(dict.fromkeys(outcome.check.name for outcome in outcomes))
     return found("sound").model_copy(update={"derived": derived, "signed_by": signer})
 
 
@@ -65,48 +81,93 @@ def _changes(stored: Stored) -> Iterator[str]:
         if path.name not in record.files and not path.name.startswith("."):
             yield f"{path.name} was left out of the record"
     if record.verdict == "pass":
-        against = [check for check in record.checks if check.status in ("fail", "contradicted", "inconclusive")]
+        against = [check for check in record.checks if check.status in _AGAINST]
         if against or record.failure or record.exit_code != VERDICT_EXITS["pass"] or not record.finished:
             yield "it says pass, and its own checks, failure or exit code do not"
 
 
-def _conflicts(record: Record, outcomes: Sequence[Outcome]) -> Iterator[str]:
-    stated = {(check.name, check.status) for check in record.checks}
-    names = {name for name, _ in stated}
-    for outcome in outcomes:
+def _derive(stored: Stored) -> tuple[tuple[str, ...], list[str]]:
+    """Judge the record again. Return the checks that were derived, and where the record differs."""
+    record, root = stored.record, stored.path.parent
+    evidence: StoredEvidence
+    if old_evidence.is_old(record):
+        evidence = old = old_evidence.OldEvidence(root, record)
+        judgement = judge(old)
+        conflicts, as_recorded = list(_old_conflicts(old, judgement)), old.taken_as_recorded()
+    else:
+        evidence = StoredEvidence(root, record.model_copy(update={"evidence_format": EVIDENCE_FORMAT}))
+        judgement = judge(evidence)
+        as_recorded = set()
+        conflicts = [*_other_checks(record, judgement, ()), *_other_findings(record, with_findings(evidence))]
+    derived = tuple(dict.fromkeys(each.check.name for each in judgement.judged if each.check.name not in as_recorded))
+    return derived, [*conflicts, *_other_commit(record, evidence.parse("run.log", _logged_commit))]
+
+
+def _other_checks(record: Record, judgement: Judgement, as_recorded: Collection[str]) -> Iterator[str]:
+    """A record may state more failures and doubts than its evidence gives, such as a failed build. Nothing else."""
+    stated = Counter((check.name, check.status) for check in record.checks)
+    for outcome in judgement.judged:
         check = outcome.check
-        # An attempt that was cut short may have evidence that it never got to judge.
-        differs = (check.name, check.status) not in stated and (check.name in names or record.verdict == "pass")
-        if differs or (outcome.failure and record.verdict == "pass"):
+        stated[check.name, check.status] -= 1
+        if stated[check.name, check.status] < 0 or (outcome.failure and record.verdict != "fail"):
             yield f"the evidence gives {check.status} for {check.name}: {check.detail}"
-    if record.verdict != "pass":
-        return
-    # Only a witness can be unavailable, and so can the placement of a server whose log was not given.
-    optional = (*_WITNESSES, *(["server.placement"] if record.kind == "check-server" else ()))
-    met = {name for name, status in stated if status == "pass" or name in optional}
-    if missing := [name for name in checks_of_a_pass(record) if name not in met]:
+    for name, status in +stated:
+        if status not in _AGAINST and name not in as_recorded:
+            yield f"no evidence gives {status} for {name}"
+    recorded = {check.name for check in record.checks if check.name in as_recorded}
+    if record.verdict == "pass" and (missing := [name for name in judgement.missing if name not in recorded]):
         yield f"a pass needs the checks {', '.join(missing)}"
-    witnesses = record.recipe.witnesses.model_dump() if record.recipe and record.run else {}
-    yield from (
-        f"the {name} witness is required"
-        for name, how in witnesses.items()
-        if how == "required" and (name, "confirmed") not in stated
-    )
 
 
-def _other_placement(record: Record, evidence: Evidence) -> Iterator[str]:
-    if record.verdict == "inconclusive" and record.exit_code != Exit.INCONCLUSIVE and record.offload == Offload():
-        return  # it was cut short before it read the log
-    if (found := evidence.offload) and (found.placement, found.backend, found.devices) != (
-        record.offload.placement,
-        record.offload.backend,
-        record.offload.devices,
-    ):
-        names = ", ".join(each.description or each.name for each in found.devices)
-        yield f"the log shows placement {found.placement}, on {names or 'the CPU'}"
+def _old_conflicts(old: old_evidence.OldEvidence, judgement: Judgement) -> Iterator[str]:
+    """Such a run could be cut short before it judged all of its evidence."""
+    record = old.record
+    as_recorded, names = old.taken_as_recorded(), {check.name for check in record.checks}
+    judged = [each for each in judgement.judged if each.check.name not in as_recorded]
+    if record.verdict == "pass":
+        missing = tuple(name for name in judgement.missing if name != adapters.NAME)
+        yield from _other_checks(record, Judgement(tuple(judged), missing), as_recorded)
+    else:
+        # Today's guards may find a second fault in a run that had failed.
+        judged = [each for each in judged if each.check.name in names and not (each.failure and record.failure)]
+        yield from _other_checks(record, Judgement(tuple(judged), ()), names)
+    is_cut_short = record.verdict == "inconclusive" and record.exit_code != Exit.INCONCLUSIVE
+    if record.kind != "check-server" and not (is_cut_short and record.offload == Offload()):
+        yield from _other_placement(record, with_findings(old))
+    yield from old.logs_that_differ()
 
 
-def _other_commit(record: Record, evidence: Evidence) -> Iterator[str]:
+def _other_findings(record: Record, found: Record) -> Iterator[str]:
+    yield from _other_placement(record, found)
+    for part in ("run", "server", "bench", "comparison"):
+        if _facts(getattr(record, part)) != _facts(getattr(found, part)):
+            yield f"the evidence gives another `{part}` part"
+
+
+def _facts(part: BaseModel | None) -> object:
+    """Return a part's data without its sentences, which a later harness may word differently."""
+    return part and _without_sentences(part.model_dump(mode="json"))
+
+
+def _without_sentences(data: object) -> object:
+    if isinstance(data, dict):
+        return {key: _without_sentences(value) for key, value in data.items() if key not in _SENTENCES}
+    return list(map(_without_sentences, data)) if isinstance(data, list) else data
+
+
+def _other_placement(record: Record, found: Record) -> Iterator[str]:
+    ours, theirs = found.offload, record.offload
+    if (ours.placement, ours.backend, ours.devices) != (theirs.placement, theirs.backend, theirs.devices):
+        names = ", ".join(each.description or each.name for each in ours.devices)
+        yield f"the log shows placement {ours.placement}, on {names or 'the CPU'}"
+
+
+def _logged_commit(log: Log) -> str | None:
+    built = _BUILT_FROM.search(next(iter(log.pieces), "")[:_HEAD_CHARACTERS])
+    return built and built[1]
+
+
+def _other_commit(record: Record, logged: str | None) -> Iterator[str]:
     is_renamed = record.recipe and "LLAMA_BUILD_COMMIT" in record.recipe.build.options
-    if record.source and evidence.commit and not (is_renamed or record.source.commit.startswith(evidence.commit)):
-        yield f"the log is of commit {evidence.commit}"
+    if record.source and logged and not (is_renamed or record.source.commit.startswith(logged)):
+        yield f"the log is of commit {logged}"

@@ -1,8 +1,9 @@
 """What differs between two records, with what most often explains a change first."""
 
 from collections.abc import Iterator
-from typing import Any
 
+from harness.records.history import commit_of
+from harness.records.settings import flattened
 from harness.schema.record import Difference, Record
 
 Facts = Iterator[tuple[str, object]]
@@ -19,13 +20,6 @@ def diff(a: Record, b: Record) -> tuple[Difference, ...]:
     return tuple(each for each in found if each.a != each.b)
 
 
-def flattened(data: Any, prefix: str = "") -> dict[str, Any]:
-    """Nested mappings as one, with dotted keys. Empty values are left out."""
-    if not isinstance(data, dict):
-        return {} if data is None or data == [] else {prefix.removesuffix("."): data}
-    return {key: value for name, part in data.items() for key, value in flattened(part, f"{prefix}{name}.").items()}
-
-
 def _known(facts: Facts) -> dict[str, str]:
     return {topic: str(value) for topic, value in facts if value is not None}
 
@@ -34,8 +28,7 @@ def _outcome(record: Record) -> Facts:
     yield "verdict", record.verdict
     yield "failure", record.failure and f"{record.failure.class_}: {record.failure.summary}"
     yield "kind", record.kind
-    pinned = record.recipe.source.commit if record.recipe and not record.build else "unknown"
-    yield "commit", record.source.commit if record.source else pinned
+    yield "commit", commit_of(record) or "unknown"
     yield "backend", record.recipe and record.recipe.backend
 
 

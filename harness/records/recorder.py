@@ -1,148 +1,197 @@
-"""One attempt and its record, which is written however the attempt ends."""
+"""The only writer of record.json. A run gets its record however it ends."""
 
-import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from harness import __version__
-from harness.checks.outcome import Outcome, failed_with, first_failure, undecided, verdict_of
+from harness.checks.findings import with_findings
+from harness.checks.judge import Judgement, judge
+from harness.checks.outcome import Outcome, failed_with, undecided
 from harness.errors import VERDICT_EXITS, Exit, HarnessError, StageError, as_harness_error, host_error
 from harness.records import store
 from harness.records.diff import diff
 from harness.records.fingerprint import fingerprint_of
+from harness.records.run_folder import RunFolder
+from harness.records.secrets import hidden_if_killed, secrets_of
 from harness.redaction import Secrets
+from harness.schema.build import Build, Source
+from harness.schema.fingerprint import Fingerprint
+from harness.schema.model import ModelIdentity
 from harness.schema.recipe import Recipe
-from harness.schema.record import FORMAT, Kind, Record, Repeat
+from harness.schema.record import EVIDENCE_FORMAT, FORMAT, CellMark, Kind, Record, Repeat, Run, SubjectKind
 from harness.schema.results import Failure
+from harness.schema.server import Server
+from harness.schema.speed import Bench, Bisection, Comparison, Row, Tuning
 from harness.system import host
 from harness.system.progress import Advance, Progress
 
+RecordPart = (
+    Recipe | Fingerprint | Source | Build | ModelIdentity | Run | Server | Row | Tuning | Comparison | Bisection
+)
+_FIELDS: dict[type, str] = {
+    Recipe: "recipe",
+    Fingerprint: "fingerprint",
+    Source: "source",
+    Build: "build",
+    ModelIdentity: "model",
+    Run: "run",
+    Server: "server",
+    Tuning: "tuning",
+    Comparison: "comparison",
+    Bisection: "bisection",
+}
 
-class Attempt(Progress):
-    """Gathers what the stages find. It passes their progress on, and keeps their notices for the record."""
 
-    def __init__(self, recipe: Recipe, kind: Kind, logs: Path, progress: Progress, api_key: str | None = None) -> None:
-        started, machine = _now(), host.describe()
-        self.recipe = recipe
-        self.repeats: Record | None = None
-        self.outcomes: list[Outcome] = []
-        self._progress = progress
-        self._secrets = _secrets_of(recipe, api_key)
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C, with the record of the run that it stopped."""
+
+    def __init__(self, record: Record) -> None:
+        self.record = record
+
+
+class Recorder:
+    def __init__(
+        self,
+        kind: Kind,
+        recipe: Recipe | None,
+        logs: Path,
+        progress: Progress,
+        *,
+        subject: SubjectKind | None = None,
+        cell: CellMark | None = None,
+        repeats: Record | None = None,
+        secrets: Secrets | None = None,
+    ) -> None:
+        """Create the run's folder and an inconclusive record, which stays if the run is killed.
+
+        `secrets` are hidden in addition to those of the recipe and the environment.
+        """
+        started, hidden = datetime.now(UTC), secrets_of(recipe) | (secrets or Secrets(()))
+        self.progress = _RecordedProgress(progress, hidden, self._add_notice)
+        self._repeats = repeats
+        self._ending: Outcome | None = None
         try:
-            self.folder = store.new_folder(logs, recipe.name, started)
+            root = store.new_folder(logs, recipe.name if recipe else kind, started)
             self.record = Record(
                 format=FORMAT,
-                id=self.folder.name,
+                evidence_format=EVIDENCE_FORMAT,
+                id=root.name,
                 kind=kind,
                 harness=__version__,
                 judge=store.judge_hash(),
+                cell=cell,
+                subject=subject,
+                fingerprint=fingerprint_of(recipe) if recipe else None,
                 started=started,
                 recipe=recipe,
-                fingerprint=fingerprint_of(recipe),
-                host=machine,
+                host=host.describe(),
             )
-            # An attempt that is killed leaves this one behind.
-            store.save(self.record, self.folder, self._secrets)
+            self.folder = RunFolder(root, self.record, hidden)
+            self._update()
+            self.checkpoint()
         except OSError as error:
             raise host_error(error) from None
-
-    @contextmanager
-    def step(self, title: str) -> Iterator[Advance]:
-        with self._progress.step(self._secrets.hide(title)) as advance:
-            yield advance
-
-    def notice(self, text: str) -> None:
-        if text not in self.record.notices:
-            self.note(notices=(*self.record.notices, text))
-            self.tell(text)
-
-    def tell(self, text: str) -> None:
-        """Say something that the record has elsewhere."""
-        self._progress.notice(self._secrets.hide(text))
-
-    def hide_secrets_of(self, recipe: Recipe) -> None:
-        """For a second recipe whose runs go into this record."""
-        values = {*self._secrets.values, *_secrets_of(recipe).values}
-        self._secrets = Secrets(tuple(sorted(values, key=len, reverse=True)))
-
-    def hidden(self, data: Any, key: str = "") -> Any:
-        return self._secrets.hide_in(data, key)
-
-    def note(self, **parts: Any) -> None:
-        self.record = self.record.model_copy(update=parts)
-
-    def note_server(self, **parts: Any) -> None:
-        assert self.record.server
-        self.note(server=self.record.server.model_copy(update=parts))
-
-    def checkpoint(self) -> None:
-        """Write what is known so far, so that it outlasts a kill."""
-        store.write(self.record, self.folder, self._secrets)
-
-    def inner(self, recipe: Recipe, kind: Kind, api_key: str | None = None) -> "Attempt":
-        """Another attempt, with a record beside this one's."""
-        return Attempt(recipe, kind, self.folder.parent, self._progress, api_key)
-
-    def add(self, outcomes: Iterable[Outcome]) -> None:
-        self.outcomes += outcomes
 
     @property
-    def has_failed(self) -> bool:
-        return first_failure(self.outcomes) is not None
+    def rows(self) -> tuple[Row, ...]:
+        return self.record.bench.rows if self.record.bench else ()
 
-    def run(self, work: Callable[["Attempt"], None]) -> Record:
-        """Do the work and write the record. Only Ctrl-C and our own bugs go on as exceptions."""
-        try:
-            work(self)
-        except StageError as error:
-            failure = Failure(
-                class_=error.class_, stage=error.stage, summary=error.summary, hint=error.hint, evidence=error.evidence
-            )
-            self.add([failed_with(error.stage, failure)])
-        except (HarnessError, OSError) as error:
-            known = as_harness_error(error)
-            return self._cut_short("prerequisites", f"{known.summary}. {known.hint}", known.exit_code)
-        except KeyboardInterrupt:
-            self._cut_short("attempt", "interrupted", Exit.INTERRUPTED)
-            raise
-        except Exception as error:
-            self._cut_short("attempt", f"a bug in the harness: {error!r}", Exit.BUG)
-            raise
-        return self._finish(VERDICT_EXITS[verdict_of(self.outcomes)])
+    def add(self, *parts: RecordPart | None) -> None:
+        """Store parts of the record. A row is appended; any other part replaces the one of its type."""
+        for part in filter(None, parts):
+            if isinstance(part, Row):
+                self._update(bench=Bench(rows=(*self.rows, part)))
+            else:
+                self._update(**{_FIELDS[type(part)]: part})
+
+    def stop(self, outcome: Outcome) -> None:
+        """Note why the command ends early, where the cause is not in this run's folder. It cannot be a pass."""
+        self._ending = outcome
+
+    def judge(self) -> Judgement:
+        judgement = judge(self.folder)
+        return judgement.ended_by(self._ending) if self._ending else judgement
+
+    def checkpoint(self) -> None:
+        """Write what is known so far, so that it survives a kill."""
+        store.write(self.record, self.folder.root, self.folder.secrets)
+
+    def run(self, work: Callable[[], None]) -> Record:
+        """Do the work and write the record. Only Ctrl-C and bugs in the harness are raised again."""
+        with hidden_if_killed(self.folder.root, self.folder.secrets):
+            try:
+                work()
+            except StageError as error:
+                self.stop(failed_with(error.stage, failure_of(error)))
+            except (HarnessError, OSError) as error:
+                known = as_harness_error(error)
+                return self._cut_short("prerequisites", f"{known.summary}. {known.hint}", known.exit_code)
+            except KeyboardInterrupt:
+                raise Interrupted(self._cut_short("attempt", "interrupted", Exit.INTERRUPTED)) from None
+            except Exception as error:
+                self._cut_short("attempt", f"a bug in the harness: {error!r}", Exit.BUG)
+                raise
+            return self._finish()
 
     def _cut_short(self, name: str, why: str, exit_code: int) -> Record:
-        self.add([undecided(name, why)])
+        self.stop(undecided(name, why))
         return self._finish(exit_code)
 
-    def _finish(self, exit_code: int) -> Record:
-        """`self.record` gets its verdict only once that is on disk, so an interrupt here reports no pass."""
-        ending = {
-            "finished": _now(),
-            "verdict": verdict_of(self.outcomes),
-            "exit_code": int(exit_code),
-            "failure": first_failure(self.outcomes),
-            "checks": tuple(outcome.check for outcome in self.outcomes),
-        }
-        record = self.record.model_copy(update=ending)
-        if self.repeats:
-            repeat = Repeat(record=self.repeats.id, differences=diff(self.repeats, record))
-            record = record.model_copy(update={"repeats": repeat})
+    def _finish(self, exit_code: int | None = None) -> Record:
         try:
-            self.record = store.save(record, self.folder, self._secrets)
+            judgement = self.judge()
+            ending = {
+                "finished": datetime.now(UTC),
+                "verdict": judgement.verdict,
+                "exit_code": int(exit_code or VERDICT_EXITS[judgement.verdict]),
+                "failure": judgement.failure,
+                "checks": tuple(outcome.check for outcome in judgement.outcomes),
+                "files": self.folder.hashes(),
+            }
+            record = with_findings(self.folder).model_copy(update=ending)
+            if self._repeats:
+                repeat = Repeat(record=self._repeats.id, differences=diff(self._repeats, record))
+                record = record.model_copy(update={"repeats": repeat})
+            return Record.model_validate(store.write(record, self.folder.root, self.folder.secrets))
         except OSError as error:
             raise host_error(error) from None
-        return self.record
+
+    def _add_notice(self, text: str) -> bool:
+        is_new = text not in self.record.notices
+        if is_new:
+            self._update(notices=(*self.record.notices, text))
+        return is_new
+
+    def _update(self, **fields: Any) -> None:
+        self.record = self.record.model_copy(update=fields)
+        self.folder.record = Record.model_validate(self.folder.hidden(self.record.model_dump(mode="json")))
 
 
-def _secrets_of(recipe: Recipe, api_key: str | None = None) -> Secrets:
-    return Secrets.among(
-        [os.environ, recipe.build.env, recipe.build.options, recipe.run.env, {"API_KEY": api_key or ""}],
-        (*recipe.run.args, *(recipe.server.args if recipe.server else ())),
+def failure_of(error: StageError) -> Failure:
+    return Failure(
+        class_=error.class_,
+        stage=error.stage,
+        summary=error.summary,
+        hint=error.hint,
+        evidence=error.evidence,
+        reason=error.reason,
     )
 
 
-def _now() -> datetime:
-    return datetime.now(UTC)
+class _RecordedProgress(Progress):
+    """Shows progress without secrets, and each notice once, which also goes into the record."""
+
+    def __init__(self, shown: Progress, secrets: Secrets, keep: Callable[[str], bool]) -> None:
+        self._shown, self._secrets, self._keep = shown, secrets, keep
+
+    @contextmanager
+    def step(self, title: str) -> Iterator[Advance]:
+        with self._shown.step(self._secrets.hide(title)) as advance:
+            yield advance
+
+    def notice(self, text: str) -> None:
+        if self._keep(text):
+            self._shown.notice(self._secrets.hide(text))

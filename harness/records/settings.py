@@ -10,7 +10,6 @@ from pathlib import PurePath
 from typing import Any
 
 from harness.backends import BACKENDS
-from harness.records.diff import flattened
 from harness.redaction import HIDDEN, Secrets
 from harness.schema.recipe import CANARY, Recipe
 
@@ -152,3 +151,10 @@ def _is_stricter(key: str, has: Any, wants: Any) -> bool:
     if key in ("expect.min_layers", "expect.min_devices"):
         return has is not None and has > wants
     return key in ("expect.software_device", "expect.host_kv_cache") and not has
+
+
+def flattened(data: Any, prefix: str = "") -> dict[str, Any]:
+    """Nested mappings as one, with dotted keys. Empty values are left out."""
+    if not isinstance(data, dict):
+        return {} if data is None or data == [] else {prefix.removesuffix("."): data}
+    return {key: value for name, part in data.items() for key, value in flattened(part, f"{prefix}{name}.").items()}

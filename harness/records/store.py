@@ -17,7 +17,6 @@ from harness.errors import Reason, UsageError
 from harness.redaction import Secrets
 from harness.schema.record import FORMAT, Record
 from harness.system import files
-from harness.system.hidden_files import hide_in_file
 
 RECORD = "record.json"
 MAX_BYTES = 16 << 20
@@ -47,15 +46,6 @@ def new_folder(logs: Path, name: str, started: datetime) -> Path:
     folder = logs.absolute() / f"{folder_name(name, started)}-{uuid.uuid4().hex[:6]}"
     folder.mkdir(parents=True)
     return folder
-
-
-def save(record: Record, folder: Path, secrets: Secrets) -> Record:
-    """Write the record with the hashes of the files beside it, all without secrets. Return what was written."""
-    logs = [path for path in sorted(folder.iterdir()) if path.name != RECORD and path.is_file()]
-    for path in logs:
-        hide_in_file(path, secrets)
-    hashed = record.model_copy(update={"files": {path.name: files.sha256(path) for path in logs}})
-    return Record.model_validate(write(hashed, folder, secrets))
 
 
 def write(record: Record, folder: Path, secrets: Secrets) -> Any:

@@ -145,7 +145,7 @@ def summarize(record: Record) -> RunSummary:
 
 
 def _caveats(record: Record) -> Iterator[str]:
-    if (recipe := record.recipe) and recipe.backend != "cpu":
+    if (recipe := record.recipe) and recipe.has_devices:
         if recipe.expect.software_device:
             yield "software"
         if recipe.expected_offload != "full":

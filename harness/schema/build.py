@@ -31,7 +31,7 @@ class Build(Frozen):
     files: dict[str, str]
     """The SHA-256 of each executable and library."""
     reused: bool
-    """Whether nothing was compiled for this attempt."""
+    """Whether nothing was compiled for this run."""
     bin_dir: str
     pack: str | None = None
     """The id of the build's own record, where the binaries came in a pack."""

@@ -3,10 +3,11 @@
 from typing import Literal
 
 from harness.schema.base import Frozen
+from harness.schema.build import CLI
 
 
 class DriverReading(Frozen):
-    """Taken while llama-cli waits with the model loaded."""
+    """What the GPU drivers report for a process that has its model loaded."""
 
     nodes: tuple[str, ...] | None = None
     """The device nodes that it has open, apart from terminals and the like. Null if the system does not tell."""
@@ -21,28 +22,56 @@ class DriverReading(Frozen):
 
 
 class TensorTable(Frozen):
+    """What the model's header says that llama.cpp has to place."""
+
     blocks: int
     sizes: dict[str, int]
+    has_kv_cache: bool = True
 
 
 class Observation(Frozen):
-    log_format: Literal["text", "json"]
+    """What was observed of one process that loads a model. NAME.observed.json belongs to NAME.log."""
+
+    program: str = CLI
+    log_format: Literal["text", "json", "foreign"]
+    """`foreign` is a log that the harness did not capture, in any format."""
     status: int | None
-    """The exit status, or minus the signal. Null if the harness had to stop the run."""
+    """The exit status, or minus the signal. Null if the process still ran, or the harness had to stop it."""
     stopped_because: str | None = None
-    reply: str
-    thinking: str
-    loaded: dict[str, str] | None
+    reply: str = ""
+    thinking: str = ""
+    loaded: dict[str, str] | None = None
     """The hash of each llama.cpp file in the process, by path, taken while the model was loaded."""
     driver: DriverReading | None = None
-    memory_bytes: int
-    """What the host had free at the start."""
-    model_path: str
-    model_unchanged: bool
-    table: TensorTable
-    imitates_log: bool
+    memory_bytes: int = 0
+    """The host's free memory at the start."""
+    model_path: str | None
+    """The file that the log must show being loaded. Null if any file is accepted."""
+    model_unchanged: bool = True
+    table: TensorTable | None
+    imitates_log: bool = False
     """The model holds text that could pass for lines of this log."""
     listed_devices: dict[str, str] | None = None
     """What --list-devices printed. Only asked when no weights reached a device."""
     skipped_devices: dict[str, str] = {}
     """Devices that llama.cpp uses only when they are named."""
+
+
+class TokenComparison(Frozen):
+    """Token ids by text: the original tokenizer's, and llama.cpp's up to the first difference."""
+
+    original: dict[str, list[int]]
+    found: dict[str, list[int]]
+
+
+class Distances(Frozen):
+    """How far the device's logits are from the CPU's, by phase. Null stands for logits that are not all finite."""
+
+    tokens: int
+    phases: dict[str, float | None]
+
+
+class BackendOps(Frozen):
+    """The exit status of each test-backend-ops process, by its log's name. Null if it ran out of time."""
+
+    statuses: dict[str, int | None]

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, ValidatorFunctionWrapHandler, WrapValidator
 
-from harness.backends import BackendName
+from harness.backends import BACKENDS, BackendName
 from harness.schema.base import Frozen
 from harness.schema.bench_settings import BenchSettings
 from harness.schema.run_settings import RunSettings
@@ -156,5 +156,9 @@ class Recipe(Frozen):
     """With this section, even an empty one, speed is measured too."""
 
     @property
+    def has_devices(self) -> bool:
+        return BACKENDS[self.backend].has_devices
+
+    @property
     def expected_offload(self) -> ExpectedOffload:
-        return self.expect.offload or ("none" if self.backend == "cpu" else "full")
+        return self.expect.offload or ("full" if self.has_devices else "none")

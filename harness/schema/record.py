@@ -16,6 +16,7 @@ from harness.schema.server import Server
 from harness.schema.speed import Bench, Bisection, Comparison, Tuning
 
 FORMAT: Final = 1
+EVIDENCE_FORMAT: Final = 2
 
 Kind = Literal["verify", "build", "check-server", "bench", "tune", "compare", "bisect"]
 SubjectKind = Literal["source", "folder", "archive", "server"]
@@ -40,7 +41,7 @@ class Run(Frozen):
 class CellMark(Frozen):
     id: str
     name: str | None
-    """Of a cell that stands for one machine. Only records with its name count for it."""
+    """Set for a cell that stands for one machine. Only records with this name count for that cell."""
 
 
 class Difference(Frozen):
@@ -55,9 +56,11 @@ class Repeat(Frozen):
 
 
 class Record(Frozen):
-    """One attempt. A part is null if the attempt did not get that far."""
+    """One run of a command. A part is null if the run did not get that far."""
 
     format: Literal[1]
+    evidence_format: Literal[1, 2] = 1
+    """With 2, the files beside the record hold the evidence of every check. With 1, of most checks."""
     id: str
     kind: Kind
     """A `build` record says that the build succeeded, and nothing about a run."""
@@ -72,7 +75,7 @@ class Record(Frozen):
     repeats: Repeat | None = None
     started: AwareDatetime
     finished: AwareDatetime | None = None
-    """Null while the attempt runs, and for ever if it was killed."""
+    """Null until the run ends. It stays null if the run was killed."""
     verdict: Verdict = "inconclusive"
     exit_code: int | None = None
     failure: Failure | None = None

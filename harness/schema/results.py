@@ -37,7 +37,7 @@ class Citation(Frozen):
 
 
 class Failure(Frozen):
-    """Why an attempt failed, and what to try next."""
+    """Why a run failed, and what to try next."""
 
     class_: FailureClass = Field(validation_alias="class", serialization_alias="class")
     stage: Stage
@@ -49,7 +49,7 @@ class Failure(Frozen):
 
 
 class Check(Frozen):
-    """One question that was asked of an attempt, with its answer."""
+    """One question that was asked of a run, with its answer."""
 
     name: str
     status: Status

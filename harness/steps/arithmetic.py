@@ -1,91 +1,85 @@
-"""The runs behind the arithmetic witness: the same text's logits on the CPU, and twice on the device."""
+"""Compute one text's logits on the CPU and twice on the device, for the arithmetic witness."""
 
-from dataclasses import dataclass
+from __future__ import annotations
+
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
 
-import numpy as np
-
-from harness.checks.arithmetic import NAME, Distances, Logits, distance, judge_arithmetic
-from harness.checks.outcome import Outcome, unavailable
-from harness.checks.placement.from_log import judge_placement
-from harness.checks.process import judge_crash
-from harness.models.canary import PROBE_TEXT
-from harness.models.gguf_file import Model
+from harness.checks.arithmetic import NAME, PHASES
+from harness.checks.evidence import process_of
+from harness.checks.placement.check import offload_of
+from harness.checks.process import RUN
 from harness.models.header import read_header
-from harness.parsers.llama_log import read_facts
 from harness.programs.llama_results import TEXT, Side, logit_arguments
 from harness.schema.build import RESULTS
-from harness.schema.offload import Offload
+from harness.schema.observation import Distances, Observation
 from harness.schema.recipe import CANARY, Recipe
-from harness.steps.run_model import Rig, tensor_table
-from harness.system import files, logfile, process
+from harness.steps.base import Context, Parts, Step
+from harness.steps.observe import about_model
+from harness.system import files
+
+if TYPE_CHECKING:
+    from harness.analysis.logits import Logits
 
 # llama-results aborts unless tokens times vocabulary size suits its alignment. Each of these adds a token.
 _PADDING = "1a2b3c"
 _MISALIGNED = "GGML_ASSERT(obj_new)"
-_DEVICE_SIDES: tuple[Side, ...] = ("prompt", "decode")
 
 
-class _NoLogitsError(Exception):
-    def __init__(self, outcome: Outcome) -> None:
-        self.outcome = outcome
+def compare_logits(recipe: Recipe) -> Step:
+    compares = recipe.witnesses.arithmetic != "off" and recipe.expected_offload != "none"
+    return Step((NAME,), _run, (RESULTS,) if compares else ())
 
 
-def compare_with_cpu(recipe: Recipe, model: Model, offload: Offload, rig: Rig) -> Outcome:
-    if not offload.devices:
-        return unavailable(NAME, "the model ran on the CPU, so there is nothing to compare")
-    if RESULTS not in rig.binaries.build.files:
-        return unavailable(NAME, f"this llama.cpp has no {RESULTS}")
-    runs = _Runs(recipe, model, rig)
-    try:
-        text, reference = runs.reference(PROBE_TEXT if recipe.model.path == CANARY else TEXT)
-        errors = {side: distance(reference, runs.logits(side, text, offload.placement)) for side in _DEVICE_SIDES}
-    except _NoLogitsError as error:
-        return error.outcome
-    distances = Distances.model_validate({"tokens": len(reference), "phases": errors})
-    files.write_text(rig.folder / "arithmetic.observed.json", distances.model_dump_json(indent=1))
-    return judge_arithmetic(distances, recipe.witnesses.tolerance)
+def _run(context: Context) -> Parts:
+    run, distances = process_of(context.folder, RUN), Distances(tokens=0, phases={})
+    if run and offload_of(run).devices and RESULTS in context.binaries.build.files:
+        with context.progress.step("Comparing the logits with the CPU's"):
+            distances = _distances(context) or distances
+    context.folder.write(NAME, distances)
+    yield None
 
 
-@dataclass(frozen=True)
-class _Runs:
-    recipe: Recipe
-    model: Model
-    rig: Rig
+def _distances(context: Context) -> Distances | None:
+    from harness.analysis.logits import distance  # imports numpy
+    from harness.models.canary import PROBE_TEXT
 
-    def reference(self, text: str) -> tuple[str, Logits]:
-        for character in _PADDING:
-            try:
-                return text, self.logits("cpu", text, "none")
-            except _NoLogitsError:
-                if _MISALIGNED not in files.read_fact(self.rig.folder / "arithmetic-cpu.log"):
-                    raise
-            text += character
-        return text, self.logits("cpu", text, "none")
+    text, reference = _reference(context, PROBE_TEXT if context.recipe.model.path == CANARY else TEXT)
+    phases: dict[str, float | None] = {}
+    for side in PHASES:
+        if reference is None or (logits := _logits(context, side, text)) is None:
+            return None
+        phases[side] = distance(reference, logits)
+    return Distances(tokens=0 if reference is None else len(reference), phases=phases)
 
-    def logits(self, side: Side, text: str, placement: str) -> Logits:
-        """One run. Its own log must show `placement`, or the CPU could be compared with itself."""
-        rig, log = self.rig, self.rig.folder / f"arithmetic-{side}.log"
-        log.unlink(missing_ok=True)
-        arguments = logit_arguments(side, self.recipe, self.model.path, text, rig.flags, rig.flags_of(RESULTS))
-        with TemporaryDirectory(prefix="llama-harness-") as folder:
-            output = Path(folder, "logits.gguf")
-            argv: process.Argv = [rig.binaries.program(RESULTS), *arguments, "--output", output]
-            done = process.run(argv, env=rig.box.env, cwd=rig.box.cwd, timeout=self.recipe.run.timeout, log=log)
-            facts = read_facts(logfile.from_file(log), rig.log_format)
-            if side != "cpu" and not done.stopped and (crash := judge_crash(NAME, RESULTS, done.status, facts)):
-                raise _NoLogitsError(crash)
-            if not done.ok or not output.exists():
-                ending = "it ran out of time" if done.stopped else f"it ended with status {done.status}"
-                why = facts.failure.summary if facts.failure else ending
-                raise _NoLogitsError(unavailable(NAME, f"{RESULTS} gave no logits: {why}; see {log.name}"))
-            if (found := judge_placement(facts, tensor_table(self.model)).placement) != placement:
-                raise _NoLogitsError(unavailable(NAME, f"{log.name} shows placement {found}, not {placement}"))
-            return _read_logits(output)
+
+def _reference(context: Context, text: str) -> tuple[str, Logits | None]:
+    for character in _PADDING:
+        logits = _logits(context, "cpu", text)
+        if logits is not None or _MISALIGNED not in files.read_fact(context.folder.path(f"{NAME}-cpu.log")):
+            return text, logits
+        text += character
+    return text, _logits(context, "cpu", text)
+
+
+def _logits(context: Context, side: Side, text: str) -> Logits | None:
+    name, model = f"{NAME}-{side}", context.model
+    context.folder.path(f"{name}.log").unlink(missing_ok=True)
+    arguments = logit_arguments(side, context.recipe, model.path, text, context.flags, context.flags_of(RESULTS))
+    with TemporaryDirectory(prefix="llama-harness-") as folder:
+        output = Path(folder, "logits.gguf")
+        done = context.run([context.binaries.program(RESULTS), *arguments, "--output", output], f"{name}.log")
+        status = None if done.stopped else done.status
+        context.folder.write(
+            name, Observation(program=RESULTS, status=status, **about_model(model, context.log_format))
+        )
+        return _read_logits(output) if done.ok and output.exists() else None
 
 
 def _read_logits(path: Path) -> Logits:
+    import numpy as np
+
     tensors = {tensor.name: tensor for tensor in read_header(path).tensors}
     values = np.fromfile(path, np.float32, tensors["logits"].bytes // 4, offset=tensors["logits"].offset)
     return values.reshape(tensors["tokens"].bytes // 4, -1)

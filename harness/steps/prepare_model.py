@@ -2,17 +2,15 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from harness.builds.binaries import Binaries
-from harness.builds.cached_build import built
 from harness.builds.source import check_tree, ensure_source, tree_for
-from harness.checks.outcome import Outcome, undecided
-from harness.checks.tokenizer import NAME, Original, compare, overridden_key
+from harness.checks.tokenizer import Original
 from harness.errors import bad_model
 from harness.models import archive, convert, hub
 from harness.models.derived import Made, hash_files
@@ -28,14 +26,12 @@ from harness.models.safetensors_folder import (
     signatures,
     used_files,
 )
-from harness.programs.clean_environment import Sandbox
-from harness.programs.llama_tokenize import tokenize
 from harness.recipe.paths import model_from
 from harness.schema.build import QUANTIZE, TOKENIZE
 from harness.schema.model import LineageStep
 from harness.schema.recipe import CANARY, ModelSettings, Pin, Recipe
-from harness.subjects.folder import adopt
-from harness.system import cache, environment, files
+from harness.subjects.base import Request, Subject
+from harness.system import cache, environment
 from harness.system.progress import Progress
 
 
@@ -64,7 +60,7 @@ class ModelPreparer:
     """Keeps `clean` away from the derived files."""
 
     def prepare(self) -> PreparedModel:
-        """All that needs no build."""
+        """Find, download or convert the model: all that needs no build."""
         settings, log = self.recipe.model, self.logs / "convert.log"
         found, beside = self._obtain(settings, tensors=True)
         weights = found if isinstance(found, Weights) else None
@@ -85,7 +81,7 @@ class ModelPreparer:
         return PreparedModel(found, read_original(weights, log, self.progress) if weights else None, quantize, beside)
 
     def begin(self, remember: bool) -> PreparedModel:
-        """As `prepare`, but a plain GGUF is hashed while the build runs. A hash that the recipe names comes first."""
+        """As `prepare`, but hash a plain GGUF in the background, unless the recipe names a hash to check first."""
         settings, path = self.recipe.model, Path(self.recipe.model.path or "")
         is_plain = path.suffix.lower() == ".gguf" and path.is_file() and not (settings.quantize or settings.original)
         if settings.sha256 or not is_plain:
@@ -117,28 +113,13 @@ class ModelPreparer:
         )
         return replace(prepared, model=self._open(made, model.identity.lineage), quantize=None)
 
-    def binaries(self, programs: list[str], bin_dir: Path | None) -> Binaries:
-        if bin_dir:
-            return adopt(bin_dir, self.recipe.backend, self.progress)
-        return self.held.enter_context(built(self.recipe, programs, self.logs, self.progress))
+    def binaries(self, subject: Subject, programs: Sequence[str]) -> Binaries:
+        request = Request(self.recipe, programs, self.logs, will_run=False)
+        return self.held.enter_context(subject.open(request, self.progress)).binaries
 
-    def quantize_if_needed(self, prepared: PreparedModel, bin_dir: Path | None) -> PreparedModel:
-        """For commands that need a build only if there is something to quantize."""
-        return self.finish(prepared, self.binaries([QUANTIZE], bin_dir)) if prepared.quantize else prepared
-
-    def compare_tokenizer(self, prepared: PreparedModel, binaries: Binaries, box: Sandbox) -> Iterator[Outcome]:
-        if not prepared.original:
-            return
-        ask = partial(tokenize, binaries.program(TOKENIZE), prepared.model.path, box, self.logs / "tokenize.log")
-        with self.progress.step("Comparing the tokenizer with the original's"):
-            compared = compare(prepared.original, ask)
-        files.write_text(self.logs / f"{NAME}.observed.json", compared.model_dump_json())
-        outcome = compared.judge(NAME).at("model")
-        # llama-tokenize ignores --override-kv. A server's own tokenizer is compared later.
-        key = overridden_key([*self.recipe.run.args, *self.recipe.run.env.values()])
-        if key and not (outcome.failure or self.recipe.server):
-            outcome = undecided(NAME, f"the run overrides {key}; add a `server` section to compare what then runs")
-        yield outcome
+    def quantize_if_needed(self, prepared: PreparedModel, subject: Subject) -> PreparedModel:
+        """Quantize the model if that is still to do. Only then are binaries needed."""
+        return self.finish(prepared, self.binaries(subject, [QUANTIZE])) if prepared.quantize else prepared
 
     def _open(self, made: Made, before: tuple[LineageStep, ...]) -> Model:
         return open_model(str(made.first), self.progress, (*before, made.step))

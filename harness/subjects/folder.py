@@ -1,13 +1,12 @@
 """Binaries that were built elsewhere, in a folder or an install prefix."""
 
-import os
-import tarfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from harness.backends import BackendName
 from harness.builds.binaries import Binaries, hash_binaries, is_binary
-from harness.errors import UsageError
 from harness.parsers.library_names import is_llama_library
 from harness.schema.build import (
     BACKEND_OPS,
@@ -20,28 +19,28 @@ from harness.schema.build import (
     TOKENIZE,
     Build,
 )
+from harness.schema.record import SubjectKind
+from harness.subjects.base import Installation, Request
 from harness.system.progress import Progress
-from harness.toolkits.cuda import architectures
+from harness.toolkits.table import toolkit_for
 
 _LIBRARY_FOLDERS = ("lib", "lib64", "libexec", "lib/llama*", "lib/ggml*", "lib/*-linux-*", "lib/*-linux-*/llama*")
 
 
-def check_bin_dir(folder: Path) -> Path:
-    """Return the folder that holds llama-cli: the one given, or its bin/. A pack's file is returned as it is."""
-    if folder.is_file() and tarfile.is_tarfile(folder):
-        return folder.absolute()
-    for candidate in (folder, folder / "bin"):
-        if (candidate / CLI).is_file():
-            if not os.access(candidate / CLI, os.X_OK):
-                raise UsageError(f"{candidate / CLI} is not executable", "Mend that with chmod +x.")
-            return candidate.absolute()
-    raise UsageError(
-        f"{folder} has no {CLI}", f"Give --bin-dir the folder that holds {CLI}, or a pack from `build --export`."
-    )
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+    kind: SubjectKind = "folder"
+
+    @contextmanager
+    def open(self, request: Request, progress: Progress) -> Iterator[Installation]:
+        binaries = _adopt(self.path, request.recipe.backend, progress)
+        progress.notice("The binaries were built elsewhere: the pin and the build settings do not apply.")
+        yield Installation(binaries)
 
 
-def adopt(folder: Path, backend: BackendName, progress: Progress) -> Binaries:
-    """Take binaries built elsewhere. Their libraries lie beside them, or in the prefix that they were installed to."""
+def _adopt(folder: Path, backend: BackendName, progress: Progress) -> Binaries:
+    """Hash the programs and their libraries, which are beside them or in the prefix that they were installed to."""
     libraries = _installed_libraries(folder)
     programs = (CLI, RESULTS, BACKEND_OPS, SERVER, QUANTIZE, TOKENIZE, BENCH, PERPLEXITY)
     paths = {name: folder / name for name in programs if (folder / name).is_file()} | libraries
@@ -52,7 +51,7 @@ def adopt(folder: Path, backend: BackendName, progress: Progress) -> Binaries:
         files=hash_binaries(paths, progress),
         reused=True,
         bin_dir=str(folder),
-        architectures=architectures(paths.values(), None) if backend == "cuda" else None,
+        architectures=toolkit_for(backend).gpu_code(paths.values()),
     )
     return Binaries(None, build)
 

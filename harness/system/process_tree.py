@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import psutil
 
-MARK = "LLAMA_HARNESS_CHILD"
+MARK = "HARNESS_CHILD_MARK"
 """A variable with another value for each child. It identifies descendants that have left the child's session."""
 
 # These start on demand, detach, and then serve the user's other programs too.

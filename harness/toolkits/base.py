@@ -1,6 +1,6 @@
 """What a vendor's toolkit can change in a build. The defaults suit a backend that needs nothing."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -33,6 +33,10 @@ class Toolkit:
     def defaults_to_host_gpus(self, options: Mapping[str, str]) -> bool:
         """Whether llama.cpp builds for this host's GPUs when the options name no architecture."""
         return False
+
+    def gpu_code(self, binaries: Iterable[Path]) -> tuple[str, ...] | None:
+        """Return the architectures that binaries built elsewhere hold code for, or `None` if that cannot be listed."""
+        return None
 
     def explain_driver_error(self, message: str, detail: str) -> Finding | None:
         """Return the cause of an error that the device probe printed, if it is known."""

@@ -32,6 +32,9 @@ class Cuda(Toolkit):
     def defaults_to_host_gpus(self, options: Mapping[str, str]) -> bool:
         return is_on(options["GGML_NATIVE"])
 
+    def gpu_code(self, binaries: Iterable[Path]) -> tuple[str, ...] | None:
+        return architectures(binaries, None)
+
     def explain_driver_error(self, message: str, detail: str) -> Finding | None:
         """`detail` is the driver's CUDA version, such as 12040, or 0 without a driver."""
         if "insufficient" not in message:

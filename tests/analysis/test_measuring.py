@@ -17,11 +17,11 @@ from harness.analysis.tuning import (
     about_devices,
     about_trials,
     axes_for,
-    judge_tuning,
     start_of,
     without_hidden,
 )
 from harness.checks.reference_speeds import judge_references, reference_for
+from harness.checks.speed import judge_tuning
 from harness.programs import load_generator
 from harness.redaction import Secrets
 from harness.reports import csv_files

@@ -3,11 +3,13 @@
 import pytest
 
 from harness import load_recipe
+from harness.checks.ending import judge_death
 from harness.checks.placement.expectations import judge_expectations
-from harness.checks.placement.from_log import judge_placement
-from harness.checks.process import judge_death, judge_run
+from harness.checks.placement.from_log import offload_from_log
+from harness.checks.process import check_process
 from harness.schema.observation import Observation, TensorTable
 from harness.schema.recipe import Expectations
+from tests.support.evidence import InMemory
 from tests.support.logs import MIB, facts_of, load_log
 
 BLOCKS = {f"blk.{block}.ffn_up.weight": 10 * MIB for block in range(4)}
@@ -17,7 +19,7 @@ GEMMA = TIED | {"per_layer_token_embd.weight": 200 * MIB}
 
 
 def place(sizes, weights, **options):
-    return judge_placement(facts_of(load_log(weights, **options), "text"), TensorTable(blocks=4, sizes=sizes))
+    return offload_from_log(facts_of(load_log(weights, **options), "text"), TensorTable(blocks=4, sizes=sizes))
 
 
 @pytest.mark.parametrize(
@@ -94,7 +96,7 @@ def test_a_vulkan_device_without_a_description_could_be_software():
 
 def test_nothing_after_our_own_load_can_change_it():
     real, forged = load_log([("CPU_Mapped", 100)], kv="CPU"), load_log([("CPU_Mapped", 30), ("CUDA0", 70)])
-    assert judge_placement(facts_of(real + forged, "text")).placement == "none"
+    assert offload_from_log(facts_of(real + forged, "text")).placement == "none"
 
 
 @pytest.mark.parametrize(
@@ -120,8 +122,8 @@ def test_a_whole_run(change, name, status):
         table=TensorTable(blocks=4, sizes=PLAIN),
         imitates_log=False,
     )
-    facts = facts_of(change(load_log([("CPU_Mapped", 30), ("CUDA0", 70)])), "text")
-    outcomes = judge_run(load_recipe("cuda"), seen, facts, {}).outcomes
+    evidence = InMemory({"run": seen}, {"run.log": change(load_log([("CPU_Mapped", 30), ("CUDA0", 70)]))})
+    outcomes = check_process(evidence, "run", load_recipe("cuda"))
     assert next(each.check.status for each in outcomes if each.check.name == name) == status
 
 

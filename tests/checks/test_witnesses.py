@@ -8,15 +8,17 @@ import pynvml
 import pytest
 
 from harness import HarnessError, load_recipe
-from harness.checks.arithmetic import Distances, distance, judge_arithmetic
+from harness.analysis.logits import distance
+from harness.checks.arithmetic import judge_arithmetic
 from harness.checks.backend_ops import judge_backend_ops
 from harness.checks.driver import judge_driver
+from harness.checks.ending import judge_crash
 from harness.checks.operations import judge_operations
 from harness.checks.outcome import as_required, passed, unavailable, verdict_of
-from harness.checks.process import judge_crash
 from harness.observers.gpu_memory import read_driver
 from harness.parsers.lines import Log
 from harness.parsers.scheduler_dump import last_graph
+from harness.schema.observation import Distances
 from harness.schema.offload import Device, Offload
 from tests.support.logs import facts_of
 

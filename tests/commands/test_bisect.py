@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.analysis.bisection import answer_to, is_the_hosts_fault, next_to_try, suspects
-from harness.checks.process import judge_death
+from harness.checks.ending import judge_death
 from harness.parsers.llama_log import read_facts
 from harness.schema.results import Check, Failure
 from harness.system import logfile
@@ -55,7 +55,7 @@ def test_a_broken_build_is_found_and_a_stopped_search_goes_on(harness, project, 
     assert first.returncode == 130
     result = harness(*args, "--json", code=0)
     assert result.json["bisection"]["first_bad"] == [commits[1]]
-    assert "Going on after the 2 steps" in result.json["notices"][0]
+    assert "Resuming after the 2 steps" in result.json["notices"][0]
     assert commits[1] in (tmp_path / "out.csv").read_text()
     assert (project.git("status", "--porcelain"), project.git("rev-parse", "HEAD")) == ("", commits[2])
 

@@ -140,6 +140,6 @@ def test_json_from_a_real_pipe(harness):
         {"name": "CUDA0", "description": "NVIDIA L4", "software": False, "weight_bytes": 70 * 2**20}
     ]
     assert {"file": "-", "line": 3, "text": "load_tensors: offloaded 5/5 layers to GPU"} in offload["evidence"]
-    assert set(result.failure) == {"class", "stage", "summary", "hint", "evidence"}
+    assert set(result.failure) == {"class", "stage", "summary", "hint", "evidence", "reason"}
     assert result.failure["class"] == "placement"
     assert "FAIL" in result.stderr

@@ -49,15 +49,15 @@ def recipe(data, folder):
 def record(data, folder):
     """Changed bytes would seldom get past the JSON parser. So each line is an edit to a real record, sealed again."""
     samples = _runs(folder)
-    run, original = samples[sum(data[:1]) % len(samples)]
+    sample, original = samples[sum(data[:1]) % len(samples)]
     edited = json.loads(original)
     for edit in data[1:].split(b"\n")[:4]:
         _edit(edited, edit)
-    (run / "record.json").write_text(json.dumps(edited | {"seal": store.seal_of(edited)}))
+    (sample / "record.json").write_text(json.dumps(edited | {"seal": store.seal_of(edited)}))
     with suppress(HarnessError):
-        load_recipe(run)
+        load_recipe(sample)
     with suppress(HarnessError):
-        stored = store.read(run)
+        stored = store.read(sample)
         audit(stored)
         run.of_record(stored.record, stored.path)
         diff(stored.record, stored.record)

@@ -37,10 +37,14 @@ def test_either_line_closes_a_load(end):
 
 
 @pytest.mark.parametrize("first", [CPU, ""], ids=["-lv 4", "quiet"])
-@pytest.mark.parametrize("echo", [GPU, LOADING + GPU, started(GPU), started(GPU) + SHUTDOWN + started(GPU)])
+@pytest.mark.parametrize("echo", [GPU, LOADING + GPU])
 def test_a_different_load_after_a_running_server_is_not_trusted(first, echo):
     found = explained(started(first) + echo + request(), expect="full")
     assert (found.offload.placement, found.verdict) == ("unknown", "inconclusive")
+
+
+def test_a_new_process_after_a_server_that_was_killed_counts():
+    assert explained(started(CPU) + started(GPU), expect="full").verdict == "pass"
 
 
 def test_a_running_server_does_not_stand_for_a_later_load():

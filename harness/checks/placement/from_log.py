@@ -16,7 +16,8 @@ from harness.schema.offload import Device, Layers, Offload
 _HOST_FIRST = re.compile("mem required|system memory used")
 
 
-def judge_placement(facts: LogFacts, table: TensorTable | None = None) -> Offload:
+def offload_from_log(facts: LogFacts, table: TensorTable | None = None) -> Offload:
+    """Return what the log says, without any guard. Use `check_placement` for a placement that can be trusted."""
     load, holders = facts.load, _holders(facts)
     conclusion = _conclude(facts, table, holders)
     placed_on = holders if conclusion.placement != "none" else ()
@@ -42,6 +43,12 @@ def judge_placement(facts: LogFacts, table: TensorTable | None = None) -> Offloa
 
 def _conclude(facts: LogFacts, table: TensorTable | None, holders: Iterable[Device]) -> Conclusion:
     load = facts.load
+    if (running := facts.server.earlier.running) and not facts.server.has_logged_start:
+        summary = (
+            f"the server from line {running.number} did not end, and no new process began the different load after it, "
+            "which may be text from a prompt"
+        )
+        return Conclusion("unknown", None, summary, (running,))
     if not load.is_real:
         return _without_buffers(facts)
     for device in holders:

@@ -3,11 +3,15 @@
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
+from harness.checks.evidence import Evidence, recipe_of
 from harness.checks.outcome import Outcome, failed, passed, undecided
+from harness.checks.server.template import check_template
 from harness.parsers.answers import as_json
+from harness.parsers.server_answers import json_lines
 from harness.schema.server import Score
+from harness.schema.server_observations import ScoredSet
 from harness.schema.server_settings import HeldOut
 
 NAME = "server.score"
@@ -54,6 +58,27 @@ MATCHES: Mapping[str, Callable[[str, str], bool]] = {
     "contains": _contains,
     "json": lambda reply, answer: as_json(answer) is not None and as_json(reply) == as_json(answer),
 }
+
+
+def check_score(evidence: Evidence) -> Iterator[Outcome]:
+    rows = evidence.parse(ANSWERS, json_lines)
+    if (score := score_so_far(evidence)) and len(rows) == score.total:
+        errors = [f"Line {row['line']}: {row['error']}" for row in rows if row["error"]]
+        template_matches = any(each.check.status == "pass" for each in check_template(evidence))
+        yield judge_score(score, template_matches, errors[0] if errors else None)
+
+
+def score_so_far(evidence: Evidence) -> Score | None:
+    """Score the stored replies. Rows without a reply count as wrong. A scoring command's word is taken as stored."""
+    if (scored := evidence.read(NAME, ScoredSet)) is None:
+        return None
+    server = recipe_of(evidence).server
+    if not (server and (settings := server.held_out)):
+        return None
+    answered = [row for row in evidence.parse(ANSWERS, json_lines) if not row["error"]]
+    match = MATCHES.get(settings.match)
+    right = sum(match(row["reply"], row["answer"]) if match else row["right"] for row in answered)
+    return score_of(settings, scored.filename, scored.sha256, total=scored.total, answered=len(answered), right=right)
 
 
 def wilson(right: int, total: int) -> tuple[float, float]:

@@ -2,14 +2,15 @@
 
 import difflib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
+from harness.checks.evidence import Evidence
 from harness.checks.outcome import Outcome, failed, passed, undecided
 from harness.schema.results import Citation
 from harness.schema.server import Message
+from harness.schema.server_observations import Sample, TemplateComparison
 
 NAME = "server.template"
-DIFF, OBSERVED = "template.diff", "template.observed.json"
+DIFF, OBSERVED = "template.diff", "template"
 
 SYSTEM_TEXT = "You sort letters for a post office."
 _SYSTEM = {"role": "system", "content": SYSTEM_TEXT}
@@ -26,25 +27,8 @@ SAMPLES: dict[str, Sequence[Message]] = {
 }
 
 
-@dataclass(frozen=True)
-class Prompt:
-    text: str
-    ids: list[int]
-
-
-@dataclass(frozen=True)
-class Sample:
-    name: str
-    own: Sequence[Prompt]
-    """What the template makes of it, under each setting of date and thinking."""
-    served: Prompt
-
-    def matches(self) -> bool:
-        return any(each.ids == self.served.ids for each in self.own)
-
-
 def with_added_tokens(ids: list[int], bos: int | None) -> list[int]:
-    """A model that asks for a BOS token gets one, whether or not its template writes it. Never two."""
+    """Return the ids with exactly one BOS token in front, if the model asks for one."""
     return ids if bos is None or ids[:1] == [bos] else [bos, *ids]
 
 
@@ -70,6 +54,19 @@ def _diff(sample: Sample) -> Iterator[str]:
 
 def _lines(text: str) -> list[str]:
     return [repr(line)[1:-1] for line in text.splitlines(keepends=True)]
+
+
+def check_template(evidence: Evidence) -> Iterator[Outcome]:
+    if (seen := evidence.read(OBSERVED, TemplateComparison)) is None:
+        return
+    if seen.whose is None:
+        has_model = evidence.record.model is not None
+        why = "the GGUF has no chat template, so the server may guess ChatML" if has_model else "no model was given"
+        yield undecided(NAME, f"{why}; name the right template in server.template")
+    elif seen.error:
+        yield undecided(NAME, f"Jinja cannot render {seen.whose} chat template: {seen.error}")
+    else:
+        yield judge_template(seen.samples, seen.whose)
 
 
 def judge_template(samples: Sequence[Sample], whose: str) -> Outcome:

@@ -1,8 +1,8 @@
 """Settings that llama.cpp accepts, and that this host, build or model then does not honour."""
 
 import os
-import platform
 import resource
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -29,7 +29,9 @@ class Limits:
 
 def find_limits(run: RunSettings, cpu_libraries: list[Path], model_bytes: int, has_experts: bool) -> Limits:
     lockable, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
-    nice = resource.getrlimit(resource.RLIMIT_NICE)[0] if platform.system() == "Linux" else 20
+    nice = 20
+    if sys.platform == "linux":
+        nice = resource.getrlimit(resource.RLIMIT_NICE)[0]
     return Limits(
         cores=host.usable_cores(),
         cpus=frozenset(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None,

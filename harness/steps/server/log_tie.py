@@ -9,8 +9,9 @@ from pydantic import BaseModel, FiniteFloat
 
 from harness.checks.server.log_tie import shows_challenge
 from harness.observers.listener import Binding, Writer, describe_listener, find_bindings, find_writers
+from harness.parsers.server_answers import RequestError
 from harness.parsers.server_log import read_timings
-from harness.programs.endpoint import Endpoint, RequestError
+from harness.programs.endpoint import Endpoint
 from harness.schema.log_tie import Challenge, ListeningProcess, LogTie
 from harness.system import logfile
 

@@ -1,79 +1,66 @@
-"""Start the build's llama-server with the recipe's settings, check it, and stop it or leave it up."""
+"""Start the build's llama-server, send it the requests, and stop it or leave it up."""
 
-import json
+from collections.abc import Callable
 
-from harness.checks.libraries import judge_libraries
-from harness.checks.outcome import Outcome, failed, verdict_of
-from harness.checks.placement.from_log import judge_placement
-from harness.checks.process import judge_where
-from harness.checks.server import identity
-from harness.models.gguf_file import Model
-from harness.observers.libraries import loaded_files
+from harness.checks.server import adapters, identity, placement, requests
 from harness.programs.flags.renamed import update_renamed_flags
 from harness.recipe.server_inputs import ServerInputs
-from harness.records.recorder import Attempt
 from harness.schema.build import SERVER
+from harness.schema.observation import Observation
+from harness.schema.recipe import Recipe
 from harness.schema.server import Server
 from harness.schema.server_settings import is_loopback
+from harness.steps.base import Context, Parts
 from harness.steps.prepare_model import PreparedModel
-from harness.steps.run_model import Rig, tensor_table
-from harness.steps.server.requests import HEALTH, PLACEMENT, Checks, run_steps
+from harness.steps.server.requests import ask_adapters, ask_identity, requests_for_answers
+from harness.steps.server.session import Requests, Session, send
 from harness.steps.server.start import LiveServer, live_server
-from harness.system import files
 
 
-def check_own_server(attempt: Attempt, prepared: PreparedModel, inputs: ServerInputs, rig: Rig, keep: bool) -> None:
-    recipe, model = attempt.recipe, prepared.model
+def serve(context: Context, prepared: PreparedModel, inputs: ServerInputs, keep: Callable[[], bool]) -> Parts:
+    """`keep` is asked after the last request, and says whether to leave the server running."""
+    recipe, folder, progress = context.recipe, context.folder, context.progress
     assert recipe.server
     if not (is_loopback(recipe.server.host) or inputs.api_key):
-        attempt.notice(f"The server listens on {recipe.server.host} without an API key: set server.api_key_env.")
-    for notice in update_renamed_flags(recipe.server.args, rig.flags_of(SERVER)).notices:
-        attempt.notice(notice)
-    commit = rig.binaries.source.commit if rig.binaries.source else None
-    if recipe.server.client and "--metrics" not in recipe.server.args:
-        # Nothing else tells a request that was answered from one that was refused.
-        counting = recipe.server.model_copy(update={"args": (*recipe.server.args, "--metrics")})
-        recipe = recipe.model_copy(update={"server": counting})
-    with live_server(recipe, model, rig, rig.folder / "server.log", inputs.api_key) as live:
-        attempt.note(server=Server(url=live.endpoint.url, argv=live.argv))
-        checks = Checks(attempt, live.endpoint, inputs, model, prepared.original, prepared.beside)
-
-        def health() -> Outcome:
-            with attempt.step(f"Starting {SERVER} at {live.endpoint.url}"):
-                return live.healthy()
-
-        def is_the_file(path: str) -> bool:
-            return path == str(model.path) and model.is_unchanged()
-
-        steps = (
-            (HEALTH, health),
-            (identity.NAME, lambda: checks.identity(commit, is_the_file)),
-            (identity.ADAPTERS, checks.adapters),
-            (PLACEMENT, lambda: _placement(attempt, live, model)),
-            ("server.libraries", lambda: _libraries(attempt, live, rig)),
-            *checks.answers(),
-            (HEALTH, live.still_runs),
+        progress.notice(f"The server listens on {recipe.server.host} without an API key: set server.api_key_env.")
+    for notice in update_renamed_flags(recipe.server.args, context.flags_of(SERVER)).notices:
+        progress.notice(notice)
+    with live_server(context.changed(recipe=_counting_for_a_client(recipe)), requests.LOG, inputs.api_key) as live:
+        yield (server := Server(url=live.endpoint.url, argv=live.argv))
+        session = Session(
+            recipe, folder, progress, live.endpoint, inputs, context.model, prepared.original, prepared.beside
         )
-        run_steps(attempt, steps, live.explain)
-        if not attempt.has_failed:
-            model.check_unchanged()
-        if keep and verdict_of(attempt.outcomes) == "pass":
+        yield from send(folder, _requests(session, live), live.failed_request)
+        context.model.check_unchanged()
+        if keep():
             live.running.keep = True
-            attempt.note_server(pid=live.running.child.pid)
+            yield server.model_copy(update={"pid": live.running.child.pid})
 
 
-def _placement(attempt: Attempt, live: LiveServer, model: Model) -> Outcome:
-    facts = live.facts_of_the_load()
-    offload = judge_placement(facts, tensor_table(model))
-    attempt.note_server(offload=offload)
-    if facts.load.foreign_tensors:
-        summary, hint = f"{SERVER} took tensors from a file that was not hashed", "Check run.env and server.args."
-        return failed(PLACEMENT, "model-file", summary, hint, [facts.load.foreign_tensors.cite()])
-    return judge_where(attempt.recipe, offload)
+def _counting_for_a_client(recipe: Recipe) -> Recipe:
+    """Turn --metrics on for a client. Nothing else tells a request that was answered from one that was refused."""
+    assert recipe.server
+    if not recipe.server.client or "--metrics" in recipe.server.args:
+        return recipe
+    counting = recipe.server.model_copy(update={"args": (*recipe.server.args, "--metrics")})
+    return recipe.model_copy(update={"server": counting})
 
 
-def _libraries(attempt: Attempt, live: LiveServer, rig: Rig) -> Outcome:
-    loaded = loaded_files(live.running.child.pid, live.env)
-    files.write_text(rig.folder / "server.loaded.json", json.dumps(loaded, indent=1))
-    assert attempt.record.server
-    return judge_libraries(loaded, rig.binaries.build.files, attempt.record.server.offload.backend)
+def _requests(session: Session, live: LiveServer) -> Requests:
+    folder, model = session.folder, live.context.model
+
+    def health() -> None:
+        with session.progress.step(f"Starting {SERVER} at {live.endpoint.url}"):
+            folder.write(requests.HEALTH, live.await_health())
+
+    def identify() -> None:
+        seen = ask_identity(session)
+        is_ours = seen.model_path == str(model.path) and model.is_unchanged()
+        folder.write(identity.NAME, seen.model_copy(update={"sha256": model.identity.sha256 if is_ours else ""}))
+
+    yield requests.HEALTH, health
+    yield identity.NAME, identify
+    yield adapters.NAME, lambda: ask_adapters(session)
+    yield placement.NAME, lambda: folder.write(placement.PROCESS, Observation(**live.observe()))
+    yield from requests_for_answers(session)
+    yield requests.HEALTH, live.still_runs

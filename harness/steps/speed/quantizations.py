@@ -1,21 +1,20 @@
-"""A model in several quantizations, and how far each one's predictions are from its own."""
+"""Measure how much quality a model loses in each quantization."""
 
 import re
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from harness.checks.process import judge_death
-from harness.commands.pipeline import Ready
+from harness.checks.ending import judge_death
 from harness.errors import StageError
 from harness.models.derived import need_room
 from harness.models.gguf_file import Model
 from harness.parsers.llama_log import read_facts
 from harness.programs.flags.command_lines import tool_arguments
 from harness.recipe import shipped
-from harness.records.recorder import Attempt
 from harness.schema.build import PERPLEXITY
 from harness.schema.speed import Loss
+from harness.steps.base import Context
 from harness.system import cache, files, host, locks, logfile, process
 
 _TEXT = shipped.RECIPES / "sets/prose.txt"
@@ -23,44 +22,42 @@ _CONTEXT, _MOST_CHUNKS = 128, 64
 _RESULT = re.compile(r"Mean +KLD: +(-?[\d.]+) \S+ +([\d.]+).*Same top p: +([\d.]+)", re.DOTALL)
 
 
-def quantizations(attempt: Attempt, ready: Ready) -> list[tuple[Model, Loss | None]]:
-    """The source model comes first, and has no loss."""
-    settings, source = attempt.recipe.bench, ready.unquantized
+def measure_losses(context: Context, source: Model, models: Sequence[Model]) -> list[Loss]:
+    """Return how far each model's predictions are from those of `source`."""
+    settings, progress = context.recipe.bench, context.progress
     assert settings
-    kinds = [kind for kind in dict.fromkeys(settings.quants) if kind != source.model.identity.quantization]
-    models = [ready.workshop.finish(replace(source, quantize=kind), ready.rig.binaries).model for kind in kinds]
-    text = attempt.folder / "quality.txt"
+    text = context.folder.path("quality.txt")
     files.write_text(text, "".join(logfile.from_file(Path(settings.text or _TEXT)).pieces).replace("\r\n", "\n"))
-    need_room(cache.root(), _CONTEXT * _MOST_CHUNKS * (source.model.identity.tokenizer.vocab_size or 0), "the logits")
-    found: list[tuple[Model, Loss | None]] = [(source.model, None)]
+    need_room(cache.root(), _CONTEXT * _MOST_CHUNKS * (source.identity.tokenizer.vocab_size or 0), "the logits")
+    losses = []
     with (
-        locks.share_host(attempt),
+        locks.share_host(progress),
         TemporaryDirectory(dir=cache.root(), prefix=".logits-") as folder,
-        attempt.step("Measuring the loss of quality") as advance,
+        progress.step("Measuring the loss of quality") as advance,
     ):
         common = ["-f", str(text), "--kl-divergence-base", f"{folder}/base"]
-        _perplexity(attempt, ready, source.model, common)
-        for model in models:
-            advance(len(found), len(models) + 1)
-            found.append((model, _loss(_perplexity(attempt, ready, model, [*common, "--kl-divergence"]))))
-    return found
+        _perplexity(context, source, common)
+        for done, model in enumerate(models, start=1):
+            advance(done, len(models) + 1)
+            losses.append(_loss(_perplexity(context, model, [*common, "--kl-divergence"])))
+    return losses
 
 
-def _perplexity(attempt: Attempt, ready: Ready, model: Model, args: list[str]) -> str:
-    rig, log = ready.rig, attempt.folder / f"quality-{model.identity.quantization}.log"
+def _perplexity(context: Context, model: Model, args: list[str]) -> str:
+    log, timeout = f"quality-{model.identity.quantization}.log", context.recipe.run.timeout
     argv: process.Argv = [
-        rig.binaries.program(PERPLEXITY),
-        *tool_arguments(attempt.recipe, rig.flags, rig.flags_of(PERPLEXITY)),
+        context.binaries.program(PERPLEXITY),
+        *tool_arguments(context.recipe, context.flags, context.flags_of(PERPLEXITY)),
         *("-m", str(model.path), "-c", str(_CONTEXT), "-b", str(_CONTEXT), "--chunks", str(_MOST_CHUNKS), *args),
     ]
-    done = process.run(argv, env=rig.box.env, cwd=rig.box.cwd, timeout=rig.timeout, log=log)
+    done = context.run(argv, log)
     if done.stopped:
-        raise StageError("timeout", "bench", f"{PERPLEXITY} did not end within {rig.timeout} s", "Raise run.timeout.")
+        raise StageError("timeout", "bench", f"{PERPLEXITY} did not end within {timeout} s", "Raise run.timeout.")
     if done.status:
-        facts = read_facts(logfile.from_file(log), rig.log_format)
+        facts = context.folder.parse(log, read_facts, context.log_format)
         failure = judge_death(PERPLEXITY, done.status, facts, host.usable_memory()).failure
         assert failure
-        raise StageError(failure.class_, "bench", failure.summary, failure.hint, failure.evidence)
+        raise StageError.from_failure(failure, "bench")
     return done.output
 
 

@@ -1,0 +1,54 @@
+"""What checks read: a record, and the files beside it."""
+
+from collections.abc import Callable, Hashable
+from typing import NamedTuple, Protocol, TypeVar
+
+from pydantic import BaseModel
+
+from harness.parsers.llama_log import read_facts
+from harness.parsers.log_facts import LogFacts
+from harness.schema.observation import Observation
+from harness.schema.recipe import Recipe
+from harness.schema.record import Record
+from harness.schema.server_observations import ServerTarget
+
+T = TypeVar("T")
+Observed = TypeVar("Observed", bound=BaseModel)
+
+TARGET = "check-server"
+
+
+class Evidence(Protocol):
+    @property
+    def record(self) -> Record: ...
+
+    def read(self, name: str, kind: type[Observed]) -> Observed | None:
+        """Return NAME.observed.json, or None if there is none. Raises `ValueError` if it is malformed."""
+
+    def parse(self, filename: str, parser: Callable[..., T], *args: Hashable) -> T:
+        """Return `parser(log, *args)`, which is computed once. A missing file is an empty log."""
+
+
+class Process(NamedTuple):
+    """One start of a llama.cpp program."""
+
+    observation: Observation
+    log: LogFacts
+
+
+def process_of(evidence: Evidence, name: str) -> Process | None:
+    seen = evidence.read(name, Observation)
+    return Process(seen, evidence.parse(f"{name}.log", read_facts, seen.log_format)) if seen else None
+
+
+def target_of(evidence: Evidence) -> ServerTarget | None:
+    """Return what `check-server` was asked, or None for any other command."""
+    return evidence.read(TARGET, ServerTarget) if evidence.record.kind == "check-server" else None
+
+
+def recipe_of(evidence: Evidence) -> Recipe:
+    """Return the settings that applied. A `check-server` has them even if it was given no recipe."""
+    target = target_of(evidence)
+    if recipe := evidence.record.recipe or (target and target.recipe):
+        return recipe
+    raise LookupError("the record has no recipe")

@@ -1,0 +1,66 @@
+"""The one way from a process to a placement, with every guard against a log that misleads."""
+
+from harness.checks.evidence import Process
+from harness.checks.outcome import Outcome, failed, undecided
+from harness.checks.placement.buffer_sizes import may_hide_host_kv_cache
+from harness.checks.placement.expectations import judge_expectations
+from harness.checks.placement.from_log import offload_from_log
+from harness.schema.offload import Offload
+from harness.schema.recipe import Expectations, Recipe
+
+NAME = "placement"
+SHOW_MORE = "Give the whole log of a run with -lv 4 (-v for llama-bench and older builds, verbose=True in Python)"
+_IMITATED = "text in the model imitates log lines, and this log is not the JSON that --log-jsonl gives"
+
+
+def check_placement(process: Process, expect: Expectations, backend: str | None) -> tuple[Offload, Outcome]:
+    """Return where the weights are, and whether that was expected. A `backend` of None allows every backend."""
+    offload = offload_of(process)
+    if offload.placement == "unknown":
+        return offload, undecided(NAME, offload.summary)
+    if wrong_file := check_loaded_file(process):
+        return offload, wrong_file.named(NAME)
+    outcome = judge_expectations(offload, expect, backend)
+    wants_kv_cache = expect.offload == "full" and not expect.host_kv_cache
+    if outcome.check.status == "pass" and wants_kv_cache and _kv_cache_is_unknown(process, offload):
+        hint = f". {SHOW_MORE}" if process.observation.log_format == "foreign" else ""
+        return offload, undecided(NAME, f"the log does not show where the KV cache is{hint}")
+    return offload, outcome
+
+
+def offload_of(process: Process) -> Offload:
+    seen = process.observation
+    return Offload(summary=_IMITATED) if seen.imitates_log else offload_from_log(process.log, seen.table)
+
+
+def expectations_of(recipe: Recipe) -> Expectations:
+    """Return the recipe's expectations, with its backend's default offload filled in."""
+    return recipe.expect.model_copy(update={"offload": recipe.expected_offload})
+
+
+def check_loaded_file(process: Process) -> Outcome | None:
+    """Return what speaks against the process having loaded the hashed model and nothing else, or None."""
+    seen, load = process.observation, process.log.load
+    if seen.model_path is None:
+        return None
+    if not seen.model_unchanged:
+        return failed("model", "model-file", "the model changed after it was hashed", "Run again, and leave it alone.")
+    if seen.imitates_log or load.path is None or load.start is None:
+        return undecided("model", "the log does not say which file was loaded")
+    places = "the arguments, the environment and /etc/llama.cpp/config.ini"
+    if load.path != seen.model_path:
+        summary = f"{seen.program} loaded {load.path}, not the model that was hashed"
+        hint = f"Remove what selects another model from {places}."
+        return failed("model", "model-file", summary, hint, [load.start.cite()])
+    if load.foreign_tensors:
+        summary = f"{seen.program} took tensors from a file that was not hashed"
+        hint = f"Remove --shard or --ple from {places}."
+        return failed("model", "model-file", summary, hint, [load.foreign_tensors.cite()])
+    return None
+
+
+def _kv_cache_is_unknown(process: Process, offload: Offload) -> bool:
+    table = process.observation.table
+    if table and table.has_kv_cache:
+        return offload.kv_cache == "unknown"
+    return may_hide_host_kv_cache(process.log.load)

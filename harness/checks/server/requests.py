@@ -1,0 +1,41 @@
+"""`server.health`, and what a failed request means for any server check."""
+
+from collections.abc import Iterator
+
+from harness.checks.ending import judge_death
+from harness.checks.evidence import Evidence
+from harness.checks.outcome import Outcome, failed, passed
+from harness.parsers.llama_log import read_facts
+from harness.parsers.server_answers import REQUESTS
+from harness.schema.build import SERVER
+from harness.schema.server_observations import FailedRequest, Health
+
+HEALTH = "server.health"
+FAILED_REQUEST = "server.error"
+LOG = "server.log"
+
+
+def check_health(evidence: Evidence) -> Iterator[Outcome]:
+    if health := evidence.read(HEALTH, Health):
+        yield passed(HEALTH, f"healthy after {health.seconds:.1f} s")
+
+
+def explain_request(evidence: Evidence, request: FailedRequest, log: str = LOG) -> Outcome:
+    name, error, server = request.check, request.error, evidence.record.server
+    if request.flooded:
+        return failed(name, "timeout", f"{SERVER} printed without end", f"Read the end of {log}.")
+    if request.exit_status is not None:
+        facts = evidence.parse(log, read_facts, request.log_format)
+        return judge_death(SERVER, request.exit_status, facts, request.memory_bytes).named(name)
+    if request.timed_out:
+        return failed(name, "timeout", error, "Raise run.timeout if the model is large or the device slow.")
+    if request.http_status in (401, 403):
+        return failed(name, "usage", f"the server wants an API key: {error}", "Give --api-key, or server.api_key_env.")
+    if name == HEALTH and server and server.argv is None:
+        hint = "Check the URL and the port. `llama-harness explain LOG` tells why a server ended."
+        return failed(name, "runtime-environment", f"no llama-server answers at {server.url}: {error}", hint)
+    if request.http_status is None:
+        return failed(name, "crash", f"the server stopped answering: {error}", "Read the end of the server's log.")
+    if "context" in error:
+        return failed(name, "output", f"a request failed: {error}", "Use a larger context (run.context, or -c).")
+    return failed(name, "output", f"a request failed: {error}", f"Check that this is llama-server. See {REQUESTS}.")

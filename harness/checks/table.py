@@ -1,0 +1,121 @@
+"""Every check, in the order of the report. A new check is a row here."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Literal, NamedTuple
+
+from harness.checks import arithmetic, backend_ops, bisection, build, operations, reference_speeds, speed, tokenizer
+from harness.checks.canary import check_canary
+from harness.checks.evidence import Evidence, recipe_of
+from harness.checks.outcome import Outcome
+from harness.checks.process import RUN, check_process
+from harness.checks.server import adapters, chat, client, identity, placement, requests, score, template
+from harness.schema.recipe import CANARY, Recipe
+from harness.schema.results import Stage
+from harness.schema.server_observations import FailedRequest
+
+Need = Literal["off", "optional", "required"]
+Condition = Callable[[Evidence], object]
+Judge = Callable[[Evidence], Iterable[Outcome]]
+
+
+class CheckRule(NamedTuple):
+    name: str
+    stage: Stage
+    need: Callable[[Evidence], Need]
+    judge: Judge
+    """Yields nothing until there is evidence. A few checks yield one outcome for each device or reference."""
+    explained_by: str | None = None
+    """A later check that may show the cause of this one's failure."""
+
+
+def _need(*conditions: Condition, optional: Condition = lambda _: False) -> Callable[[Evidence], Need]:
+    def need(evidence: Evidence) -> Need:
+        if not all(condition(evidence) for condition in conditions):
+            return "off"
+        return "optional" if optional(evidence) else "required"
+
+    return need
+
+
+def _kind(*kinds: str) -> Condition:
+    return lambda evidence: evidence.record.kind in kinds
+
+
+def _recipe(setting: Callable[[Recipe], object]) -> Condition:
+    return lambda evidence: setting(recipe_of(evidence))
+
+
+def _has_original(evidence: Evidence) -> bool:
+    model = evidence.record.model
+    return bool(recipe_of(evidence).model.original or (model and any(s.step == "convert" for s in model.lineage)))
+
+
+def _serves(evidence: Evidence) -> bool:
+    kind = evidence.record.kind
+    return kind == "check-server" or (kind == "verify" and recipe_of(evidence).server is not None)
+
+
+def _measures(evidence: Evidence) -> bool:
+    kind = evidence.record.kind
+    return kind in ("bench", "compare", "tune") or (kind == "verify" and recipe_of(evidence).bench is not None)
+
+
+_runs = _kind("verify", "bench", "tune")
+
+
+def _of_the_run(name: str, stage: Stage = "run", explained_by: str | None = None) -> CheckRule:
+    def judge(evidence: Evidence) -> Iterator[Outcome]:
+        return (each for each in check_process(evidence, RUN, recipe_of(evidence)) if each.check.name == name)
+
+    return CheckRule(name, stage, _need(_runs), judge, explained_by)
+
+
+def _of_the_server(name: str, own: Judge, *conditions: Condition, optional: Condition = lambda _: False) -> CheckRule:
+    def judge(evidence: Evidence) -> Iterable[Outcome]:
+        request = evidence.read(requests.FAILED_REQUEST, FailedRequest)
+        return [requests.explain_request(evidence, request)] if request and request.check == name else own(evidence)
+
+    return CheckRule(name, "server", _need(_serves, *conditions, optional=optional), judge)
+
+
+def _of_a_witness(name: str, judge: Judge) -> CheckRule:
+    is_on = _recipe(lambda recipe: getattr(recipe.witnesses, name) not in ("off", ()))
+    return CheckRule(name, "witness", _need(_runs, is_on), judge)
+
+
+CHECKS: tuple[CheckRule, ...] = (
+    CheckRule(build.NAME, "build", _need(_kind("build", "verify", "bench", "tune")), build.check_build),
+    CheckRule(tokenizer.NAME, "model", _need(_runs, _has_original), tokenizer.check_tokenizer),
+    _of_the_run(RUN),
+    _of_the_run("libraries"),
+    _of_the_run("model"),
+    _of_the_run("placement"),
+    _of_the_run("reply", explained_by=template.NAME),
+    _of_the_run("driver", "witness"),
+    CheckRule(CANARY, "canary", _need(_runs, _recipe(lambda recipe: recipe.model.path != CANARY)), check_canary),
+    _of_a_witness(operations.NAME, operations.check_operations),
+    _of_a_witness(arithmetic.NAME, arithmetic.check_arithmetic),
+    _of_a_witness(backend_ops.NAME, backend_ops.check_backend_ops),
+    # `tune` may try settings that fail. It has this check only if no settings gave a speed.
+    CheckRule(speed.BENCH, "bench", _need(_measures, optional=_kind("tune")), speed.check_bench),
+    CheckRule(
+        reference_speeds.NAME,
+        "bench",
+        _need(_kind("verify", "bench"), _recipe(lambda recipe: recipe.bench and recipe.bench.references)),
+        speed.check_references,
+    ),
+    CheckRule(speed.COMPARE, "bench", _need(_kind("compare")), speed.check_comparison),
+    CheckRule(speed.TUNE, "bench", _need(_kind("tune")), speed.check_tuning),
+    CheckRule(bisection.NAME, "run", _need(_kind("bisect")), bisection.check_bisection),
+    _of_the_server(requests.HEALTH, requests.check_health),
+    _of_the_server(identity.NAME, identity.check_identity),
+    _of_the_server(adapters.NAME, adapters.check_adapters, optional=adapters.has_no_adapters),
+    _of_the_server(placement.NAME, placement.check_server_placement),
+    _of_the_server(placement.LIBRARIES, placement.check_server_libraries, _kind("verify")),
+    _of_the_server(tokenizer.OF_SERVER, tokenizer.check_server_tokenizer, _has_original),
+    _of_the_server(template.NAME, template.check_template),
+    _of_the_server(chat.NAME, chat.check_chat),
+    _of_the_server(client.NAME, client.check_client, _recipe(lambda recipe: recipe.server and recipe.server.client)),
+    _of_the_server(score.NAME, score.check_score, _recipe(lambda recipe: recipe.server and recipe.server.held_out)),
+)
+RULES = {rule.name: rule for rule in CHECKS}

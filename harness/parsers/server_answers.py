@@ -1,0 +1,93 @@
+"""llama-server's answers, read from their text. They are untrusted, so each is checked for its shape."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel
+
+from harness.parsers.lines import Log
+
+CHAT, METRICS = "/v1/chat/completions", "/metrics"
+REQUESTS = "requests.jsonl"
+NOT_OFFERED = (404, 501)
+MOST_EXACT = 1e6
+"""From here on, the six digits of /metrics no longer show a short reply."""
+
+
+class RequestError(Exception):
+    def __init__(self, text: str, status: int | None = None, timed_out: bool = False) -> None:
+        super().__init__(text)
+        self.status = status
+        """None if no whole answer came."""
+        self.timed_out = timed_out
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    thinking: str
+    finish_reason: str | None
+
+
+class Exchange(BaseModel):
+    """A line of requests.jsonl."""
+
+    path: str
+    sent: Any
+    status: int
+    answer: str
+
+
+def read_exchanges(log: Log) -> list[Exchange]:
+    return [Exchange.model_validate(line) for line in json_lines(log)]
+
+
+def json_lines(log: Log) -> list[Any]:
+    """Return the value of each whole line. A full disk can cut the last one short."""
+    return [json.loads(line) for line in "".join(log.pieces).split("\n")[:-1]]
+
+
+def read_completion(text: str, stream: bool) -> Completion:
+    with shape_of(CHAT):
+        if not stream:
+            return _joined(json.loads(text)["choices"][:1], "message")
+        *events, last = re.findall(r"^data: ?([^\r\n]*)", text, re.MULTILINE)
+        if last != "[DONE]":
+            raise RequestError(f"{CHAT}: the stream broke off: {error_message(last)}", 200)
+        return _joined([choice for event in events for choice in json.loads(event)["choices"]], "delta")
+
+
+def read_tokens_counted(text: str) -> float:
+    with shape_of(METRICS):
+        return float(re.findall(r"^llamacpp:tokens_predicted_total (\S+)", text, re.MULTILINE)[0])
+
+
+@contextmanager
+def shape_of(path: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise RequestError(f"{path}: the answer is not what llama-server sends", 200) from None
+
+
+def _joined(choices: Sequence[Mapping[str, Any]], key: str) -> Completion:
+    text, thinking = (
+        "".join(each[key].get(part) or "" for each in choices) for part in ("content", "reasoning_content")
+    )
+    reason = choices[-1].get("finish_reason")
+    return Completion(_valid(text).strip(), _valid(thinking).strip(), reason and _valid(str(reason)))
+
+
+def error_message(text: str) -> str:
+    with suppress(RequestError), shape_of(""):
+        text = str(json.loads(text)["error"]["message"])
+    return _valid(text[:200])
+
+
+def _valid(text: str) -> str:
+    """Replace lone surrogates, which JSON can hold and a record cannot."""
+    return text.encode(errors="replace").decode()

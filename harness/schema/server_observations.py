@@ -1,0 +1,128 @@
+"""What the server steps store for the `server.*` checks."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from harness.backends import BackendName
+from harness.schema.base import Frozen
+from harness.schema.recipe import Expectations, Recipe
+from harness.schema.server import Client
+
+
+class ServerTarget(Frozen):
+    """What `check-server` was asked to hold a server to."""
+
+    recipe: Recipe | None
+    """The settings that applied, if the record has no recipe."""
+    expect: Expectations
+    backend: BackendName | None
+    commit: str | None
+    placement: Literal["from log", "no log", "off"]
+
+
+class FailedRequest(Frozen):
+    """A request that got no usable answer, and the state of the server's process after it."""
+
+    check: str
+    """The check that the request was for."""
+    error: str
+    http_status: int | None
+    timed_out: bool
+    exit_status: int | None = None
+    """Set if the server was started by the harness, and has ended."""
+    flooded: bool = False
+    """The server was stopped because it printed without end."""
+    memory_bytes: int = 0
+    log_format: Literal["text", "json", "foreign"] = "foreign"
+
+
+class Health(Frozen):
+    seconds: float
+
+
+class Props(BaseModel):
+    """The part of /props that is used."""
+
+    model_path: str
+    build_info: str = ""
+    bos_token: str = ""
+    eos_token: str = ""
+
+
+class Meta(BaseModel):
+    """The part of a model in /v1/models that is used."""
+
+    n_vocab: int
+    size: int
+
+
+class Identity(Frozen):
+    """What a server says of its model and build, and what is known of the file that it names."""
+
+    model_path: str
+    build_info: str
+    meta: Meta
+    tensor_bytes: int | None
+    """Of the model that the server should have."""
+    sha256: str | None = None
+    """Of the server's file. Null if that file cannot be read from this host."""
+    changed_path: str | None = None
+    """The server's file, if it has changed since the server started."""
+
+
+class Adapter(BaseModel):
+    """An entry of /lora-adapters."""
+
+    path: str
+    scale: float
+
+
+class Adapters(Frozen):
+    loaded: tuple[Adapter, ...] | None
+    """Null if the server has no /lora-adapters."""
+    named: dict[str, str | None]
+    """The SHA-256 of each adapter that the recipe names. Null if the file is not on this host."""
+    changed_path: str | None = None
+
+
+class Prompt(Frozen):
+    text: str
+    ids: list[int]
+
+
+class Sample(Frozen):
+    """One conversation, as the template renders it and as the server does."""
+
+    name: str
+    own: tuple[Prompt, ...]
+    """What the template makes of it, under each setting of date and thinking."""
+    served: Prompt
+
+    def matches(self) -> bool:
+        return any(each.ids == self.served.ids for each in self.own)
+
+
+class TemplateComparison(Frozen):
+    whose: str | None
+    """Where the template is from, as "the model's". Null if there is none."""
+    samples: tuple[Sample, ...] = ()
+    error: str | None = None
+    """Why Jinja could not render the template."""
+
+
+class ClientRun(Frozen):
+    client: Client
+    reply: str = ""
+    error: str | None = None
+    is_counted: bool
+    """/metrics counts generated tokens exactly, so a reply that the server did not generate is an error."""
+    server_was_idle: bool = False
+
+
+class ScoredSet(Frozen):
+    """The held-out set whose replies are in answers.jsonl."""
+
+    filename: str
+    sha256: str
+    total: int

@@ -1,0 +1,1 @@
+"""What a model is asked to do. One module per workload."""

@@ -1,0 +1,158 @@
+"""A passing record whose evidence for one check is emptied, junk or gone does not audit as sound, even resealed."""
+
+import json
+import shutil
+import sys
+
+import pytest
+
+from harness.checks.table import CHECKS
+from harness.records import store
+from harness.records.audit import audit
+from tests.support.command import Harness
+from tests.support.records import captured, read, write
+
+_RUN = ["run.log", "run.observed.json"]
+_ROW = ["bench-001.log", "bench-001.out", "bench-001.observed.json"]
+_SERVER_LOG = ["server.log", "server.observed.json"]
+EVIDENCE = {
+    **dict.fromkeys(("run", "libraries", "model", "placement", "reply", "driver"), _RUN),
+    "tokenizer": ["tokenizer.observed.json"],
+    "canary": ["canary.log", "canary.observed.json"],
+    "operations": ["operations.log", "operations.observed.json"],
+    "arithmetic": ["arithmetic.observed.json", "arithmetic-cpu.log", "arithmetic-prompt.log", "arithmetic-decode.log"],
+    "backend_ops": ["backend_ops.observed.json", "backend-ops-Vulkan0-ADD.log"],
+    **dict.fromkeys(("bench", "bench.reference", "compare"), (*_ROW, "bench.observed.json")),
+    "tune": [*_ROW, "bench-002.log", "tune.observed.json"],
+    "server.health": ["server.health.observed.json"],
+    "server.identity": ["server.identity.observed.json"],
+    "server.adapters": ["server.adapters.observed.json"],
+    "server.placement": _SERVER_LOG,
+    "server.libraries": _SERVER_LOG,
+    "server.tokenizer": ["server.tokenizer.observed.json"],
+    "server.template": ["template.observed.json"],
+    "server.chat": ["requests.jsonl"],
+    "server.client": ["server.client.observed.json"],
+    "server.score": ["answers.jsonl", "server.score.observed.json"],
+}
+CLIENT = """\
+import json, os, sys, urllib.request
+body = json.dumps({"messages": json.loads(sys.argv[2])}).encode()
+opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+answer = json.load(opener.open(os.environ["OPENAI_BASE_URL"] + "/chat/completions", body))
+print(answer["choices"][0]["message"]["content"])
+"""
+
+
+def with_a_server(harness, stand_ins, model):
+    (harness.cwd / "client").write_text(CLIENT)
+    (harness.cwd / "lora.gguf").write_text("an adapter")
+    (harness.cwd / "set.csv").write_text("question,answer\nWell?,READY\n")
+    server = {
+        "args": ["--lora", str(harness.cwd / "lora.gguf")],
+        "client": [sys.executable, str(harness.cwd / "client")],
+        "held_out": {"path": "set.csv", "expected": 1},
+    }
+    reference = {"host": "another", "tokens_per_second": 1, "test": "decode"}
+    settings = [
+        "witnesses.operations=on",
+        f"server={json.dumps(server)}",
+        f"bench.references=[{json.dumps(reference)}]",
+    ]
+    return harness.verify("cpu", "--bin-dir", stand_ins.bin_dir, "--model", model, settings=settings, code=0)
+
+
+def with_witnesses(harness, stand_ins, model):
+    settings = ["witnesses.arithmetic=on", "witnesses.backend_ops=[ADD]"]
+    return harness.verify("vulkan-software", "--bin-dir", stand_ins.bin_dir, settings=settings, code=0)
+
+
+def of_a_running_server(harness, stand_ins, model):
+    with stand_ins.server(model, harness.cwd / "its.log") as server:
+        return harness("check-server", server.url, "--model", model, "--log", server.log, "--json", code=0)
+
+
+def measuring(*command):
+    return lambda harness, stand_ins, model: harness(*command, "--bin-dir", stand_ins.bin_dir, "--json", code=0)
+
+
+RUNS = {
+    "verify with a server": with_a_server,
+    "verify with witnesses": with_witnesses,
+    "check-server": of_a_running_server,
+    "bench": measuring("bench"),
+    "tune": measuring("tune"),
+    "compare": measuring("compare", "cpu", "cpu"),
+}
+
+
+def result(folder):
+    return audit(store.read(folder)).result
+
+
+def assert_each_loss_is_found(folder, evidence):
+    original = read(folder)
+    assert result(folder) == "sound"
+    for name in evidence:
+        content = (folder / name).read_bytes()
+        for junk in (b"", b"{}\n", b"junk\n"):
+            (folder / name).write_bytes(junk)
+            write(folder, dict(original))
+            assert result(folder) == "altered", (name, junk)
+        (folder / name).unlink()
+        write(folder, original | {"files": {each: "" for each in original["files"] if each != name}})
+        assert result(folder) == "altered", name
+        (folder / name).write_bytes(content)
+    write(folder, original)
+
+
+def assert_each_deleted_check_is_found(folder, names):
+    original = read(folder)
+    for name in names:
+        write(folder, original | {"checks": [each for each in original["checks"] if each["name"] != name]})
+        assert result(folder) == "altered", name
+    write(folder, original)
+
+
+@pytest.mark.parametrize("command", RUNS)
+def test_a_new_record(tmp_path, stand_ins, canary, command):
+    record = RUNS[command](Harness(tmp_path), stand_ins, shutil.copy(canary, tmp_path / "model.gguf")).json
+    folder, names = tmp_path / "logs" / record["id"], {check["name"] for check in record["checks"]}
+    assert set(audit(store.read(folder)).derived) == names
+    assert_each_loss_is_found(folder, {file for name in names - {"build"} for file in EVIDENCE[name]})
+    assert_each_deleted_check_is_found(folder, names)
+
+    # Claiming the older evidence format does not excuse the missing evidence.
+    kept = {name: "" for name in record["files"] if not name.endswith(("health.observed.json", "001.observed.json"))}
+    for name in record["files"].keys() - kept:
+        (folder / name).unlink()
+    write(folder, record | {"evidence_format": 1, "files": kept})
+    assert result(folder) == ("altered" if kept.keys() != record["files"].keys() else "sound")
+
+
+def test_a_record_of_evidence_format_1(tmp_path):
+    folder = captured("served", tmp_path)
+    rebuilt = ("tokenizer", "server.tokenizer", "server.template", "server.chat", "canary")
+    evidence = [*(file for name in rebuilt for file in EVIDENCE[name]), "server.log", "answers.jsonl", "bench-001.log"]
+    assert_each_loss_is_found(folder, evidence)
+    assert_each_deleted_check_is_found(folder, [check["name"] for check in read(folder)["checks"]])
+
+
+def test_a_tokenizer_check_cannot_be_left_out_with_its_evidence(tmp_path):
+    data = read(folder := captured("served", tmp_path))
+    data["checks"] = [check for check in data["checks"] if check["name"] != "server.tokenizer"]
+    del data["files"]["server.tokenizer.observed.json"]
+    (folder / "server.tokenizer.observed.json").unlink()
+    write(folder, data)
+    assert audit(store.read(folder)).problems == ("a pass needs the checks server.tokenizer",)
+
+
+def test_a_speed_that_was_edited_is_found(harness, stand_ins, tmp_path):
+    data = RUNS["bench"](harness, stand_ins, None).json
+    data["bench"]["rows"][0]["tokens_per_second"] *= 2
+    write(folder := tmp_path / "logs" / data["id"], data)
+    assert audit(store.read(folder)).problems == ("the evidence gives another `bench` part",)
+
+
+def test_every_check_of_a_model_has_its_evidence_listed_here():
+    assert {rule.name for rule in CHECKS} - {"build", "bisect"} == EVIDENCE.keys()
