@@ -1,4 +1,4 @@
-"""The functions that `harness` offers to other programs."""
+"""The functions that `harness` offers to other programs. Each imports what only it needs, so `explain` starts fast."""
 
 import os
 from collections.abc import Iterable
@@ -6,9 +6,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from harness.commands.explain import explain_log
-from harness.commands.verify import verify as run_verify
 from harness.errors import UsageError
-from harness.models.gguf_file import open_model
 from harness.recipe.expectations import load_expectations
 from harness.recipe.load import StrPath
 from harness.schema.explanation import Explanation
@@ -24,6 +22,8 @@ def verify(recipe: Recipe | StrPath = "cpu", *, bin_dir: StrPath | None = None, 
 
     A failure is a record, not an exception: look at `verdict`. Raises `HarnessError` if nothing could be started.
     """
+    from harness.commands.verify import verify as run_verify
+
     return run_verify(recipe, Path(logs), SILENT, bin_dir=None if bin_dir is None else Path(bin_dir))
 
 
@@ -43,4 +43,6 @@ def explain(
 
 def inspect_model(path: StrPath) -> ModelIdentity:
     """The identity of a GGUF, or of `canary`. Raises `HarnessError` if it is missing or damaged."""
+    from harness.models.gguf_file import open_model
+
     return open_model(os.fspath(path)).identity

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from harness.builds.cached_build import built
 from harness.schema.record import SubjectKind
 from harness.subjects.base import Installation, Request
 from harness.system.progress import Progress
@@ -14,5 +13,7 @@ class SourceBuild:
 
     @contextmanager
     def open(self, request: Request, progress: Progress) -> Iterator[Installation]:
+        from harness.builds.cached_build import built  # imports cmake, which lists its thousands of files
+
         with built(request.recipe, request.programs, request.logs, progress, will_run=request.will_run) as binaries:
             yield Installation(binaries)
