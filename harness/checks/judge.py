@@ -34,9 +34,9 @@ class Judgement:
         return failures.get(_explainer(first) or "", first.failure) if first else None
 
     def allows(self, checks: Collection[str]) -> bool:
-        """Whether to do the work for `checks`: nothing has failed, or one of them may still explain each failure."""
+        """Whether to do the work for `checks`: nothing has failed, or one of them is still wanted after each failure."""
         awaited = set(checks) & set(self.missing)
-        return all(_explainer(each) in awaited for each in self.judged if each.failure)
+        return all(awaited & _wanted_after(each) for each in self.judged if each.failure)
 
     def ended_by(self, outcome: Outcome) -> "Judgement":
         """Add what stopped the run early. It cannot be a pass."""
@@ -59,3 +59,8 @@ def judge(evidence: Evidence) -> Judgement:
 def _explainer(outcome: Outcome) -> str | None:
     rule = RULES.get(outcome.check.name)
     return rule.explained_by if rule else None
+
+
+def _wanted_after(failure: Outcome) -> set[str | None]:
+    rule = RULES.get(failure.check.name)
+    return {rule.explained_by, *rule.followed_by} if rule else set()

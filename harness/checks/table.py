@@ -26,6 +26,8 @@ class CheckRule(NamedTuple):
     """Yields nothing until there is evidence. A few checks yield one outcome for each device or reference."""
     explained_by: str | None = None
     """A later check that may show the cause of this one's failure."""
+    followed_by: tuple[str, ...] = ()
+    """Other later checks that still run if this one fails."""
 
 
 def _need(*conditions: Condition, optional: Condition = lambda _: False) -> Callable[[Evidence], Need]:
@@ -78,9 +80,9 @@ def _of_the_server(name: str, own: Judge, *conditions: Condition, optional: Cond
     return CheckRule(name, "server", _need(_serves, *conditions, optional=optional), judge)
 
 
-def _of_a_witness(name: str, judge: Judge) -> CheckRule:
+def _of_a_witness(name: str, judge: Judge, *followed_by: str) -> CheckRule:
     is_on = _recipe(lambda recipe: getattr(recipe.witnesses, name) not in ("off", ()))
-    return CheckRule(name, "witness", _need(_runs, is_on), judge)
+    return CheckRule(name, "witness", _need(_runs, is_on), judge, followed_by=followed_by)
 
 
 CHECKS: tuple[CheckRule, ...] = (
@@ -93,8 +95,8 @@ CHECKS: tuple[CheckRule, ...] = (
     _of_the_run("reply", explained_by=template.NAME),
     _of_the_run("driver", "witness"),
     CheckRule(CANARY, "canary", _need(_runs, _recipe(lambda recipe: recipe.model.path != CANARY)), check_canary),
-    _of_a_witness(operations.NAME, operations.check_operations),
-    _of_a_witness(arithmetic.NAME, arithmetic.check_arithmetic),
+    _of_a_witness(operations.NAME, operations.check_operations, arithmetic.NAME, backend_ops.NAME),
+    _of_a_witness(arithmetic.NAME, arithmetic.check_arithmetic, backend_ops.NAME),
     _of_a_witness(backend_ops.NAME, backend_ops.check_backend_ops),
     # `tune` may try settings that fail. It has this check only if no settings gave a speed.
     CheckRule(speed.BENCH, "bench", _need(_measures, optional=_kind("tune")), speed.check_bench),

@@ -164,7 +164,8 @@ class _Bisector:
             record = _unless_the_host_failed(side.record)
             for factor in (1, 3) if side.context else ():
                 settings = CompareSettings((factor * self.settings.looks[0],), self.state.threshold)
-                recorder = Recorder("compare", good.context.recipe, self.logs, self.progress, subject="source")
+                recipe, secrets = good.context.recipe, self.recorder.folder.secrets
+                recorder = Recorder("compare", recipe, self.logs, self.progress, subject="source", secrets=secrets)
                 record = _unless_the_host_failed(recorder.run(partial(compare_sides, recorder, good, side, settings)))
                 _check_baseline(record)
                 if record.failure or is_no_slower(record.comparison):

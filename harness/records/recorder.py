@@ -74,6 +74,8 @@ class Recorder:
         self._repeats = repeats
         self._ending: Outcome | None = None
         try:
+            # These can take long. An interrupt must not leave a folder without a record, which the gate would report.
+            fingerprint, machine = fingerprint_of(recipe) if recipe else None, host.describe()
             root = store.new_folder(logs, recipe.name if recipe else kind, started)
             self.record = Record(
                 format=FORMAT,
@@ -84,10 +86,10 @@ class Recorder:
                 judge=store.judge_hash(),
                 cell=cell,
                 subject=subject,
-                fingerprint=fingerprint_of(recipe) if recipe else None,
+                fingerprint=fingerprint,
                 started=started,
                 recipe=recipe,
-                host=host.describe(),
+                host=machine,
             )
             self.folder = RunFolder(root, self.record, hidden)
             self._update()

@@ -37,12 +37,13 @@ def test_the_operations_of_a_run_on_the_cpu_are_confirmed(harness, stand_ins):
     assert harness.audit(result) == ("sound", "pass")
 
 
-@pytest.mark.parametrize(("witness", "value"), [("arithmetic", "required"), ("backend_ops", "[ADD]")])
 @pytest.mark.parametrize(
     ("arithmetic", "status", "verdict"), [("right", "confirmed", "pass"), ("wrong", "contradicted", "fail")]
 )
-def test_a_witness_checks_the_devices_arithmetic(harness, stand_ins, witness, value, arithmetic, status, verdict):
-    settings, env = [f"witnesses.{witness}={value}"], {"STAND_IN_ARITHMETIC": arithmetic}
+def test_each_witness_checks_the_devices_arithmetic(harness, stand_ins, arithmetic, status, verdict):
+    """The kernel tests run after wrong logits too, since they may name the kernel."""
+    settings = ["witnesses.arithmetic=required", "witnesses.backend_ops=[ADD]"]
+    env = {"STAND_IN_ARITHMETIC": arithmetic}
     result = harness.verify("vulkan-software", "--bin-dir", stand_ins.bin_dir, settings=settings, env=env)
-    assert result.check(witness)["status"] == status
+    assert [result.check(witness)["status"] for witness in ("arithmetic", "backend_ops")] == [status, status]
     assert harness.audit(result) == ("sound", verdict)

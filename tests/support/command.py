@@ -14,6 +14,9 @@ from pathlib import Path
 
 import pytest
 
+from harness.records import store
+from harness.records.audit import audit
+
 ROOT = Path(__file__).resolve().parents[2]
 FIXTURES = ROOT / "tests/fixtures"
 COMMAND = [sys.executable, "-m", "harness"]
@@ -69,8 +72,11 @@ class Harness:
 
     def audit(self, result):
         """Audit the record that a command printed. Return the audit's result and the record's verdict."""
-        audit = self("audit", self.folder(result), "--json").json
-        return audit["result"], audit["verdict"]
+        if self.command != tuple(COMMAND):  # another installation must audit for itself
+            found = self("audit", self.folder(result), "--json").json
+            return found["result"], found["verdict"]
+        found = audit(store.read(self.folder(result)))
+        return found.result, found.verdict
 
 
 def lacking(reason):
