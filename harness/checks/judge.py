@@ -34,7 +34,7 @@ class Judgement:
         return failures.get(_explainer(first) or "", first.failure) if first else None
 
     def allows(self, checks: Collection[str]) -> bool:
-        """Whether to do the work for `checks`: nothing has failed, or one of them is still wanted after each failure."""
+        """Whether to do the work for `checks`: nothing has failed, or each failure still wants one of them."""
         awaited = set(checks) & set(self.missing)
         return all(awaited & _wanted_after(each) for each in self.judged if each.failure)
 

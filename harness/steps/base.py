@@ -1,4 +1,4 @@
-"""A step does work and writes evidence. It never judges."""
+"""A step does work and writes evidence. It may ask a check what to do next, but gives no status."""
 
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, field, replace
