@@ -67,21 +67,19 @@ def serving(argv: process.Argv, port: int, env: Mapping[str, str], cwd: Path, lo
     running = Running(process.launch(argv, env=env, cwd=cwd, log=live), port, live)
     over = threading.Event()
     threading.Thread(target=_limit_output, args=(running, over), daemon=True).start()
-    try:
-        yield running
-    except BaseException:
-        running.keep = False
-        raise
-    finally:
-        over.set()
-        if running.keep:
-            shutil.copyfile(live, log)
-        else:
-            with ExitStack() as after:  # also after a signal, or the record would lack its evidence
-                after.callback(live.parent.rmdir)
-                after.callback(live.replace, log)
-                _stop(running)
-        process.release(running.child.pid)
+    with ExitStack() as always:  # a signal during one callback does not skip the others
+        always.callback(process.release, running.child.pid)
+        with ExitStack() as unless_kept:
+            unless_kept.callback(live.parent.rmdir)
+            unless_kept.callback(live.replace, log)
+            unless_kept.callback(_stop, running)
+            try:
+                yield running
+            finally:
+                over.set()
+            if running.keep:
+                shutil.copyfile(live, log)
+                unless_kept.pop_all()
 
 
 def _limit_output(running: Running, over: threading.Event) -> None:

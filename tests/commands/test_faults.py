@@ -15,7 +15,7 @@ from harness.observers.libraries import from_lsof
 from harness.programs import terminal
 from harness.programs.llama_server import Running, serving
 from harness.steps.prepare_model import ModelPreparer
-from harness.system import process
+from harness.system import files, process
 from harness.system.progress import SILENT
 from tests.support.command import COMMAND, need, wait_for
 
@@ -148,3 +148,14 @@ def test_a_signal_while_the_server_stops_keeps_its_log(tmp_path, monkeypatch):
         wait_for(lambda: "loaded" in running.log.read_text().splitlines())
     assert "loaded" in log.read_text().splitlines()
     assert running.child.poll() is not None
+    assert running.child.pid not in process._trees
+
+
+def test_a_server_is_not_kept_if_its_log_cannot_be(tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "copyfile", lambda *paths: files.raise_if_full(tmp_path, "No space left on device"))
+    with (
+        pytest.raises(OSError, match="No space"),
+        serving(["/bin/sleep", "20"], 0, {}, tmp_path, tmp_path / "log") as kept,
+    ):
+        kept.keep = True
+    assert kept.child.poll() is not None
