@@ -1,13 +1,13 @@
-"""`bench`, `tune` and `compare` from the command line, on the stand-ins, with the audit of each record."""
+"""`bench` and `compare` that fail, on the stand-ins, with the audit of each record."""
 
 import pytest
 
-ONE_TEST = "--set=bench={prefill: {depths: []}, decode: {tokens: 4, depths: [0]}, repetitions: 2}"
+from tests.support.command import ONE_SPEED_TEST
 
 
 @pytest.fixture
 def measure(harness, stand_ins):
-    return lambda *args, code: harness(*args, "--bin-dir", stand_ins.bin_dir, ONE_TEST, "--json", code=code)
+    return lambda *args, code: harness(*args, "--bin-dir", stand_ins.bin_dir, ONE_SPEED_TEST, "--json", code=code)
 
 
 def test_bench_fails_for_the_one_row_that_fell_back_to_the_cpu(harness, measure):
@@ -16,13 +16,6 @@ def test_bench_fails_for_the_one_row_that_fell_back_to_the_cpu(harness, measure)
     assert (placed["verdict"], placed["tokens_per_second"]) == ("pass", pytest.approx(1000, rel=0.01))
     assert (fallen["verdict"], fallen["failure"]["class"]) == ("fail", "placement")
     assert harness.audit(result) == ("sound", "fail")
-
-
-def test_tune_finds_the_faster_setting(harness, measure):
-    result = measure("tune", "cpu", code=0)
-    assert result.json["tuning"]["settings"]["flash_attention"] == "off"
-    assert result.json["tuning"]["gain"]["ratio"] == pytest.approx(1.25, rel=0.01)
-    assert harness.audit(result) == ("sound", "pass")
 
 
 def test_compare_fails_a_slower_side(harness, measure):

@@ -9,7 +9,7 @@ import pytest
 from harness.checks.table import CHECKS
 from harness.records import store
 from harness.records.audit import audit
-from tests.support.command import Harness
+from tests.support.command import ONE_SPEED_TEST, Harness
 from tests.support.records import captured, read, write
 
 _RUN = ["run.log", "run.observed.json"]
@@ -73,7 +73,17 @@ def of_a_running_server(harness, stand_ins, model):
 
 
 def measuring(*command):
-    return lambda harness, stand_ins, model: harness(*command, "--bin-dir", stand_ins.bin_dir, "--json", code=0)
+    def run(harness, stand_ins, model):
+        return harness(*command, "--bin-dir", stand_ins.bin_dir, ONE_SPEED_TEST, "--json", code=0)
+
+    return run
+
+
+def tuned(harness, stand_ins, model):
+    done = measuring("tune", "cpu")(harness, stand_ins, model)
+    assert done.json["tuning"]["settings"]["flash_attention"] == "off"
+    assert done.json["tuning"]["gain"]["ratio"] == pytest.approx(1.25, rel=0.01)
+    return done
 
 
 RUNS = {
@@ -81,7 +91,7 @@ RUNS = {
     "verify with witnesses": with_witnesses,
     "check-server": of_a_running_server,
     "bench": measuring("bench"),
-    "tune": measuring("tune"),
+    "tune": tuned,
     "compare": measuring("compare", "cpu", "cpu"),
 }
 
@@ -114,6 +124,14 @@ def assert_each_deleted_check_is_found(folder, names):
     write(folder, original)
 
 
+def assert_an_edited_speed_is_found(folder):
+    original, data = read(folder), read(folder)
+    data["bench"]["rows"][0]["tokens_per_second"] *= 2
+    write(folder, data)
+    assert audit(store.read(folder)).problems == ("the evidence gives another `bench` part",)
+    write(folder, original)
+
+
 @pytest.mark.parametrize("command", RUNS)
 def test_a_new_record(tmp_path, stand_ins, canary, command):
     record = RUNS[command](Harness(tmp_path), stand_ins, shutil.copy(canary, tmp_path / "model.gguf")).json
@@ -121,6 +139,8 @@ def test_a_new_record(tmp_path, stand_ins, canary, command):
     assert set(audit(store.read(folder)).derived) == names
     assert_each_loss_is_found(folder, {file for name in names - {"build"} for file in EVIDENCE[name]})
     assert_each_deleted_check_is_found(folder, names)
+    if record["bench"]:
+        assert_an_edited_speed_is_found(folder)
 
     # Claiming the older evidence format does not excuse the missing evidence.
     kept = {name: "" for name in record["files"] if not name.endswith(("health.observed.json", "001.observed.json"))}
@@ -145,13 +165,6 @@ def test_a_tokenizer_check_cannot_be_left_out_with_its_evidence(tmp_path):
     (folder / "server.tokenizer.observed.json").unlink()
     write(folder, data)
     assert audit(store.read(folder)).problems == ("a pass needs the checks server.tokenizer",)
-
-
-def test_a_speed_that_was_edited_is_found(harness, stand_ins, tmp_path):
-    data = RUNS["bench"](harness, stand_ins, None).json
-    data["bench"]["rows"][0]["tokens_per_second"] *= 2
-    write(folder := tmp_path / "logs" / data["id"], data)
-    assert audit(store.read(folder)).problems == ("the evidence gives another `bench` part",)
 
 
 def test_every_check_of_a_model_has_its_evidence_listed_here():

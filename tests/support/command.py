@@ -20,6 +20,7 @@ from harness.records.audit import audit
 ROOT = Path(__file__).resolve().parents[2]
 FIXTURES = ROOT / "tests/fixtures"
 COMMAND = [sys.executable, "-m", "harness"]
+ONE_SPEED_TEST = "--set=bench={prefill: {depths: []}, decode: {tokens: 4, depths: [0]}, repetitions: 2}"
 # Arguments for extracting a tar file. Python has no filters before 3.11.4, and warns without one from 3.12.
 TAR_FILTER = {"filter": "data"} if hasattr(tarfile, "data_filter") else {}
 
