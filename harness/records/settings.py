@@ -2,15 +2,16 @@
 
 import hashlib
 import json
-import os
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import PurePath
 from typing import Any
 
 from harness.backends import BACKENDS
-from harness.redaction import HIDDEN, Secrets
+from harness.records.secrets import secrets_of
+from harness.redaction import HIDDEN
 from harness.schema.recipe import CANARY, Recipe
 
 # These change neither the binaries nor what a pass means.
@@ -18,6 +19,7 @@ IMMATERIAL = ("name", "format", "source.", "build.jobs", "build.timeout", "build
 # Folders differ from host to host, so these are compared by the file's name here, and by content in the fingerprint.
 _PATHS = ("model.path", "model.original", "server.held_out.path", "server.template", "bench.text")
 _COMMANDS = ("server.client", "server.held_out.command")
+_TAKES_CODE = re.compile(r"-[a-z]*[ce]|--eval")
 _WITNESS = ("off", "on", "required")
 _ADDS_A_CHECK = (
     *("expect.device", "expect.reply", "expect.min_", "witnesses.backend_ops"),
@@ -47,12 +49,12 @@ class Settings:
 
     @classmethod
     def of_recipe(cls, recipe: Recipe) -> "Settings":
-        data = recipe.model_dump(mode="json")
-        return cls(recipe, _flatten(data), _flatten(_secrets_of(recipe).hide_in(data)), {})
+        data = _as_data(recipe)
+        return cls(recipe, _flatten(data), _flatten(secrets_of(recipe).hide_in(data)), {})
 
     @classmethod
     def of_record(cls, recipe: Recipe, digests: Mapping[str, str]) -> "Settings":
-        values = _flatten(recipe.model_dump(mode="json"))
+        values = _flatten(_as_data(recipe))
         return cls(recipe, values, values, digests)
 
     def secret_digests(self) -> dict[str, str]:
@@ -104,13 +106,11 @@ def describe_difference(key: str, found: Settings, wanted: Settings) -> str:
     return f"it has {kind}: {key} is {has}, not {wants}"
 
 
-def _secrets_of(recipe: Recipe) -> Secrets:
-    server = recipe.server
-    api_key = os.environ.get(server.api_key_env, "") if server and server.api_key_env else ""
-    return Secrets.among(
-        [os.environ, recipe.build.env, recipe.build.options, recipe.run.env, {"API_KEY": api_key}],
-        (*recipe.run.args, *((*server.args, *server.client) if server else ())),
-    )
+def _as_data(recipe: Recipe) -> dict[str, Any]:
+    """Return the recipe with its default offload filled in, which a `Recipe` that was built in Python lacks."""
+    data = recipe.model_dump(mode="json")
+    data["expect"]["offload"] = recipe.expected_offload
+    return data
 
 
 def _flatten(data: dict[str, Any]) -> dict[str, Any]:
@@ -119,11 +119,18 @@ def _flatten(data: dict[str, Any]) -> dict[str, Any]:
     for key in values.keys() & _PATHS:
         values[key] = values[key] if values[key].startswith("hf:") else PurePath(values[key]).name
     for key in values.keys() & _COMMANDS:
-        values[key] = [PurePath(word).name for word in values[key]]
+        values[key] = list(_without_folders(values[key]))
     for key, value in values.items():
         if isinstance(value, list):
             values[key] = tuple(json.dumps(each, sort_keys=True) if isinstance(each, dict) else each for each in value)
     return values
+
+
+def _without_folders(command: Sequence[str]) -> Iterator[str]:
+    """Yield a command's words, with each absolute path as its file's name. Code, URLs and fractions stay whole."""
+    for previous, word in zip(("", *command), command, strict=False):
+        is_path = word.startswith("/") and not _TAKES_CODE.fullmatch(previous)
+        yield PurePath(word).name if is_path else word
 
 
 def _text(value: object) -> str:

@@ -12,6 +12,7 @@ from harness.records.fingerprint import LocalInputs, fingerprint_of, hash_file, 
 from harness.records.gate import CellDecider, Policy
 from harness.reports.overview import overview_of
 from harness.schema.model import ModelIdentity
+from harness.schema.recipe import Recipe
 from tests.support.records import audit_seal, captured, failing, marked, read, unpack_samples, write_run
 
 
@@ -271,3 +272,28 @@ def test_a_resumed_matrix_keeps_no_result_that_was_overtaken_or_fixed(recipe, ru
     recipe("run: {timeout: 2000}")
     found, (cell,) = decider()
     assert not found.is_current(cell, failed)
+
+
+@pytest.mark.parametrize(
+    "command", ["[sh, s.sh, --share, %s/4]", "[sh, -c, '/bin/test %s = 1 >/dev/null']", "[sh, s.sh, 'http://h%s/v1']"]
+)
+def test_a_word_with_a_slash_is_compared_whole(recipe, run, statuses, command):
+    text = f"server: {{client: {command}}}"
+    run(recipe(text % 1), 5)
+    assert statuses() == ["pass"]
+    recipe(text % 3)
+    assert statuses() == ["missing"]
+
+
+def test_a_secret_of_the_scorer_counts(recipe, run, statuses):
+    text = "server: {held_out: {path: set.jsonl, expected: 1, command: [score, --api-key, %s, '%s']}}"
+    run(recipe(text % ("hunter2hunter2", "hunter2hunter2")), 5, secrets=["hunter2hunter2"])
+    assert statuses() == ["pass"]
+    recipe(text % ("hunter3hunter3", "hunter3hunter3"))
+    assert statuses() == ["missing"]
+
+
+def test_the_failure_of_a_recipe_that_was_built_in_python_counts(recipe, run, agreed):
+    run(own := recipe(), 9, **marked("r@own"))
+    run(Recipe(name="r", source=own.source, backend="cpu"), 5, **failing())
+    assert agreed() == "fail"
