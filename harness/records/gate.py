@@ -11,7 +11,7 @@ from harness.recipe.cells import Cell, is_named
 from harness.records.cell_match import CellHistory, CellIndex, differences
 from harness.records.find import Gathered
 from harness.records.fingerprint import HashOf, LocalInputs
-from harness.records.history import Doubts, Entry, deciding, entries_of
+from harness.records.history import Doubts, Entry, commit_of, deciding, entries_of
 from harness.records.settings import Settings, describe_difference
 from harness.records.store import Stored
 from harness.schema.audit import Audit
@@ -109,7 +109,10 @@ class CellDecider:
         if any(each.record.kind == "verify" for each in self._histories[cell.id].entries):
             return True
         last = deciding(self._by_mark[cell.id], lambda entry: not entry.is_pass or entry.record.kind == "verify")
-        return last is not None and not last.is_pass
+        if last is None:
+            return self._doubts.has_damaged_run(cell.recipe.name)
+        # A pass at this commit that does not count had other settings.
+        return not last.is_pass or commit_of(last.described_by) == cell.recipe.source.commit
 
     def is_current(self, cell: Cell, record_id: str) -> bool:
         """Whether a run that this host made of the cell had today's recipe and files, and has not been overtaken."""

@@ -152,6 +152,10 @@ class Doubts:
         names = {*names, *(each.settings.recipe.name for each in entries)}
         return next(self._about_clocks(passed, entries), None) or next(self._about_damage(passed, names), None)
 
+    def has_damaged_run(self, name: str) -> bool:
+        """Whether the folder of a damaged run has this recipe's name."""
+        return folder_name(name, self._now).partition("-")[2] in self._by_name
+
     def _about_clocks(self, passed: Entry, entries: Sequence[Entry]) -> Iterator[str]:
         if passed.time > self._now + _CLOCK_SKEW:
             yield "the newest record is dated in the future, and so hides any later failure"

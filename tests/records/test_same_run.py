@@ -297,3 +297,18 @@ def test_the_failure_of_a_recipe_that_was_built_in_python_counts(recipe, run, ag
     run(own := recipe(), 9, **marked("r@own"))
     run(Recipe(name="r", source=own.source, backend="cpu"), 5, **failing())
     assert agreed() == "fail"
+
+
+@pytest.mark.parametrize("text", ["run: {tokens: %s}", "run: {env: {MY_TOKEN: hunter%s}}"])
+def test_failed_selects_a_cell_whose_settings_changed(recipe, run, decider, text):
+    run(recipe(text % 20), 5, **marked("r@own"))
+    recipe(text % 30)
+    found, (cell,) = decider()
+    assert (found.decide(cell).status, found.needs_another_run(cell)) == ("missing", True)
+
+
+def test_failed_selects_a_cell_whose_only_record_is_gone(recipe, run, decider):
+    recipe(name="untried")
+    (run(recipe(), 5, **failing()) / "record.json").unlink()
+    found, cells = decider("recipes: [r.yaml, untried.yaml]")
+    assert list(map(found.needs_another_run, cells)) == [True, False]
