@@ -45,9 +45,18 @@ def gather(folders: Iterable[Path]) -> Gathered:
             except UsageError as error:
                 problem = error.summary.removeprefix(f"{path}: ")
                 damaged.append(Damaged(path=str(path), problem=problem, may_hide_a_run=was_a_run))
+                continue
+            if _is_of_another_run(stored):
+                damaged.append(Damaged(path=str(path), problem=f"it is the record of {stored.record.id}"))
             else:
                 records.setdefault((stored.record.id, stored.sha256), stored)  # a copy is not a second run
     return Gathered(sorted(records.values(), key=lambda each: each.record.started, reverse=True), damaged)
+
+
+def _is_of_another_run(stored: Stored) -> bool:
+    """Whether the record has replaced that of the run which its folder is named after."""
+    folder, own = (RUN_FOLDER.fullmatch(name) for name in (stored.path.parent.name, stored.record.id))
+    return bool(folder and own and folder[0] != own[0])
 
 
 @contextmanager

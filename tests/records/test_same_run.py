@@ -312,3 +312,9 @@ def test_failed_selects_a_cell_whose_only_record_is_gone(recipe, run, decider):
     (run(recipe(), 5, **failing()) / "record.json").unlink()
     found, cells = decider("recipes: [r.yaml, untried.yaml]")
     assert list(map(found.needs_another_run, cells)) == [True, False]
+
+
+def test_a_record_that_was_copied_over_a_failure_does_not_hide_it(recipe, run, agreed):
+    passed = run(own := recipe(), 9)
+    (run(own, 5, **failing()) / "record.json").write_bytes((passed / "record.json").read_bytes())
+    assert agreed() == "inconclusive"
