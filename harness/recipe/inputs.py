@@ -100,16 +100,16 @@ def _paths_in(value: str) -> list[Path]:
 
 
 def _in_command(setting: str, words: Sequence[str], recipe: Recipe) -> Iterator[InputFile]:
-    """A script may also be beside the weights, or on the PATH."""
+    """A script may also be beside the weights, or on the PATH. Its key is the same wherever it is found."""
     yield from _in_words(setting, words)
     weights = recipe.model.original or recipe.model.path or ""
     for index, word in enumerate(words):
         if word.startswith("/"):
             continue
         if "." in word and weights.startswith("/") and is_file(Path(weights, word)):
-            yield InputFile(f"{setting}.{index}[found]", (Path(weights, word),))
+            yield InputFile(f"{setting}.{index}[0]", (Path(weights, word),))
         elif index == 0 and not _INTERPRETER.fullmatch(word) and (program := shutil.which(word)):
-            yield from () if _is_compiled(Path(program)) else [InputFile(f"{setting}.0[found]", (Path(program),))]
+            yield from () if _is_compiled(Path(program)) else [InputFile(f"{setting}.0[0]", (Path(program),))]
 
 
 def _original_weights(original: str | None) -> list[InputFile]:
@@ -131,19 +131,32 @@ def _with_shards(path: Path) -> tuple[Path, ...]:
 
 
 def _with_includes(first: Path) -> tuple[Path, ...]:
-    """Return a CMake file and the files that it includes, at any depth."""
+    """Return a CMake file, the files that it includes at any depth, and the scripts and headers that they name."""
     paths, variables = [first], dict[str, str]()
+    named: list[Path] = []
     for path in paths:
         for included in _includes(path, variables):
             if included not in paths and len(paths) < _MAX_INCLUDES:
                 paths.append(included)
-    return tuple(paths)
+        named += _named_files(path, variables)
+    return tuple(dict.fromkeys((*paths, *named[:_MAX_INCLUDES])))
+
+
+def _named_files(path: Path, variables: Mapping[str, str]) -> list[Path]:
+    """Return the text files that a CMake file names by path, such as a compiler's wrapper or a forced header."""
+    lines = (_expand(line.partition("#")[0], variables) for line in _cmake_text(path).splitlines())
+    found = (each for line in lines for each in _paths_in(re.sub("[()]", " ", line)))
+    return [each for each in _existing(found) if b"\0" not in _start_of(each, 64)]
+
+
+def _cmake_text(path: Path) -> str:
+    return os.fsdecode(_start_of(path, _MAX_CMAKE_BYTES))
 
 
 def _includes(path: Path, variables: dict[str, str]) -> Iterator[Path]:
     """Follow `set` and `include`. A path that starts with an unknown variable is looked for beside `path`."""
     variables |= {"CMAKE_CURRENT_LIST_DIR": str(path.parent)}
-    for command, *arguments in _CMAKE_CALL.findall(os.fsdecode(_start_of(path, _MAX_CMAKE_BYTES))):
+    for command, *arguments in _CMAKE_CALL.findall(_cmake_text(path)):
         name, value = (_expand(each.strip('"'), variables) for each in arguments)
         if command.lower() == "set":
             variables[name] = value[:4096]

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from harness import load_recipe
+from harness import load_recipe, load_record
 from harness.recipe.cells import cells_of, read_matrix
 from harness.records.find import gather
 from harness.records.fingerprint import LocalInputs, fingerprint_of, hash_file, with_build_of
@@ -94,13 +94,18 @@ TOOLCHAIN = "build: {options: {CMAKE_TOOLCHAIN_FILE: $/tc.cmake}}"
         (SET, "score.sh"),
         (TOOLCHAIN, "tc.cmake"),
         (TOOLCHAIN, "flags.cmake"),
+        (TOOLCHAIN, "cc.sh"),
+        (TOOLCHAIN, "forced.h"),
         ("build: {env: {CFLAGS: '-O2 -include $/a.gguf'}}", "a.gguf"),
     ],
 )
 def test_a_pass_is_of_the_content_of_each_input(recipe, run, decider, tmp_path, text, name):
     for each in ("a.gguf", "b.gguf", "d-00001-of-00002.gguf", "score.sh", "set.jsonl", name):
         (tmp_path / each).write_text("first")
-    (tmp_path / "tc.cmake").write_text('set(HERE "${CMAKE_CURRENT_LIST_DIR}")\ninclude(${HERE}/flags.cmake)')
+    (tmp_path / "tc.cmake").write_text(
+        'set(HERE "${CMAKE_CURRENT_LIST_DIR}")\ninclude(${HERE}/flags.cmake)\nset(CMAKE_C_COMPILER ${HERE}/cc.sh)\n'
+        'string(APPEND CMAKE_C_FLAGS_INIT " -include ${HERE}/forced.h")'
+    )
     record = run(recipe(text), 5).name
     found, (cell,) = decider()
     assert (found.decide(cell).status, found.is_current(cell, record)) == ("pass", True)
@@ -318,3 +323,13 @@ def test_a_record_that_was_copied_over_a_failure_does_not_hide_it(recipe, run, a
     passed = run(own := recipe(), 9)
     (run(own, 5, **failing()) / "record.json").write_bytes((passed / "record.json").read_bytes())
     assert agreed() == "inconclusive"
+
+
+def test_a_script_that_is_now_found_elsewhere_is_compared(recipe, run, tmp_path):
+    (tmp_path / "weights").mkdir()
+    for name in ("c.sh", "weights/c.sh"):
+        (tmp_path / name).write_text(name)
+    text = "model: weights\nserver: {client: [sh, c.sh]}"
+    record = load_record(run(recipe(text), 5))
+    (tmp_path / "c.sh").unlink()
+    assert any(LocalInputs(recipe(text), hash_file).changed_files(record))
