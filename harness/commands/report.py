@@ -4,10 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
+from functools import cache, partial
 from pathlib import Path
 
 from harness.errors import UsageError
+from harness.records.audit import audit
 from harness.records.find import gather
+from harness.records.fingerprint import HashOf, remembered_hash
+from harness.records.gate import describe_audit, why_outdated
+from harness.records.history import Entry
 from harness.reports import formats, html_page
 from harness.reports.overview import Overview, RunSummary, overview_of
 from harness.system import files
@@ -40,7 +45,15 @@ def read_overview(logs: Sequence[Path] | None, wanted: RunFilter) -> Overview:
     for folder in logs or ():
         if not folder.is_dir():
             raise UsageError(f"{folder} is not a folder", "Give --logs the folder that holds the runs.")
-    return overview_of(gather(logs or Path().glob("logs")), wanted.accepts)
+    objection = partial(_objection, hash_of=cache(remembered_hash))
+    return overview_of(gather(logs or Path().glob("logs")), wanted.accepts, objection)
+
+
+def _objection(passed: Entry, hash_of: HashOf) -> str | None:
+    if why := why_outdated(passed, hash_of):
+        return f"the newest record does not count: {why}"
+    audited = audit(passed.stored)
+    return None if audited.result == "sound" else describe_audit(audited)
 
 
 def render(overview: Overview, format_: str) -> str:

@@ -25,7 +25,7 @@ _LARGE_BYTES = 64 << 20
 
 def fingerprint_of(recipe: Recipe) -> Fingerprint:
     """Return the fingerprint of the recipe as it was given, before secrets are hidden and before any work starts."""
-    digests = {each.key: _digest(each, recipe, _remembered_hash) for each in input_files(recipe)}
+    digests = {each.key: _digest(each, recipe, remembered_hash) for each in input_files(recipe)}
     return Fingerprint(files=digests, secrets=Settings.of_recipe(recipe).secret_digests())
 
 
@@ -48,7 +48,7 @@ def hash_file(path: Path) -> str | None:
     return None
 
 
-def _remembered_hash(path: Path) -> str | None:
+def remembered_hash(path: Path) -> str | None:
     """As `hash_file`, but a large file, such as a draft model, is not read again while it is unchanged."""
     with suppress(OSError):
         if is_file(path) and path.stat().st_size > _LARGE_BYTES:

@@ -166,8 +166,7 @@ class CellDecider:
     def _status(self, entry: Entry, history: CellHistory) -> tuple[Status, str]:
         record, audited = entry.record, self._policy.audit(entry.stored)
         if audited.result != "sound" and not (audited.result == "untrusted" and record.failure):
-            what = "is unfinished" if audited.result == "unfinished" else f"fails its audit as {audited.result}"
-            return "inconclusive", f"the newest record {what}: {audited.problems[0]}"
+            return "inconclusive", describe_audit(audited)
         if not entry.is_pass:
             return "fail" if record.failure else "inconclusive", describe_trouble(record)
         if doubt := self._doubts.about(entry, history.entries, [history.settings.recipe.name]):
@@ -190,6 +189,20 @@ def _objections_to_model(record: Record, recipe: Recipe, inputs: LocalInputs) ->
         is_elsewhere = settings.sha256 and not inputs.has_model()
         if not is_elsewhere and (difference := inputs.model_difference(model)):
             yield difference
+
+
+def why_outdated(entry: Entry, hash_of: HashOf) -> str | None:
+    """Return why a pass is not of the files that its own recipe names on this host. Absent files are skipped."""
+    record, recipe = entry.record, entry.settings.recipe
+    inputs = LocalInputs(recipe, hash_of)
+    is_pinned = record.model and record.model.sha256 == recipe.model.sha256
+    other_model = inputs.model_difference(record.model) if inputs.has_model() and not is_pinned else None
+    return other_model or next(inputs.changed_files(record), None)
+
+
+def describe_audit(audited: Audit) -> str:
+    what = "is unfinished" if audited.result == "unfinished" else f"fails its audit as {audited.result}"
+    return f"the newest record {what}: {audited.problems[0]}"
 
 
 def _apply_waivers(result: CellResult, cell: Cell, policy: Policy) -> CellResult:

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from harness.records.cell_match import infer_cells
 from harness.records.find import Gathered
@@ -86,7 +86,12 @@ class Overview:
         return sorted(series.values(), key=lambda points: -len(points))
 
 
-def overview_of(found: Gathered, is_wanted: Callable[[RunSummary], bool] = lambda run: True) -> Overview:
+def overview_of(
+    found: Gathered,
+    is_wanted: Callable[[RunSummary], bool] = lambda run: True,
+    objection: Callable[[Entry], str | None] = lambda entry: None,
+) -> Overview:
+    """`objection` says why a pass no longer counts. It reads files, so only each cell's latest commit is asked."""
     sealed = Gathered([each for each in found.records if each.is_sealed], [])
     runs = {each.sha256: summarize(each.record) for each in sealed.records}
     doubts, states, labels = Doubts(found.problems, datetime.now(UTC)), [], Counter[tuple[str, str]]()
@@ -104,17 +109,34 @@ def overview_of(found: Gathered, is_wanted: Callable[[RunSummary], bool] = lambd
                 own[entry] = replace(run, column=model.column)
         if own:
             states.append(_state(own, doubts))
-    states.sort(key=lambda run: run.started, reverse=True)
-    return Overview(list(filter(is_wanted, runs.values())), found.problems, states)
+    states.sort(key=lambda state: state.run.started, reverse=True)
+    return Overview(list(filter(is_wanted, runs.values())), found.problems, list(_checked(states, objection)))
 
 
-def _state(runs: Mapping[Entry, RunSummary], doubts: Doubts) -> RunSummary:
+class _State(NamedTuple):
+    entry: Entry
+    run: RunSummary
+
+
+def _checked(states: Sequence[_State], objection: Callable[[Entry], str | None]) -> Iterator[RunSummary]:
+    """Yield each state's run. The newest of each cell is inconclusive if it is a pass that no longer counts."""
+    seen = set()
+    for entry, run in states:
+        mark = entry.described_by.cell
+        key = mark.id if mark else run.cell
+        why = objection(entry) if run.status == "pass" and key not in seen else None
+        seen.add(key)
+        yield replace(run, status="inconclusive", summary=why, evidence=()) if why else run
+
+
+def _state(runs: Mapping[Entry, RunSummary], doubts: Doubts) -> _State:
     """Return the run that decides a cell. If no run is evidence for the gate, as after a build, it is the newest."""
     entries = list(runs)
     entry = deciding(entries, lambda each: not each.why_no_evidence)
     if entry and entry.is_pass and (doubt := doubts.about(entry, entries)):
-        return replace(runs[entry], status="inconclusive", summary=doubt, evidence=())
-    return runs[entry or entries[0]]
+        return _State(entry, replace(runs[entry], status="inconclusive", summary=doubt, evidence=()))
+    entry = entry or entries[0]
+    return _State(entry, runs[entry])
 
 
 def summarize(record: Record) -> RunSummary:

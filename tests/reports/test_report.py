@@ -58,3 +58,16 @@ def test_a_pass_that_checked_less_does_not_cover_a_failure(harness, tmp_path, ki
     assert harness("report", "--format", "github", code=0).stdout.startswith("::error")
     (tmp_path / "m.yaml").write_text("recipes: vulkan-software")
     assert len(harness("matrix", "m.yaml", "--failed", "--list", "--json", code=0).json["cells"]) == 1
+
+
+def test_a_pass_whose_log_changed_is_inconclusive(harness, tmp_path):
+    (captured("cpu", tmp_path / "logs") / "run.log").write_text("junk")
+    assert re.search(r"f5e6915c28f1 +INCONCLUSIVE\n", harness("report", code=0).stdout)
+
+
+def test_a_pass_whose_model_changed_is_inconclusive(harness, stand_ins, canary, tmp_path):
+    (model := tmp_path / "model.gguf").write_bytes(canary.read_bytes())
+    harness.verify("cpu", "--bin-dir", stand_ins.bin_dir, "--model", model, code=0)
+    assert re.search(r"unknown +PASS\n", harness("report", code=0).stdout)
+    model.write_text("another")
+    assert re.search(r"unknown +INCONCLUSIVE\n", harness("report", code=0).stdout)
