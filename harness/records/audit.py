@@ -10,11 +10,12 @@ from pydantic import BaseModel
 from harness.checks.findings import with_findings
 from harness.checks.judge import Judgement, judge
 from harness.checks.server import adapters
+from harness.checks.table import CHECKS
 from harness.errors import VERDICT_EXITS, Exit
 from harness.parsers.lines import Log
 from harness.parsers.server_answers import RequestError
 from harness.records import old_evidence
-from harness.records.run_folder import StoredEvidence
+from harness.records.run_folder import StoredEvidence, observed
 from harness.records.store import RECORD, Stored, judge_hash
 from harness.schema.audit import Audit, Result
 from harness.schema.offload import Offload
@@ -99,6 +100,7 @@ def _derive(stored: Stored) -> tuple[tuple[str, ...], list[str]]:
         judgement = judge(evidence)
         as_recorded = set()
         conflicts = [*_other_checks(record, judgement, ()), *_other_findings(record, with_findings(evidence))]
+        conflicts += [*_other_failure(record, judgement), *_unjudged_evidence(evidence)]
     derived = tuple(dict.fromkeys(each.check.name for each in judgement.judged if each.check.name not in as_recorded))
     return derived, [*conflicts, *_other_commit(record, evidence.parse("run.log", _logged_commit))]
 
@@ -117,6 +119,20 @@ def _other_checks(record: Record, judgement: Judgement, as_recorded: Collection[
     recorded = {check.name for check in record.checks if check.name in as_recorded}
     if record.verdict == "pass" and (missing := [name for name in judgement.missing if name not in recorded]):
         yield f"a pass needs the checks {', '.join(missing)}"
+
+
+def _other_failure(record: Record, judgement: Judgement) -> Iterator[str]:
+    """The gate reads a failure's stage to tell which cells it counts for."""
+    found, stated = judgement.failure, record.failure
+    if found and not (stated and (stated.class_, stated.stage) == (found.class_, found.stage)):
+        yield f"the evidence gives a failure of class {found.class_}, in the stage {found.stage}"
+
+
+def _unjudged_evidence(evidence: StoredEvidence) -> Iterator[str]:
+    """A check that left evidence cannot be switched off afterwards, by an edit of the record's recipe or kind."""
+    for rule in CHECKS:
+        if observed(rule.name) in evidence.record.files and rule.need(evidence) == "off":
+            yield f"{rule.name} left evidence, but the record's recipe does not ask for that check"
 
 
 def _old_conflicts(old: old_evidence.OldEvidence, judgement: Judgement) -> Iterator[str]:
@@ -139,7 +155,7 @@ def _old_conflicts(old: old_evidence.OldEvidence, judgement: Judgement) -> Itera
 
 def _other_findings(record: Record, found: Record) -> Iterator[str]:
     yield from _other_placement(record, found)
-    for part in ("run", "server", "bench", "comparison"):
+    for part in ("offload", "run", "server", "bench", "comparison"):
         if _facts(getattr(record, part)) != _facts(getattr(found, part)):
             yield f"the evidence gives another `{part}` part"
 

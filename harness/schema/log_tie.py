@@ -25,6 +25,12 @@ class ListeningProcess(Frozen):
     """In seconds since 1970."""
     has_log_open: bool = False
     """This proves nothing alone: a quiet server holds the file too, after another server's load."""
+    other_log: str | None = None
+    """The file that its standard error goes to, if it does not have the log open."""
+    gpu_layers: int | None = None
+    """The most layers that its arguments allow on devices. Null if they set no limit."""
+    is_cpu_only: bool = False
+    """Its arguments switch the devices off, or it has loaded ggml's libraries and none for a device."""
 
 
 class LogTie(Frozen):

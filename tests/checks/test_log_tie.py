@@ -2,8 +2,9 @@
 
 import pytest
 
-from harness.checks.server.log_tie import why_untied
+from harness.checks.server.log_tie import why_impossible, why_untied
 from harness.schema.log_tie import Challenge, ListeningProcess, LogTie
+from harness.schema.offload import Layers, Offload
 from tests.support.logs import WRAPPINGS, facts_of
 from tests.support.server_logs import (
     BANNER,
@@ -127,3 +128,18 @@ def test_a_shutdown_counts_only_in_an_appended_file(is_appended):
 @pytest.mark.parametrize("prefix", ["", "slot print_timing: id  0 | task 12345 | "], ids=["older", "newer"])
 def test_a_wrapped_log_is_tied(wrapping, prefix):
     assert why(WRAPPINGS[wrapping](ONE + request(prefix=prefix)).decode()) is None
+
+
+def test_a_log_that_follows_the_servers_own_file_is_a_copy():
+    listener = LISTENER.model_copy(update={"has_log_open": False, "other_log": "/its.log"})
+    assert "writes to /its.log" in why(ONE + ANSWER, listener=listener)
+
+
+@pytest.mark.parametrize(
+    ("limits", "is_possible"),
+    [({}, True), ({"gpu_layers": 3}, True), ({"gpu_layers": 2}, False), ({"is_cpu_only": True}, False)],
+)
+def test_the_process_must_be_able_to_have_the_logged_placement(limits, is_possible):
+    offload = Offload(placement="full", layers=Layers(claimed=3, placed=3, total=3))
+    assert (why_impossible(offload, LISTENER.model_copy(update=limits)) is None) == is_possible
+    assert why_impossible(Offload(placement="none"), LISTENER.model_copy(update=limits)) is None

@@ -169,3 +169,17 @@ def test_a_tokenizer_check_cannot_be_left_out_with_its_evidence(tmp_path):
 
 def test_every_check_of_a_model_has_its_evidence_listed_here():
     assert {rule.name for rule in CHECKS} - {"build", "bisect"} == EVIDENCE.keys()
+
+
+def test_a_check_cannot_be_switched_off_nor_a_count_of_layers_edited(harness, stand_ins, tmp_path):
+    settings = ["witnesses.operations=on"]
+    folder = (
+        tmp_path / "logs" / harness.verify("cpu", "--bin-dir", stand_ins.bin_dir, settings=settings, code=0).json["id"]
+    )
+    without, edited = read(folder), read(folder)
+    without["recipe"]["witnesses"]["operations"] = "off"
+    without["checks"] = [check for check in without["checks"] if check["name"] != "operations"]
+    edited["offload"]["layers"]["placed"] += 1
+    for data in (without, edited):
+        write(folder, data)
+        assert result(folder) == "altered"

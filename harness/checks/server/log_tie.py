@@ -6,6 +6,7 @@ from itertools import pairwise
 
 from harness.parsers.log_facts import Address, LogFacts, ServerFacts, Timing
 from harness.schema.log_tie import Challenge, ListeningProcess, LogTie
+from harness.schema.offload import Offload
 
 _RESTART = "restart the server with -lv 4 and a new log file of its own"
 _GIVE_LIVE_LOG = "give --log the file that this server is writing at -lv 4"
@@ -25,7 +26,20 @@ def why_untied(facts: LogFacts, tie: LogTie) -> str | None:
         or _why_address_differs(server.addresses, tie.listener)
         or _why_challenge_is_missing(server, tie)
         or _why_log_is_shared(server, tie)
+        or _why_log_is_a_copy(tie.listener)
     )
+
+
+def why_impossible(offload: Offload, listener: ListeningProcess | None) -> str | None:
+    """Return why the process that answers cannot have the placement that the log shows, or `None` if it can."""
+    if listener is None or offload.placement not in ("full", "partial"):
+        return None
+    if listener.is_cpu_only:
+        return f"the log shows weights on a device, but the server that answers can use only the CPU; {_RESTART}"
+    claimed = offload.layers.claimed if offload.layers else None
+    if claimed is not None and listener.gpu_layers is not None and claimed > listener.gpu_layers:
+        return f"the log shows {claimed} layers on devices, but the server has -ngl {listener.gpu_layers}; {_RESTART}"
+    return None
 
 
 def shows_challenge(timings: Iterable[Timing], challenge: Challenge) -> bool:
@@ -108,4 +122,11 @@ def _why_log_is_shared(server: ServerFacts, tie: LogTie) -> str | None:
             f"the log shows another server from line {line.number}, with a different load, "
             f"and the file is not known to be opened for appending; {_RESTART}"
         )
+    return None
+
+
+def _why_log_is_a_copy(listener: ListeningProcess | None) -> str | None:
+    """A program that follows the server's file, such as `tail -f`, may have added its lines to another load."""
+    if listener and listener.other_log:
+        return f"the server writes to {listener.other_log}, so this log is a copy; {_GIVE_LIVE_LOG}"
     return None

@@ -8,7 +8,7 @@ from harness.checks.libraries import judge_libraries
 from harness.checks.outcome import Outcome, as_required, unavailable, undecided
 from harness.checks.placement.check import check_placement, expectations_of, offload_of
 from harness.checks.server import identity
-from harness.checks.server.log_tie import why_untied
+from harness.checks.server.log_tie import why_impossible, why_untied
 from harness.checks.server.requests import LOG
 from harness.schema.log_tie import LogTie
 from harness.schema.offload import Offload
@@ -51,8 +51,9 @@ def _why_not_its_log(evidence: Evidence, process: Process) -> str | None:
         return f"{LOG} shows no model being loaded: give the whole log of a server that was started with -lv 4"
     if load.path != process.observation.model_path:
         return f"{LOG} shows the loading of {load.path or 'no named model'}, so it is not this server's log"
-    tie = evidence.read(TIE, LogTie)
-    return why_untied(process.log, tie) if tie else f"nothing ties {LOG} to this server"
+    if (tie := evidence.read(TIE, LogTie)) is None:
+        return f"nothing ties {LOG} to this server"
+    return why_untied(process.log, tie) or why_impossible(offload_of(process), tie.listener)
 
 
 def check_server_libraries(evidence: Evidence) -> Iterator[Outcome]:

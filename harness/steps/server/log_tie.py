@@ -8,6 +8,7 @@ import httpx
 from pydantic import BaseModel, FiniteFloat
 
 from harness.checks.server.log_tie import shows_challenge
+from harness.observers import server_limits
 from harness.observers.listener import Binding, Writer, describe_listener, find_bindings, find_writers
 from harness.parsers.server_answers import RequestError
 from harness.parsers.server_log import read_timings
@@ -82,10 +83,17 @@ def _size_of(log: Path) -> int:
 def _listening_process(bindings: list[Binding], writers: list[Writer]) -> ListeningProcess | None:
     if (listener := describe_listener(bindings)) is None:
         return None
+    arguments, has_log_open = (
+        server_limits.arguments_of(listener.pid),
+        any(each.pid == listener.pid for each in writers),
+    )
     return ListeningProcess(
         pid=listener.pid,
         address=listener.address,
         port=listener.port,
         started=listener.started,
-        has_log_open=any(each.pid == listener.pid for each in writers),
+        has_log_open=has_log_open,
+        other_log=None if has_log_open or not listener.cwd else server_limits.stderr_file(listener.pid),
+        gpu_layers=server_limits.gpu_layers(arguments),
+        is_cpu_only=server_limits.is_cpu_only(arguments, listener.mapped),
     )
