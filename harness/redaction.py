@@ -35,6 +35,7 @@ _FREE_TEXT = {
     *("env", "options", "from", "origin", "prompt", "reply", "thinking", "path", "model_path"),
     *("summary", "hint", "text", "detail", "notices", "url", "system_prompt", "findings", "subject", "a", "b"),
 }
+_RECORD_IDS = {"comparison": ("a", "b")}
 # A shorter value would match innocent text. Such values are still hidden where their place identifies them.
 _SHORTEST = 8
 _LONGEST_USER_NAME = 15
@@ -115,7 +116,8 @@ class Secrets:
         if isinstance(data, dict) and key in ("env", "options"):
             return {name: HIDDEN if is_secret(name, value) else self.hide(value) for name, value in data.items()}
         if isinstance(data, dict):
-            return {name: self.hide_in(value, name) for name, value in data.items()}
+            ids = _RECORD_IDS.get(key, ())
+            return {name: value if name in ids else self.hide_in(value, name) for name, value in data.items()}
         if isinstance(data, list) and key in _COMMAND_LINES:
             return self.hide_in_command(data)
         if isinstance(data, list):

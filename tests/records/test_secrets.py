@@ -237,3 +237,10 @@ def test_the_judges_hash_covers_the_pure_layers():
     for layer in ("checks", "parsers", "analysis", "schema"):
         wanted += [package / layer / "__init__.py", *(package / layer).rglob("*.py")]
     assert set(wanted) <= set(store.judging_sources())
+
+
+def test_a_comparison_keeps_the_ids_by_which_the_gate_finds_its_sides():
+    sides = {"a": "20270101T000000Z-llama.cpp-cuda-000001", "b": "20270101T000009Z-llama.cpp-cuda-000002"}
+    hidden = of("llama.cpp").hide_in({"comparison": sides, "differences": [sides]})
+    assert hidden["comparison"] == sides
+    assert "llama.cpp" not in str(hidden["differences"])
