@@ -88,7 +88,7 @@ def is_same(key: str, found: Settings, wanted: Settings, *, is_pass: bool) -> bo
     has, wants = found.values.get(key), wanted.values.get(key)
     if has is None or wants is None or not (HIDDEN in _text(has) or HIDDEN in _text(wants)):
         return bool(has == wants)
-    if not (_may_hide(_text(has), _text(wants)) or _may_hide(_text(wants), _text(has))):
+    if not (_may_hide(key, _text(has), _text(wants)) or _may_hide(key, _text(wants), _text(has))):
         return False
     if (ours := found.digest(key)) and (theirs := wanted.digest(key)):
         return ours == theirs
@@ -137,13 +137,13 @@ def _text(value: object) -> str:
     return "\0".join(map(str, value)) if isinstance(value, tuple) else str(value)
 
 
-def _may_hide(hidden: str, text: str) -> bool:
+def _may_hide(key: str, hidden: str, text: str) -> bool:
     """Whether `text` starts and ends as `hidden` does, outside its secrets."""
-    return (
-        HIDDEN in hidden
-        and text.startswith(hidden.partition(HIDDEN)[0])
-        and text.endswith(hidden.rpartition(HIDDEN)[2])
-    )
+    # Hiding keeps a secret's line ends, and puts them after the mark.
+    start, end = hidden.partition(HIDDEN)[0], hidden.rpartition(HIDDEN)[2].lstrip("\n")
+    if key in (*_PATHS, *_COMMANDS):  # a secret that covers a slash leaves folders that `text` has dropped
+        start, end = start[: start.rfind("\0") + 1], end.rpartition("/")[2]
+    return HIDDEN in hidden and text.startswith(start) and text.endswith(end)
 
 
 def _is_stricter(key: str, has: Any, wants: Any) -> bool:

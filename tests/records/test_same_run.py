@@ -333,3 +333,19 @@ def test_a_script_that_is_now_found_elsewhere_is_compared(recipe, run, tmp_path)
     record = load_record(run(recipe(text), 5))
     (tmp_path / "c.sh").unlink()
     assert any(LocalInputs(recipe(text), hash_file).changed_files(record))
+
+
+@pytest.mark.parametrize(
+    ("text", "secret"),
+    [
+        ("server: {client: [sh, /srv/my-app/bin/c.sh]}", "/srv/my-app"),
+        ("server: {held_out: {path: /srv/my-app/set.csv, expected: 1}}", "-app/set"),
+        ('server: {args: [--alias, "two long\\nlines of text, then more"]}', "two long\nlines of text"),
+    ],
+)
+def test_a_secret_with_a_slash_or_a_line_end_hides_no_failure(recipe, run, statuses, monkeypatch, text, secret):
+    run(own := recipe(text), 9)
+    with monkeypatch.context() as patch:
+        patch.setenv("MY_SECRET", secret)
+        run(own, 5, secrets=[secret], **failing("server"))
+    assert statuses() == ["fail"]
