@@ -20,6 +20,7 @@ IMMATERIAL = ("name", "format", "source.", "build.jobs", "build.timeout", "build
 _PATHS = ("model.path", "model.original", "server.held_out.path", "server.template", "bench.text")
 _COMMANDS = ("server.client", "server.held_out.command")
 _TAKES_CODE = re.compile(r"-[a-z]*[ce]|--eval")
+_CHECKS = ("expect.", "witnesses.")
 _WITNESS = ("off", "on", "required")
 _ADDS_A_CHECK = (
     *("expect.device", "expect.reply", "expect.min_", "witnesses.backend_ops"),
@@ -70,7 +71,7 @@ class Settings:
 def differing_keys(found: Settings, wanted: Settings, *, is_pass: bool, ignored: tuple[str, ...] = ()) -> Iterator[str]:
     """Yield each key that keeps a run with `found` from counting for `wanted`. Stricter checks and added stages count.
 
-    `ignored` has prefixes of keys that do not bear on the run's result.
+    A failure also counts if its checks were weaker. `ignored` has prefixes of keys that do not bear on the run's result.
     """
     added = tuple(f"{section}." for section in ("server", "bench") if getattr(wanted.recipe, section) is None)
     keys = {key for key, _ in found.values.items() ^ wanted.values.items()} | found.digests.keys()
@@ -79,7 +80,9 @@ def differing_keys(found: Settings, wanted: Settings, *, is_pass: bool, ignored:
         is_renamed = key == "model.path" and wanted.recipe.model.sha256 and has != CANARY
         if key.startswith((*IMMATERIAL, *added, *ignored)) or is_renamed or _is_stricter(key, has, wants):
             continue
-        if not is_same(key, found, wanted, is_pass=is_pass):
+        # A run that fails with fewer checks would fail with all of them.
+        is_weaker = key.startswith(_CHECKS) and key != "expect.software_device" and _is_stricter(key, wants, has)
+        if not ((is_weaker and not is_pass) or is_same(key, found, wanted, is_pass=is_pass)):
             yield key
 
 
@@ -101,7 +104,7 @@ def describe_difference(key: str, found: Settings, wanted: Settings) -> str:
         return "it allows a software device"
     if HIDDEN in _text(has) or HIDDEN in _text(wants):
         return f"it has another recipe: {key}, which holds a secret, differs"
-    kind = "a weakened expectation" if key.startswith(("expect.", "witnesses.")) else "another recipe"
+    kind = "a weakened expectation" if key.startswith(_CHECKS) else "another recipe"
     has, wants = (list(each) if isinstance(each, tuple) else each for each in (has, wants))
     return f"it has {kind}: {key} is {has}, not {wants}"
 

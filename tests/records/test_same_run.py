@@ -349,3 +349,12 @@ def test_a_secret_with_a_slash_or_a_line_end_hides_no_failure(recipe, run, statu
         patch.setenv("MY_SECRET", secret)
         run(own, 5, secrets=[secret], **failing("server"))
     assert statuses() == ["fail"]
+
+
+@pytest.mark.parametrize("text", ["witnesses: {operations: required}", "expect: {reply: READY}"])
+def test_a_failure_with_fewer_checks_counts_and_such_a_pass_does_not(recipe, run, statuses, text):
+    weaker = recipe()
+    run(recipe(text), 9)
+    run(weaker, 7, **failing())
+    run(weaker, 5)
+    assert statuses() == ["fail"]
