@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from harness.records.fingerprint import lacked_model
 from harness.records.history import Entry, commit_of
 from harness.records.settings import IMMATERIAL, Settings, differing_keys, is_same
 from harness.redaction import HIDDEN
@@ -58,7 +59,8 @@ class CellIndex:
     def fitting(self, entry: Entry) -> list[CellHistory]:
         """Return the cells whose settings the run had. Those with its recipe's name go before the others."""
         record, marks = entry.record, (entry.record.cell, entry.described_by.cell)
-        key = (entry.settings, record.kind, entry.is_pass, record.failure and record.failure.stage, *marks)
+        result = (entry.is_pass, record.failure and record.failure.stage, lacked_model(record))
+        key = (entry.settings, record.kind, *result, *marks)
         if key not in self._fitting:
             cells = [cell for cell in self._candidates(entry) if not any(differences(entry, cell.settings))]
             named = [cell for cell in cells if cell.settings.recipe.name == entry.settings.recipe.name]
@@ -114,6 +116,9 @@ def differences(entry: Entry, wanted: Settings) -> Iterator[str]:
     if stage == "bench" and record.kind == "bench":
         keys = [key for key in found.values if key.startswith(_VARIED)]
     yield from (key for key in keys if not is_same(key, found, wanted, is_pass=False))
+    path = found.recipe.model.path or ""
+    if stage == "model" and lacked_model(record) and HIDDEN not in path and path != wanted.recipe.model.path:
+        yield "model.path"
 
 
 def _place(settings: Settings) -> tuple[object, ...]:

@@ -21,12 +21,20 @@ HashOf = Callable[[Path], str | None]
 """Returns the hash of a file on this host, or `None` if it cannot be read."""
 
 _LARGE_BYTES = 64 << 20
+_ABSENT_MODEL = "model.path[0]"
 
 
 def fingerprint_of(recipe: Recipe) -> Fingerprint:
     """Return the fingerprint of the recipe as it was given, before secrets are hidden and before any work starts."""
     digests = {each.key: _digest(each, recipe, remembered_hash) for each in input_files(recipe)}
+    if recipe.model.path not in (None, CANARY) and not os.path.lexists(recipe.model.path or ""):
+        digests[_ABSENT_MODEL] = None
     return Fingerprint(files=digests, secrets=Settings.of_recipe(recipe).secret_digests())
+
+
+def lacked_model(record: Record) -> bool:
+    """Whether nothing existed at the model's path when the run started."""
+    return bool(record.fingerprint and _ABSENT_MODEL in record.fingerprint.files)
 
 
 def with_build_of(fingerprint: Fingerprint, build: Fingerprint | None) -> Fingerprint:

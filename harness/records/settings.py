@@ -104,6 +104,8 @@ def describe_difference(key: str, found: Settings, wanted: Settings) -> str:
         return "it allows a software device"
     if HIDDEN in _text(has) or HIDDEN in _text(wants):
         return f"it has another recipe: {key}, which holds a secret, differs"
+    if key == "model.path" and has == wants:
+        return f"it looked for {has} in another folder, and did not find it"
     kind = "a weakened expectation" if key.startswith(_CHECKS) else "another recipe"
     has, wants = (list(each) if isinstance(each, tuple) else each for each in (has, wants))
     return f"it has {kind}: {key} is {has}, not {wants}"

@@ -358,3 +358,19 @@ def test_a_failure_with_fewer_checks_counts_and_such_a_pass_does_not(recipe, run
     run(weaker, 7, **failing())
     run(weaker, 5)
     assert statuses() == ["fail"]
+
+
+def test_a_model_in_a_mistyped_folder_is_not_the_cells_failure(recipe, run, statuses, tmp_path):
+    (tmp_path / "other").mkdir()
+    recipe("model: m.gguf")
+    mistyped = load_recipe(tmp_path / "r.yaml", model=tmp_path / "other/m.gguf")
+    run(mistyped, 9, **failing("model", "model-file"))
+    assert statuses() == ["missing"]
+    (tmp_path / "other/m.gguf").write_text("damaged")
+    run(mistyped, 7, **failing("model", "model-file"))
+    assert statuses() == ["fail"]
+
+
+def test_a_model_that_is_missing_from_its_own_folder_is_a_failure(recipe, run, statuses):
+    run(recipe("model: m.gguf"), 5, **failing("model", "model-file"))
+    assert statuses() == ["fail"]
