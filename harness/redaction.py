@@ -1,9 +1,11 @@
 """Find secrets, and hide them in text and in a record's data."""
 
 import re
+import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 HIDDEN = "[hidden]"
@@ -14,7 +16,7 @@ Keep = Callable[[int, int], bool]
 """Takes the start and the end of a secret in some bytes, and returns whether to leave it there."""
 
 _SECRET_WORD = (
-    r"(?:TOKEN|(?:API|ACCESS|PRIVATE|SECRET|SIGNING|LICENSE)[_-]?KEY|SECRET|PASSWORD|PASSWD|PASS|PAT|CREDENTIALS?"
+    r"(?:TOKEN|(?:API|ACCESS|PRIVATE|SECRET|SIGNING|LICENSE)[_-]?KEY|SECRET|(?:PG)?PASSWORD|PASSWD|PASS|PAT|CREDENTIALS?"
     r"|AUTH(?:ORIZATION)?|HFT)"
 )
 _SECRET_NAME = re.compile(rf"(^|[_-]){_SECRET_WORD}([_-]|$)", re.IGNORECASE)
@@ -28,6 +30,7 @@ _IN_URL_OR_FLAG = re.compile(
     re.IGNORECASE,
 )
 _SETTING = re.compile(r"(?<![^\r\n])([ \t;#]*([\w.-]+)[ \t]*=[ \t]*)([^\r\n]*)")
+_TAKES_SCRIPT = re.compile(r"-[a-z]*c")
 _COMMAND_LINES = ("args", "argv", "client", "command")
 # Only these parts of a record can hold what a user or a program wrote. Ids and hashes are never changed.
 _FREE_TEXT = {
@@ -75,7 +78,11 @@ class Secrets:
         # llama.cpp quotes an argument that it does not know with dashes for underscores.
         named += [*joined, *(value.replace("_", "-") for value in joined)]
         logins = [login for text in (*(value for _, value in variables), *args) for login in _logins_in(text)]
-        return cls._of([*(part for value in named for part in _parts(value)), *logins])
+        scripts = [word for flag, word in pairwise(args) if _TAKES_SCRIPT.fullmatch(flag)]
+        inner = [value for script in scripts for value in cls.among([], _words_of(script)).values]
+        # In a script, a word that starts with $ only says where the secret is.
+        inner = [value for value in inner if not re.match(r"(\w+ +)?\$", value)]
+        return cls._of([*(part for value in named for part in _parts(value)), *logins, *inner])
 
     @classmethod
     def _of(cls, values: Iterable[str]) -> "Secrets":
@@ -157,6 +164,16 @@ def _cuts_mark(data: bytes, start: int, end: int) -> bool:
 def _secret_positions(args: Sequence[str]) -> list[int]:
     flagged = (index for index in range(1, len(args)) if _SECRET_FLAG.fullmatch(args[index - 1]))
     return [index for index in flagged if not re.fullmatch("--[a-z-]+", args[index])]
+
+
+def _words_of(script: str) -> list[str]:
+    """Split a script as a shell does. If its quotes do not match, split it at white space."""
+    lexer = shlex.shlex(script, posix=True, punctuation_chars=True)
+    lexer.whitespace_split, lexer.commenters = True, ""
+    try:
+        return list(lexer)
+    except ValueError:
+        return script.split()
 
 
 def _value_in(word: str) -> str | None:

@@ -244,3 +244,21 @@ def test_a_comparison_keeps_the_ids_by_which_the_gate_finds_its_sides():
     hidden = of("llama.cpp").hide_in({"comparison": sides, "differences": [sides]})
     assert hidden["comparison"] == sides
     assert "llama.cpp" not in str(hidden["differences"])
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "client --api-key planted-1; echo done",
+        "curl -H 'Authorization: Bearer planted-1' $URL",
+        "PGPASSWORD=planted-1 psql",
+        "echo it's; client --token planted-1",
+    ],
+)
+def test_a_secret_inside_a_shell_script_is_found(script):
+    assert "planted-1" in Secrets.among([], ["sh", "-ec", script]).values
+
+
+def test_a_variable_inside_a_shell_script_is_no_secret():
+    script = 'client --api-key "$MY_OWN_KEY" -H "Authorization: Bearer ${MY_OWN_KEY}"'
+    assert not Secrets.among([], ["sh", "-c", script]).values
