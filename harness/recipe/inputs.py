@@ -106,7 +106,7 @@ def _in_command(setting: str, words: Sequence[str], recipe: Recipe) -> Iterator[
     for index, word in enumerate(words):
         if word.startswith("/"):
             continue
-        if "." in word and weights.startswith("/") and is_file(Path(weights, word)):
+        if "." in word and weights and is_file(Path(weights, word)):
             yield InputFile(f"{setting}.{index}[0]", (Path(weights, word),))
         elif index == 0 and not _INTERPRETER.fullmatch(word) and (program := shutil.which(word)):
             yield from () if _is_compiled(Path(program)) else [InputFile(f"{setting}.0[0]", (Path(program),))]
@@ -114,7 +114,7 @@ def _in_command(setting: str, words: Sequence[str], recipe: Recipe) -> Iterator[
 
 def _original_weights(original: str | None) -> list[InputFile]:
     """Of a folder, only the files of the tokenizer and the template are read."""
-    if not original or not original.startswith("/"):
+    if not original or original.startswith("hf:"):
         return []
     paths: list[Path] = []
     with suppress(OSError):

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from harness import load_recipe
 from harness.errors import UsageError
 from harness.recipe import shipped, system_config
+from harness.recipe.inputs import input_files
 from harness.recipe.rules import check_recipe
 from harness.recipe.system_config import Setting, applied_settings, check_system_config
 from harness.schema.recipe import Pin, Recipe
@@ -112,3 +113,13 @@ def test_a_changed_recipe_is_refused(section, update, complaint):
 def test_a_constructed_recipe_without_a_source():
     with pytest.raises(UsageError, match="source: is required"):
         check_recipe(Recipe.model_construct(backend="cpu"))
+
+
+def test_relative_weights_of_a_recipe_built_in_python_are_inputs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "weights").mkdir()
+    for name in ("tokenizer.json", "client.py"):
+        (tmp_path / "weights" / name).touch()
+    parts = {"model": {"path": "m.gguf", "original": "weights"}, "server": {"client": ["python3", "client.py"]}}
+    recipe = Recipe.model_validate({"source": {"commit": "a" * 40}, "backend": "cpu", **parts})
+    assert [each.paths[0].name for each in input_files(recipe)] == ["tokenizer.json", "client.py"]
