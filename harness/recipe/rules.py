@@ -83,7 +83,7 @@ def contradictions(recipe: Recipe) -> Iterator[Mistake]:
 
 def _defeated_checks(recipe: Recipe) -> Iterator[Mistake]:
     """Yield the settings under which a check would pass without testing anything."""
-    variables = (f"--{name.removeprefix('LLAMA_ARG_')}".lower() for name in recipe.run.env if "LLAMA_ARG_" in name)
+    variables = (_flag_of(name) for name in recipe.run.env if "LLAMA_ARG_" in name)
     server_args = recipe.server.args if recipe.server else ()
     flags = {flag.replace("_", "-") for flag in (*recipe.run.args, *server_args, *variables)}
     model = recipe.model
@@ -111,6 +111,10 @@ def _options(recipe: Recipe) -> Iterator[Mistake]:
             yield Mistake(key, f"switches on a second backend beside {recipe.backend}; write a recipe for each")
         elif name in DOWNLOAD_OPTIONS and is_on(value):
             yield Mistake(key, "makes the build download something that the pin does not cover")
+
+
+def _flag_of(variable: str) -> str:
+    return f"--{variable.removeprefix('LLAMA_ARG_')}".lower().replace("_", "-")
 
 
 def _owned_flags(section: str, args: tuple[str, ...]) -> Iterator[Mistake]:
@@ -141,6 +145,9 @@ def _server(server: ServerSettings) -> Iterator[Mistake]:
 def _run(recipe: Recipe) -> Iterator[Mistake]:
     run = recipe.run
     yield from _owned_flags("run", run.args)
+    for name in run.env:
+        if name.startswith("LLAMA_ARG_") and (reason := _REASONS.get(_flag_of(name))):
+            yield Mistake(("run", "env", name), f"is not allowed: {reason}")
     yield from _devices(recipe)
     if run.prompt.startswith("/") or not run.prompt.strip():
         yield Mistake(("run", "prompt"), "llama-cli does not answer a prompt that is blank or starts with '/'")
@@ -189,7 +196,7 @@ def _swept(recipe: Recipe, name: str, values: tuple[str, ...]) -> Iterator[str]:
         except ValidationError:
             yield f"{value!r} is not valid for it"
         else:
-            yield from (mistake.text for mistake in _run(changed) if mistake.key == ("run", name))
+            yield from (mistake.text for mistake in _run(changed) if mistake.key == ("run", *name.split(".", 1)))
 
 
 def _is_secret(variable: str, value: str) -> bool:

@@ -123,3 +123,11 @@ def test_relative_weights_of_a_recipe_built_in_python_are_inputs(tmp_path, monke
     parts = {"model": {"path": "m.gguf", "original": "weights"}, "server": {"client": ["python3", "client.py"]}}
     recipe = Recipe.model_validate({"source": {"commit": "a" * 40}, "backend": "cpu", **parts})
     assert [each.paths[0].name for each in input_files(recipe)] == ["tokenizer.json", "client.py"]
+
+
+@pytest.mark.parametrize(
+    "override", ["run.env.LLAMA_ARG_HF_REPO=org/other", "bench={server: {}, sweep: {env.LLAMA_ARG_MODEL_URL: [a]}}"]
+)
+def test_a_variable_cannot_stand_in_for_a_refused_flag(override):
+    with pytest.raises(UsageError, match="the one that was hashed"):
+        load_recipe(overrides=[override])
