@@ -71,7 +71,7 @@ class Settings:
 def differing_keys(found: Settings, wanted: Settings, *, is_pass: bool, ignored: tuple[str, ...] = ()) -> Iterator[str]:
     """Yield each key that keeps a run with `found` from counting for `wanted`. Stricter checks and added stages count.
 
-    A failure also counts if its checks were weaker. `ignored` has prefixes of keys that do not bear on the run's result.
+    A failure also counts if its checks were weaker. `ignored` has prefixes of keys that do not bear on the result.
     """
     added = tuple(f"{section}." for section in ("server", "bench") if getattr(wanted.recipe, section) is None)
     keys = {key for key, _ in found.values.items() ^ wanted.values.items()} | found.digests.keys()
