@@ -72,10 +72,8 @@ class Backend:
     """The CMake option that turns the backend on."""
     has_devices: bool = True
     """Whether the backend computes on devices other than the host's CPU."""
-    may_be_software: bool = False
-    """Whether a driver may emulate a device on the CPU. llama.cpp skips such a device unless it is named."""
     names_software_device: str | None = None
-    """The variable that makes llama.cpp use such a device, by its number."""
+    """The variable that selects, by number, a device that is emulated on the CPU. llama.cpp otherwise skips it."""
     has_drm_figures: bool = True
     """Whether the kernel's DRM figures can show this backend's memory."""
     systems: tuple[str, ...] = ("Linux", "Darwin")
@@ -178,7 +176,6 @@ _ROWS = (
     Backend(
         name="vulkan",
         switch="GGML_VULKAN",
-        may_be_software=True,
         names_software_device="GGML_VK_VISIBLE_DEVICES",
         needs=(
             Need(

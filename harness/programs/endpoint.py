@@ -50,6 +50,12 @@ class Endpoint:
     log: Path
     """Gets each request with its answer, as a line of JSON."""
 
+    @property
+    def address(self) -> tuple[str, int]:
+        """The server's host and port."""
+        url = httpx.URL(self.url)
+        return url.host, url.port or (443 if url.scheme == "https" else 80)
+
     def text(
         self, path: str, body: object = None, logged: bool = True, on_piece: Callable[[bytes], None] = lambda _: None
     ) -> str:

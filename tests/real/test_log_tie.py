@@ -2,7 +2,6 @@
 
 import shutil
 import subprocess
-import time
 from contextlib import ExitStack, contextmanager, suppress
 
 import httpx
@@ -13,18 +12,12 @@ from harness.parsers.llama_log import read_facts
 from harness.programs.endpoint import connect
 from harness.steps.server.log_tie import observe_tie
 from harness.system import logfile
+from tests.support.command import wait_for
 from tests.support.servers import free_port
 
 pytestmark = pytest.mark.real
 
 OTHER_LOAD = ("--no-kv-offload", "--override-tensor", "ffn_up=CPU", "-v")
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def is_healthy(port):
@@ -43,20 +36,8 @@ def serve(cpu_build, canary, log):
     @contextmanager
     def start(port, *args, output=None):
         """Run a server that appends to the log, and kill it afterwards."""
-        argv = [
-            cpu_build / "llama-server",
-            "-lv",
-            "4",
-            "-t",
-            "1",
-            "-m",
-            canary,
-            "-c",
-            "512",
-            "--port",
-            str(port),
-            *args,
-        ]
+        argv = [cpu_build / "llama-server", "-lv", "4", "-t", "1", "-m", canary, "-c", "512", "--port", str(port)]
+        argv += args
         with log.open("ab") as file, subprocess.Popen(argv, stdout=output or file, stderr=subprocess.STDOUT) as server:
             try:
                 wait_for(lambda: is_healthy(port))
@@ -68,9 +49,8 @@ def serve(cpu_build, canary, log):
 
 
 def why(port, log):
-    url = f"http://127.0.0.1:{port}"
-    with connect(url, None, 60, log.with_name("requests.jsonl")) as endpoint:
-        tie = observe_tie(endpoint, url, log)
+    with connect(f"http://127.0.0.1:{port}", None, 60, log.with_name("requests.jsonl")) as endpoint:
+        tie = observe_tie(endpoint, log)
     return why_untied(read_facts(logfile.from_file(log)), tie)
 
 

@@ -33,7 +33,7 @@ def observe(log, on_request=lambda: None, status=200, timings=TIMINGS):
 
     url = f"http://127.0.0.1:{free_port()}"
     with httpx.Client(base_url=url, transport=httpx.MockTransport(answer)) as client:
-        return log_tie.observe_tie(Endpoint(url, client, 5, log.with_name("requests.jsonl")), url, log)
+        return log_tie.observe_tie(Endpoint(url, client, 5, log.with_name("requests.jsonl")), log)
 
 
 def test_a_log_that_lags_is_waited_for(log):

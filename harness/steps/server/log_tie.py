@@ -4,7 +4,6 @@ import secrets
 import time
 from pathlib import Path
 
-import httpx
 from pydantic import BaseModel, FiniteFloat
 
 from harness.checks.server.log_tie import shows_challenge
@@ -31,11 +30,9 @@ class _Timings(BaseModel):
     predicted_n: int
 
 
-def observe_tie(endpoint: Endpoint, url: str, log: Path) -> LogTie:
-    """Challenge the server, and observe who listens at `url` and who writes `log`. Copy the log after this call."""
-    address = httpx.URL(url)
-    host, port = address.host, address.port or (443 if address.scheme == "https" else 80)
-    bindings, size = find_bindings(host, port), _size_of(log)
+def observe_tie(endpoint: Endpoint, log: Path) -> LogTie:
+    """Challenge the server, and observe who listens at its address and who writes `log`. Copy the log after this call."""
+    bindings, size = find_bindings(*endpoint.address), _size_of(log)
     challenge, error = None, None
     try:
         challenge = _send_challenge(endpoint)
@@ -50,7 +47,7 @@ def observe_tie(endpoint: Endpoint, url: str, log: Path) -> LogTie:
         challenge_was_logged=was_logged,
         listeners=len(bindings),
         listener=_listening_process(bindings, writers),
-        listener_changed=find_bindings(host, port) != bindings,
+        listener_changed=find_bindings(*endpoint.address) != bindings,
         servers_writing=len({each.pid for each in writers if each.is_server}),
         is_appended=None if not modes or None in modes else all(modes),
     )
@@ -83,10 +80,8 @@ def _size_of(log: Path) -> int:
 def _listening_process(bindings: list[Binding], writers: list[Writer]) -> ListeningProcess | None:
     if (listener := describe_listener(bindings)) is None:
         return None
-    arguments, has_log_open = (
-        server_limits.arguments_of(listener.pid),
-        any(each.pid == listener.pid for each in writers),
-    )
+    arguments = server_limits.arguments_of(listener.pid)
+    has_log_open = any(each.pid == listener.pid for each in writers)
     return ListeningProcess(
         pid=listener.pid,
         address=listener.address,

@@ -3,8 +3,6 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import httpx
-
 from harness.checks.server import adapters, identity, placement, requests
 from harness.models.gguf_file import Model, open_model
 from harness.observers.gpu_memory import read_driver
@@ -50,8 +48,8 @@ class _RunningServer:
             session.folder.write(requests.HEALTH, await_health(session.endpoint))
 
     def _identify(self) -> None:
-        url, seen = httpx.URL(self.session.endpoint.url), ask_identity(self.session)
-        self.listener = find_listener(url.host, url.port or (443 if url.scheme == "https" else 80))
+        seen = ask_identity(self.session)
+        self.listener = find_listener(*self.session.endpoint.address)
         self.model_path = seen.model_path
         if self.listener and self.listener.cwd:
             path = self.listener.cwd / seen.model_path
@@ -66,7 +64,7 @@ class _RunningServer:
         if listener.may_have_another(path):
             return None
         if given is None:
-            progress.notice("No model was given, so the server is held to the file that it has loaded.")
+            progress.notice("No model was given, so the checks use the file that the server has loaded.")
         loaded = given if given and path.samefile(given.path) else open_model(str(path), progress)
         return None if any(map(listener.may_have_another, loaded.paths)) else loaded
 
@@ -86,7 +84,7 @@ class _RunningServer:
     def _copy_log(self) -> None:
         session, folder = self.session, self.session.folder
         assert self.log
-        folder.write(placement.TIE, observe_tie(session.endpoint, session.endpoint.url, self.log))
+        folder.write(placement.TIE, observe_tie(session.endpoint, self.log))
         with session.progress.step(f"Reading {self.log.name}"):
             folder.copy_log(self.log, requests.LOG)
         model = about_model(session.model, "foreign") if session.model else {"log_format": "foreign", "table": None}
