@@ -70,7 +70,9 @@ def bisect(recipe: Recipe, logs: Path, progress: Progress, asked: Range, setting
 
 
 def _state_file(recorder: Recorder, recipe: Recipe, state: Bisection, settings: CompareSettings) -> Path:
-    parts = [part.model_dump(mode="json") for part in (state, recipe, recorder.record.host)]
+    """Return where the finished steps are kept. A changed input, such as the held-out set, gives another file."""
+    record = recorder.record
+    parts = [part and part.model_dump(mode="json") for part in (state, recipe, record.fingerprint, record.host)]
     path = recipe.model.path
     model = files.signature(Path(path)) if path and path != CANARY else None
     key = json.dumps([parts, repr(settings), model, str(recorder.folder.root.parent)])

@@ -44,20 +44,35 @@ def test_a_failure_of_another_kind_is_skipped(question, class_, stage, answer):
     assert answer_to(question, failure, [Check(name="build", status="pass", detail="")]) == answer
 
 
-def test_a_broken_build_is_found_and_a_stopped_search_goes_on(harness, project, tmp_path):
-    good = project.head
-    commits = [project.commit({"llama.c": text}) for text in ("int answer(void) { return 1; }", "?", "??")]
-    args = ["bisect", "--good", good, "--bad", "master", "--on", "build", "--source", project.path, "--csv", "out.csv"]
+def stop_after_both_ends(args):
     with subprocess.Popen([*COMMAND, *args], stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True) as first:
         next(line for line in first.stderr if " is good" in line)
         first.send_signal(signal.SIGINT)
         first.stderr.read()
     assert first.returncode == 130
+
+
+def test_a_broken_build_is_found_and_a_stopped_search_goes_on(harness, project, tmp_path):
+    good = project.head
+    commits = [project.commit({"llama.c": text}) for text in ("int answer(void) { return 1; }", "?", "??")]
+    args = ["bisect", "--good", good, "--bad", "master", "--on", "build", "--source", project.path, "--csv", "out.csv"]
+    stop_after_both_ends(args)
     result = harness(*args, "--json", code=0)
     assert result.json["bisection"]["first_bad"] == [commits[1]]
     assert "Resuming after the 2 steps" in result.json["notices"][0]
     assert commits[1] in (tmp_path / "out.csv").read_text()
     assert (project.git("status", "--porcelain"), project.git("rev-parse", "HEAD")) == ("", commits[2])
+
+
+def test_a_stopped_search_starts_again_if_an_input_file_has_changed(harness, project, tmp_path):
+    good, template = project.head, tmp_path / "chat.jinja"
+    for text in ("?", "??"):
+        project.commit({"llama.c": text})
+    template.write_text("one")
+    args = ["bisect", "--good", good, "--bad", "master", "--on", "build", "--source", project.path]
+    stop_after_both_ends(args := [*args, f"--set=server.template={template}"])
+    template.write_text("another")
+    assert "Resuming" not in harness(*args, code=0).stderr
 
 
 @pytest.mark.parametrize(("number", "is_the_hosts"), [(signal.SIGKILL, True), (signal.SIGSEGV, False)])
