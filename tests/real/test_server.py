@@ -1,7 +1,6 @@
 """The server checks, against the real llama-server with the canary."""
 
 import json
-import os
 import shutil
 import socket
 import sys
@@ -188,7 +187,8 @@ def test_check_server(harness, cpu_build, canary, tmp_path):
         def check(*args, code):
             return harness("check-server", f"{url}/v1", *args, "--json", code=code)
 
-        assert check("--model", canary, "--log", log, code=0).json["offload"]["placement"] == "none"
+        passing = check("--model", canary, "--log", log, code=0)
+        assert (passing.json["offload"]["placement"], harness.audit(passing)) == ("none", ("sound", "pass"))
         assert check("--model", canary, code=4).json["offload"]["placement"] == "unknown"
         assert check("--log", log, "--expect", "full", code=1).failure["class"] == "placement"
         assert check("--model", tuned, "--log", log, code=1).failure["class"] == "model-file"
@@ -204,15 +204,15 @@ def test_the_log_of_another_server_proves_nothing(harness, cpu_build, canary, tm
     shutdown = "0.09.118.560 I srv    operator(): operator(): cleaning up before exit...\n"
     with llama_server(cpu_build, canary, log) as url:
 
-        def detail(text, code=4, age=0):
+        def detail(text):
             other.write_text(text)
-            os.utime(other, (other.stat().st_mtime - age,) * 2)
-            return harness("check-server", url, "--log", other, "--json", code=code).check("server.placement")["detail"]
+            result = harness("check-server", url, "--log", other, "--json", code=4)
+            assert (result.json["offload"]["placement"], harness.audit(result)[0]) == ("unknown", "sound")
+            return result.check("server.placement")["detail"]
 
-        assert "by the model's path only" not in detail(log.read_text() + shutdown + log.read_text(), code=0)
+        assert "may be a copy" in detail(log.read_text())
         assert "shows port 1," in detail(log.read_text().replace(url, "http://127.0.0.1:1"))
         assert "shows a shutdown" in detail(log.read_text() + shutdown)
-        assert "before the server started" in detail(log.read_text(), age=600)
 
 
 @pytest.mark.parametrize("how", ["moved", "relinked", "removed"])
