@@ -1,4 +1,4 @@
-"""The canary's run beside a user's model: what it takes over from the recipe, and its verdict."""
+"""The canary's runs beside the recipe's own: what they take over from the recipe, and their verdicts."""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -9,6 +9,8 @@ from harness.checks.placement.check import offload_of
 from harness.checks.process import check_process
 from harness.schema.recipe import CANARY, CANARY_REPLY, Expectations, ModelSettings, Recipe
 from harness.schema.run_settings import RunSettings
+
+NO_FLASH_ATTENTION = "canary.no_flash_attention"
 
 # Flags, each with one value, that choose devices or kernels. Others, such as a LoRA or a grammar, suit one model only.
 _SHARED_FLAGS = {
@@ -24,6 +26,10 @@ _SHARED_FLAGS = {
     "--threads",
 }
 _SHARED_VARIABLES = {"LLAMA_ARG_DEVICE", "LLAMA_ARG_SPLIT_MODE", "LLAMA_ARG_TENSOR_SPLIT", "LLAMA_ARG_MAIN_GPU"}
+_SWITCH_WORDS = {
+    **dict.fromkeys(("off", "disabled", "false", "0"), "off"),
+    **dict.fromkeys(("auto", "-1"), "auto"),
+}
 
 
 def canary_recipe(recipe: Recipe) -> Recipe:
@@ -33,6 +39,7 @@ def canary_recipe(recipe: Recipe) -> Recipe:
         gpu_layers="all" if on_device else 0,
         args=tuple(_shared(recipe.run.args)),
         env=env,
+        flash_attention=_flash_attention(recipe.run),
         **{name: getattr(recipe.run, name) for name in ("timeout", "devices", "tensor_split", "threads")},
     )
     expect = Expectations(
@@ -43,6 +50,24 @@ def canary_recipe(recipe: Recipe) -> Recipe:
     return recipe.model_copy(update={"model": ModelSettings(), "run": run, "expect": expect})
 
 
+def without_flash_attention(recipe: Recipe) -> Recipe:
+    canary = canary_recipe(recipe)
+    return canary.model_copy(update={"run": canary.run.changed({"flash_attention": "off"})})
+
+
+def may_change_attention(recipe: Recipe) -> bool:
+    """Whether llama.cpp chooses the attention kernels, so that another model may get other ones than the canary."""
+    return _flash_attention(recipe.run) in (None, "auto")
+
+
+def _flash_attention(run: RunSettings) -> str | None:
+    """Return the setting that llama.cpp ends up with. In old builds the flag has no value, and means on."""
+    given = [run.env.get("LLAMA_ARG_FLASH_ATTN"), run.flash_attention]
+    given += [value for flag, value in pairwise((*run.args, "on")) if flag.replace("_", "-") in ("-fa", "--flash-attn")]
+    last = next(filter(None, reversed(given)), None)
+    return last and _SWITCH_WORDS.get(last, "on")
+
+
 def _shared(args: Sequence[str]) -> Iterator[str]:
     for flag, value in pairwise(args):
         if flag.replace("_", "-") in _SHARED_FLAGS:
@@ -50,12 +75,20 @@ def _shared(args: Sequence[str]) -> Iterator[str]:
 
 
 def check_canary(evidence: Evidence) -> Iterator[Outcome]:
-    if (process := process_of(evidence, CANARY)) is None:
+    return _check(evidence, CANARY, canary_recipe(recipe_of(evidence)), "with the canary")
+
+
+def check_without_flash_attention(evidence: Evidence) -> Iterator[Outcome]:
+    return _check(evidence, NO_FLASH_ATTENTION, without_flash_attention(recipe_of(evidence)), "without flash attention")
+
+
+def _check(evidence: Evidence, name: str, recipe: Recipe, when: str) -> Iterator[Outcome]:
+    if (process := process_of(evidence, name)) is None:
         return
-    outcomes = list(check_process(evidence, CANARY, canary_recipe(recipe_of(evidence))))
+    outcomes = list(check_process(evidence, name, recipe))
     if failure := first_failure(outcomes):
-        yield failed_with(CANARY, failure.model_copy(update={"summary": f"with the canary: {failure.summary}"}))
+        yield failed_with(name, failure.model_copy(update={"summary": f"{when}: {failure.summary}"}))
     elif doubts := [each.check.detail for each in outcomes if each.check.status == "inconclusive"]:
-        yield undecided(CANARY, doubts[0])
+        yield undecided(name, doubts[0])
     else:
-        yield passed(CANARY, f"it said {CANARY_REPLY}, with placement {offload_of(process).placement}")
+        yield passed(name, f"it said {CANARY_REPLY}, with placement {offload_of(process).placement}")

@@ -18,7 +18,7 @@ def check_reply(process: Process, recipe: Recipe) -> Outcome:
         hint = "Read the terminal's output beside the log. A model that stops at once may need its chat template."
         return failed("reply", "output", "the model produced no text, although llama-cli ended with status 0", hint)
     if recipe.model.path == CANARY and seen.reply != CANARY_REPLY:
-        hint = "Unless run.args changes the sampling or the template, this build computes wrongly on this device."
+        hint = "Unless run.args changes sampling, RoPE or the template, this build computes wrongly on this device."
         return failed("reply", "output", f"the canary said {seen.reply!r:.80}, not {CANARY_REPLY}", hint)
     if recipe.expect.reply and not holds_words(seen.reply, recipe.expect.reply):
         hint = "Check the prompt and expect.reply. A model that thinks first needs more run.tokens."

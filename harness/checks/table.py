@@ -3,8 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, NamedTuple
 
-from harness.checks import arithmetic, backend_ops, bisection, build, operations, reference_speeds, speed, tokenizer
-from harness.checks.canary import check_canary
+from harness.checks import arithmetic, backend_ops, bisection, build, canary, operations, reference_speeds, speed, tokenizer
 from harness.checks.evidence import Evidence, recipe_of
 from harness.checks.outcome import Outcome
 from harness.checks.process import RUN, check_process
@@ -94,7 +93,13 @@ CHECKS: tuple[CheckRule, ...] = (
     _of_the_run("placement"),
     _of_the_run("reply", explained_by=template.NAME),
     _of_the_run("driver", "witness"),
-    CheckRule(CANARY, "canary", _need(_runs, _recipe(lambda recipe: recipe.model.path != CANARY)), check_canary),
+    CheckRule(CANARY, "canary", _need(_runs, _recipe(lambda recipe: recipe.model.path != CANARY)), canary.check_canary),
+    CheckRule(
+        canary.NO_FLASH_ATTENTION,
+        "canary",
+        _need(_kind("verify"), _recipe(canary.may_change_attention)),
+        canary.check_without_flash_attention,
+    ),
     _of_a_witness(operations.NAME, operations.check_operations, arithmetic.NAME, backend_ops.NAME),
     _of_a_witness(arithmetic.NAME, arithmetic.check_arithmetic, backend_ops.NAME),
     _of_a_witness(backend_ops.NAME, backend_ops.check_backend_ops),

@@ -25,7 +25,7 @@ from harness.steps import warnings
 from harness.steps.arithmetic import compare_logits
 from harness.steps.backend_ops import run_kernel_tests
 from harness.steps.base import Context, Parts, Step
-from harness.steps.canary import RUN_CANARY
+from harness.steps.canary import RUN_CANARY, RUN_WITHOUT_FLASH_ATTENTION
 from harness.steps.operations import TRACE_OPERATIONS
 from harness.steps.prepare_model import ModelPreparer, PreparedModel
 from harness.steps.run_model import RUN_MODEL
@@ -49,7 +49,8 @@ def check_config_and_secrets(recipe: Recipe, api_key: str | None = None) -> Secr
 
 def model_steps(recipe: Recipe) -> tuple[Step, ...]:
     """Return the steps that show that a build runs a model correctly: the prompt, the canary and the witnesses."""
-    return RUN_MODEL, RUN_CANARY, TRACE_OPERATIONS, compare_logits(recipe), run_kernel_tests(recipe)
+    witnesses = TRACE_OPERATIONS, compare_logits(recipe), run_kernel_tests(recipe)
+    return RUN_MODEL, RUN_CANARY, RUN_WITHOUT_FLASH_ATTENTION, *witnesses
 
 
 def programs_to_measure(bench: BenchSettings | None) -> list[str]:

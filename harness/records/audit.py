@@ -9,7 +9,6 @@ from pydantic import BaseModel
 
 from harness.checks.findings import with_findings
 from harness.checks.judge import Judgement, judge
-from harness.checks.server import adapters
 from harness.checks.table import CHECKS
 from harness.errors import VERDICT_EXITS, Exit
 from harness.parsers.lines import Log
@@ -141,7 +140,7 @@ def _old_conflicts(old: old_evidence.OldEvidence, judgement: Judgement) -> Itera
     as_recorded, names = old.taken_as_recorded(), {check.name for check in record.checks}
     judged = [each for each in judgement.judged if each.check.name not in as_recorded]
     if record.verdict == "pass":
-        missing = tuple(name for name in judgement.missing if name != adapters.NAME)
+        missing = tuple(name for name in judgement.missing if name not in old_evidence.LATER_CHECKS)
         yield from _other_checks(record, Judgement(tuple(judged), missing), as_recorded)
     else:
         # Today's guards may find a second fault in a run that had failed.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, TypeAdapter
 
-from harness.checks import arithmetic, backend_ops, operations, speed, tokenizer
+from harness.checks import arithmetic, backend_ops, canary, operations, speed, tokenizer
 from harness.checks.evidence import TARGET, Observed, Process
 from harness.checks.placement.check import check_placement
 from harness.checks.process import RUN
@@ -22,6 +22,8 @@ from harness.schema.server_observations import Sample, ScoredSet, ServerTarget, 
 from harness.schema.server_settings import ServerSettings
 from harness.schema.speed_observations import Measured, SearchEnding
 
+LATER_CHECKS = (adapters.NAME, canary.NO_FLASH_ATTENTION)
+"""A pass of this format may lack these."""
 _NO_EVIDENCE = (requests.HEALTH, identity.NAME, adapters.NAME, client.NAME, "bisect")
 _NEWER_FILES = tuple(map(observed, (TARGET, requests.HEALTH, identity.NAME, "bench-001", operations.NAME, "bisect")))
 _ANY_PLACEMENT = Expectations(software_device=True)

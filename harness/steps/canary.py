@@ -1,21 +1,27 @@
-"""Run the canary beside a user's model, since only the canary's right answer is known."""
+"""Run the canary beside a user's model, since only the canary's right answer is known, and without flash attention."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
-from harness.checks.canary import canary_recipe
+from harness.checks.canary import NO_FLASH_ATTENTION, canary_recipe, without_flash_attention
 from harness.models.gguf_file import open_model
-from harness.schema.recipe import CANARY
+from harness.schema.recipe import CANARY, Recipe
 from harness.steps.base import Context, Parts, Step
 from harness.steps.run_model import run_cli
 
 
-def _run(context: Context) -> Parts:
-    recipe = canary_recipe(context.recipe)
+def _run(name: str, title: str, recipe_from: Callable[[Recipe], Recipe], context: Context) -> Parts:
+    recipe = recipe_from(context.recipe)
     dropped = context.recipe.run.env.keys() - recipe.run.env.keys()
-    box = replace(context.box, env={name: value for name, value in context.box.env.items() if name not in dropped})
-    with context.progress.step("Running the canary"):
-        run_cli(context.changed(recipe=recipe, model=open_model(CANARY), box=box), CANARY)
+    box = replace(context.box, env={key: value for key, value in context.box.env.items() if key not in dropped})
+    with context.progress.step(title):
+        run_cli(context.changed(recipe=recipe, model=open_model(CANARY), box=box), name)
     yield None
 
 
-RUN_CANARY = Step((CANARY,), _run)
+RUN_CANARY = Step((CANARY,), partial(_run, CANARY, "Running the canary", canary_recipe))
+RUN_WITHOUT_FLASH_ATTENTION = Step(
+    (NO_FLASH_ATTENTION,),
+    partial(_run, NO_FLASH_ATTENTION, "Running the canary without flash attention", without_flash_attention),
+)

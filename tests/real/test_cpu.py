@@ -77,6 +77,11 @@ def test_damage_to_any_matrix_changes_the_canarys_reply(block, matrix, cpu_build
         assert (kind, record.verdict, record.failure.class_) == (kind, "fail", "output")
 
 
+@pytest.mark.parametrize("cache_type", ["q8_0", "q4_0"])
+def test_the_canary_passes_with_a_quantized_cache(harness, cache_type):
+    harness.verify("cpu", settings=[f"run.cache_type_{each}={cache_type}" for each in "kv"], code=0)
+
+
 def test_a_users_model_needs_only_tokens_and_the_canary_runs_too(harness, tmp_path):
     result = harness.verify("cpu", "--model", models.tied_embeddings(tmp_path / "tied.gguf"), code=0)
     assert result.json["run"]["reply"] == "a" * 16

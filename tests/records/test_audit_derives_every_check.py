@@ -19,6 +19,7 @@ EVIDENCE = {
     **dict.fromkeys(("run", "libraries", "model", "placement", "reply", "driver"), _RUN),
     "tokenizer": ["tokenizer.observed.json"],
     "canary": ["canary.log", "canary.observed.json"],
+    "canary.no_flash_attention": ["canary.no_flash_attention.log", "canary.no_flash_attention.observed.json"],
     "operations": ["operations.log", "operations.observed.json"],
     "arithmetic": ["arithmetic.observed.json", "arithmetic-cpu.log", "arithmetic-prompt.log", "arithmetic-decode.log"],
     "backend_ops": ["backend_ops.observed.json", "backend-ops-Vulkan0-ADD.log"],
