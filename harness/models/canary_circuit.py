@@ -175,8 +175,8 @@ def _to_itself(step: int) -> _Head:
 
 def _by_position(step: int) -> _Head:
     head = _copying_head(step, range(_CODE, _CODE + STATES))
-    # The four fastest pairs of dimensions agree fully at the wanted offset, and by at most 0.69 at any other.
-    gain, threshold, shares = 256, 0.84, (0.55, 0.2, 0.15, 0.1)
+    # The four fastest pairs of dimensions agree fully at the wanted offset, and by at most 0.74 at any other.
+    gain, threshold, shares = 256, 0.86, (0.4, 0.3, 0.15, 0.15)
     # Key and query carry each term in equal parts, and the threshold is spread: a 4-bit KV cache then loses least.
     for pair, size in enumerate(map(math.sqrt, shares)):
         head.key[2 * pair, _IN_TABLE] = size

@@ -15,7 +15,7 @@ from harness.schema.recipe import CANARY, ModelSettings
 from harness.system import cache, files
 from harness.system.progress import SILENT, Progress
 
-CANARY_SHA256 = "f6c530f63408249b02babe23206845729753a7edefab24ff498853a75dbe4144"
+CANARY_SHA256 = "754261b538d4940316b3c71f07316d88a74806e7c409b7520cee5fb5b80e8eb8"
 
 _SHARD_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
 _GIVE_A_MODEL = "Give a GGUF, a safetensors folder, a model.tar or hf:ORG/NAME. In a recipe, a path is relative to it."

@@ -1,6 +1,5 @@
 """`verify` from the command line, on the stand-ins, with the audit of each record."""
 
-import re
 import shutil
 
 import pytest
@@ -51,24 +50,17 @@ def test_each_witness_checks_the_devices_arithmetic(harness, stand_ins, arithmet
 
 
 @pytest.mark.parametrize(
-    ("setting", "beside_the_model", "runs_again"),
+    ("setting", "broken", "failing"),
     [
-        ("run.tokens=16", None, True),
-        ("run.flash_attention=auto", "auto", True),
-        ("run.flash_attention=off", "off", False),
-        ("run.args=[-fa, 'on']", "on", False),
-        ("run.env.LLAMA_ARG_FLASH_ATTN=0", "off", False),
+        ("run.flash_attention=auto", "off", ["canary.no_flash_attention"]),
+        ("run.flash_attention=on", "off", []),
+        ("run.args=[-fa, 'on']", "off", []),
+        ("run.env.LLAMA_ARG_FLASH_ATTN=0", "off", ["canary"]),
     ],
 )
-def test_the_canary_uses_every_attention_that_the_recipe_may(
-    harness, stand_ins, canary, setting, beside_the_model, runs_again
-):
-    result = harness.verify("cpu", "--bin-dir", stand_ins.bin_dir, "--model", canary, settings=[setting], code=0)
-
-    def flash_attention(log):
-        given = re.search(r"--flash-attn (\w+)", (harness.folder(result) / log).read_text().partition("\n")[0])
-        return given and given[1]
-
-    assert flash_attention("canary.log") == beside_the_model
-    assert ("canary.no_flash_attention" in {check["name"] for check in result.json["checks"]}) == runs_again
-    assert not runs_again or flash_attention("canary.no_flash_attention.log") == "off"
+def test_the_canary_uses_every_attention_that_the_recipe_may(harness, stand_ins, canary, setting, broken, failing):
+    settings = [setting, f"run.env.STAND_IN_ATTENTION={broken}"]
+    arguments = ("cpu", "--bin-dir", stand_ins.bin_dir, "--model", canary)
+    result = harness.verify(*arguments, settings=settings, code=len(failing))
+    assert [check["name"] for check in result.json["checks"] if check["status"] == "fail"] == failing
+    assert not failing or result.failure["class"] == "output"

@@ -5,6 +5,7 @@ Three logs can be replayed: `cpu`, `software` (full offload to lavapipe) and `fa
 
     STAND_IN_LOG         the name of the log, whatever the arguments are
     STAND_IN_REPLY       what the model says, in place of READY
+    STAND_IN_ATTENTION   the value of --flash-attn with which the model says ?
     STAND_IN_STATUS      the exit status of llama-cli
     STAND_IN_SPEED       llama-bench's tokens per second, in place of 1000
     STAND_IN_ARITHMETIC  `wrong` gives the device other logits than the CPU, and fails a test of test-backend-ops

@@ -7,6 +7,7 @@ int main(int argc, char **argv) {
     const char *model = option(argv, "-m", "--model", ""), *prompt = option(argv, "-p", "--prompt", "");
     const char *transcript = option(argv, "-o", "--output-file", "/dev/null");
     const char *log = choose_log(argv), *reply = setting("STAND_IN_REPLY", DEFAULT_REPLY);
+    if (!strcmp(option(argv, "-fa", "--flash-attn", "auto"), setting("STAND_IN_ATTENTION", ""))) reply = "?";
     map_model(model);
     int traced = getenv("GGML_SCHED_DEBUG") && !strcmp(log, "cpu"); /* only the CPU's graphs were captured */
     replay(stdout, log, traced ? "-traced.jsonl" : "-run.jsonl", model);
