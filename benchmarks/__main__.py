@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import building, explain, gating, measuring, overhead, reporting
+from benchmarks import building, driver_bugs, explain, gating, measuring, overhead, reporting
 
 ROWS = {
     "build": building.build,
@@ -18,6 +18,7 @@ ROWS = {
     "compare": measuring.compare,
     "report": reporting.html,
     "gate": gating.gate,
+    "bugs": driver_bugs.bugs,
 }
 
 

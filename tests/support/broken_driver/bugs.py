@@ -69,9 +69,10 @@ def _typed(name, what, kernels, weights, **fault):
 _ANY_WORK = [
     Bug("rope-sine-as-tanh", "Sine is computed as tanh", ROPE, PROMPT, shader="swap(GLSL(Sin), GLSL(Tanh))"),
     Bug("rope-sign", "A subtraction in the rotation adds", ROPE, PROMPT, shader="swap(OP(FSub), OP(FAdd))"),
-    Bug("rope-coarse-power", "The frequencies have 3 bits", ROPE, PROMPT, shader="keep_bits(GLSL(Pow), 3)"),
+    Bug("rope-coarse-sine", "Sine and cosine have 3 bits", ROPE, PROMPT,
+        shader="keep_bits(GLSL(Sin), 3); keep_bits(GLSL(Cos), 3)"),
     Bug("softmax-exp2", "exp is computed as exp2", SOFTMAX, UNFUSED, shader="swap(GLSL(Exp), GLSL(Exp2))"),
-    Bug("softmax-barriers", "The reduction has no barriers", SOFTMAX, UNFUSED, shader="drop_barriers()"),
+    Bug("softmax-coarse-sum", "The sum's reciprocal has 2 bits", SOFTMAX, UNFUSED, shader="keep_bits(OP(FDiv), 2)"),
     Bug("mask-ignored", "Softmax does not read the mask", SOFTMAX, UNFUSED, dispatch="push[1] = 0"),
     Bug("mask-first-row", "Every token gets the first token's mask", SOFTMAX, UNFUSED, dispatch="push[7] = 0"),
     Bug("norm-coarse-root", "The inverse square root has 3 bits", NORM, PROMPT,
