@@ -19,6 +19,8 @@ settings.load_profile("seeded")
 # Tests reach no git host: a pin's URL gives way to its sdist.
 os.environ["GIT_ALLOW_PROTOCOL"] = "file"
 
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # numpy's idle threads would spin
+
 # The tests start the command hundreds of times. Without cached bytecode, each start compiles the package again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
@@ -59,7 +61,6 @@ def own_cache(request, tmp_path, monkeypatch, common_tmp_path):
     if not (request.node.get_closest_marker("real") or request.node.get_closest_marker("long")):
         monkeypatch.setenv("LLAMA_HARNESS_CACHE", str(tmp_path / "cache"))
         monkeypatch.setenv("LLAMA_HARNESS_LOCK", str(tmp_path.parent / "lock"))
-        monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")  # numpy's idle threads would spin at each start
         (home := common_tmp_path / "home").mkdir(exist_ok=True)
         monkeypatch.setenv("HOME", str(home))
         for name in ("XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME"):

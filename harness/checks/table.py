@@ -3,7 +3,17 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, NamedTuple
 
-from harness.checks import arithmetic, backend_ops, bisection, build, canary, operations, reference_speeds, speed, tokenizer
+from harness.checks import (
+    arithmetic,
+    backend_ops,
+    bisection,
+    build,
+    canary,
+    operations,
+    reference_speeds,
+    speed,
+    tokenizer,
+)
 from harness.checks.evidence import Evidence, recipe_of
 from harness.checks.outcome import Outcome
 from harness.checks.process import RUN, check_process

@@ -3,13 +3,13 @@
 Each token of the reply carries one of six states, and the prompt ends with a table of six tokens, one per state.
 In every block, three attention heads each pass on a third of the state, and the fourth measures softmax:
 
-    head 0  finds the state's table token by content, in the KV cache of the prompt
-    head 1  finds the token itself, in the KV cache that decoding has just written
-    head 2  finds the same table token by position, six tokens back, which needs RoPE
-    head 3  gives two halves of the table different scores, and adds up the share of one half
+    one finds the state's table token by content, in the KV cache of the prompt
+    one finds the token itself, in the KV cache that decoding has just written
+    one finds the same table token by position, six tokens back, which needs RoPE
+    one gives two halves of the table different scores, and adds up the share of one half
 
 The feed-forward network passes the state on if it is above a threshold, and measures SiLU far left of zero. A table
-token's head 2 looks one token ahead. If the mask lets it, the feed-forward network spoils that token for later blocks.
+token looks one position ahead. If the mask lets it, the feed-forward network spoils that token for later blocks.
 
 A Hadamard rotation spreads the circuit over the whole residual stream, so that kernels add up numbers and not zeros.
 """
@@ -82,6 +82,7 @@ def weights(vocabulary: Vocabulary) -> dict[str, Matrix]:
     for block in range(BLOCKS):
         step = 2 * block
         heads = (_by_content(step), _to_itself(step), _by_position(step), _measure_softmax())
+        heads = heads[block:] + heads[:block]  # each job once in each place
         query, key, value, output = (np.concatenate(part) for part in zip(*heads, strict=True))
         gate, up, down = _feed_forward(step + 1)
         parts = {

@@ -15,7 +15,7 @@ from harness.schema.recipe import CANARY, ModelSettings
 from harness.system import cache, files
 from harness.system.progress import SILENT, Progress
 
-CANARY_SHA256 = "754261b538d4940316b3c71f07316d88a74806e7c409b7520cee5fb5b80e8eb8"
+CANARY_SHA256 = "8f3299c1c70364efd44578ee07a5bde9557f54ebb70ad7ab5fb533219277bc54"
 
 _SHARD_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
 _GIVE_A_MODEL = "Give a GGUF, a safetensors folder, a model.tar or hf:ORG/NAME. In a recipe, a path is relative to it."
