@@ -31,7 +31,7 @@ class _Timings(BaseModel):
 
 
 def observe_tie(endpoint: Endpoint, log: Path) -> LogTie:
-    """Challenge the server, and observe who listens at its address and who writes `log`. Copy the log after this call."""
+    """Challenge the server, and observe who listens at its address and who writes `log`. Copy the log afterwards."""
     bindings, size = find_bindings(*endpoint.address), _size_of(log)
     challenge, error = None, None
     try:
