@@ -61,7 +61,7 @@ benchmark: $(DEV) ## Measure the documented figures: [ONLY='verify hash']
 schemas: $(INSTALLED) ## Write the JSON Schemas under docs/schemas
 	$(BIN)/python -m harness.records.json_schemas docs/schemas
 
-$(INSTALLED): pyproject.toml constraints.txt
+$(INSTALLED): pyproject.toml constraints.txt CMakeLists.txt $(wildcard native/*)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12 ...")'
 	@echo 'Setting up .venv' >&2
 	@$(PYTHON) -m venv .venv

@@ -1,0 +1,2 @@
+// The tracer.
+#include "ggml_layout.h"
