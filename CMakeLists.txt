@@ -34,11 +34,11 @@ function(preloaded_library name)
     endif()
     add_library(${name} SHARED ${sources})
     set_target_properties(${name} PROPERTIES PREFIX "llama-harness-" SUFFIX ".so")
-    target_compile_options(${name} PRIVATE -Wall -Wextra -pthread)
+    target_compile_options(${name} PRIVATE -Wall -Wextra -fexceptions -pthread)
     target_link_libraries(${name} PRIVATE ${CMAKE_DL_LIBS} -pthread)
     # ggml is found when the program runs.
     target_link_options(${name} PRIVATE "$<$<PLATFORM_ID:Darwin>:SHELL:-undefined dynamic_lookup>")
     install(TARGETS ${name} LIBRARY DESTINATION harness/native)
 endfunction()
 
-preloaded_library(trace trace.c)
+preloaded_library(trace trace_output.c trace_models.c trace_graphs.c)

@@ -59,10 +59,11 @@ static const char *check_layout(const struct ggml *ggml) {
     return fits ? NULL : unknown;
 }
 
+// A library that leads to ggml stays loaded, so that the addresses in it which threads remember stay its own.
 static void *landmark_in(const char *path) {
     void *handle = path && *path ? dlopen(path, RTLD_LAZY | RTLD_NOLOAD) : NULL;
     void *landmark = handle ? dlsym(handle, LANDMARK) : NULL;
-    if (handle) dlclose(handle);
+    if (handle && !landmark) dlclose(handle);
     return landmark;
 }
 
@@ -91,11 +92,25 @@ static char *loaded_file(unsigned index) {
 }
 #endif
 
-// Searches as the loader does: the global scope, then the caller's own dependencies.
-static void *find_landmark(const void *caller) {
+static const char *file_at(const void *address) {
     Dl_info info;
-    void *landmark = dlsym(RTLD_DEFAULT, LANDMARK);
-    if (!landmark && dladdr(caller, &info)) landmark = landmark_in(info.dli_fname);
+    return address && dladdr(address, &info) && info.dli_fname ? info.dli_fname : "";
+}
+
+static unsigned load_order(const void *address) {
+    unsigned index = 0;
+    for (char *path; (path = loaded_file(index)); index++) {
+        bool is_found = strcmp(path, file_at(address)) == 0;
+        free(path);
+        if (is_found) break;
+    }
+    return index;
+}
+
+// Searches as the loader did for the caller: the global scope of that time, then the caller's own dependencies.
+static void *find_landmark(const void *caller) {
+    void *landmark = dlsym(RTLD_DEFAULT, LANDMARK), *own = landmark_in(file_at(caller));
+    if (own && own != landmark && (!landmark || load_order(own) < load_order(landmark))) landmark = own;
     // After a tail call, or behind another wrapper, the caller is not linked to ggml.
     char *path;
     for (unsigned index = 0; !landmark && (path = loaded_file(index)); index++) {
@@ -155,5 +170,8 @@ void *ggml_wrapped(const void *caller, const char *name) {
     if (function) return (void *)function;
     const struct ggml *ggml = ggml_of(caller);
     function = dlsym(RTLD_NEXT, name);
-    return (void *)remember(caller, name, function || !ggml ? function : ggml_function(ggml, name));
+    // What comes next may be another copy of ggml, which only a wrapper is not.
+    bool is_wrapper = function && strcmp(file_at(function), file_at(landmark_in(file_at(function)))) != 0;
+    const void *own = ggml && !is_wrapper ? ggml_function(ggml, name) : NULL;
+    return (void *)remember(caller, name, own ? own : function);
 }

@@ -1,2 +1,0 @@
-// The tracer.
-#include "ggml_layout.h"
