@@ -24,7 +24,7 @@ def judge_driver(reading: DriverReading | None, offload: Offload) -> Outcome:
     weights = sum(device.weight_bytes for device in offload.devices if not device.software)
     if all(device.software for device in offload.devices):
         return unavailable(NAME, "a software device has no GPU driver to ask")
-    claim = f"the log puts {_mib(weights)} of weights on devices"
+    claim = f"the {offload.source} puts {_mib(weights)} of weights on devices"
     if not reading.nodes:
         return contradicted(NAME, "placement", f"{claim}, but the process has no GPU open", _HINT, offload.evidence)
     uses_drm = (backend := BACKENDS.get(offload.backend or "")) is None or backend.has_drm_figures
@@ -43,7 +43,7 @@ def judge_driver(reading: DriverReading | None, offload: Offload) -> Outcome:
 def _doubt(reading: DriverReading, offload: Offload, weights: int) -> str | None:
     """Why enough memory may still not be where the log puts it."""
     if reading.gpus is not None and reading.gpus < sum(not device.software for device in offload.devices):
-        return "on fewer GPUs than the log names, as with MIG or emulated devices"
+        return "on fewer GPUs than hold weights, as with MIG or emulated devices"
     on_cards = [size for region, size in reading.drm_bytes.items() if region.startswith(_ON_THE_CARD)]
     if on_cards and sum(on_cards) + (reading.nvidia_bytes or 0) < weights * _ROUNDING:
         return "much of it in system memory, as an integrated GPU does, and a card that is too full"

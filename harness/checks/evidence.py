@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from harness.parsers.llama_log import read_facts
 from harness.parsers.log_facts import LogFacts
+from harness.parsers.trace import SUFFIX, TracedModel, read_trace
 from harness.schema.observation import Observation
 from harness.schema.recipe import Recipe
 from harness.schema.record import Record
@@ -34,11 +35,18 @@ class Process(NamedTuple):
 
     observation: Observation
     log: LogFacts
+    traced: TracedModel | None = None
 
 
 def process_of(evidence: Evidence, name: str) -> Process | None:
     seen = evidence.read(name, Observation)
-    return Process(seen, evidence.parse(f"{name}.log", read_facts, seen.log_format)) if seen else None
+    return process_from(evidence, name, seen) if seen else None
+
+
+def process_from(evidence: Evidence, name: str, seen: Observation) -> Process:
+    trace = evidence.parse(f"{name}{SUFFIX}", read_trace) if seen.traced else None
+    traced = trace.model_at(seen.model_path) if trace and not trace.damage else None
+    return Process(seen, evidence.parse(f"{name}.log", read_facts, seen.log_format), traced)
 
 
 def target_of(evidence: Evidence) -> ServerTarget | None:

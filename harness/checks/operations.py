@@ -1,52 +1,89 @@
-"""The second witness: where the scheduler put the operations of one decoded token."""
+"""Where the scheduler put the operations: from the trace or, without one, from a second run's log."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from harness.checks.ending import judge_crash
-from harness.checks.evidence import Evidence, process_of, recipe_of
+from harness.checks.evidence import Evidence, Process, process_of, recipe_of
 from harness.checks.outcome import Outcome, as_required, confirmed, contradicted, unavailable
+from harness.checks.placement.check import expectations_of
+from harness.checks.placement.from_trace import typical_graph
 from harness.checks.reply import tokens_of
 from harness.parsers.scheduler_dump import Node, last_graph
-from harness.schema.recipe import Recipe
+from harness.schema.recipe import Expectations
 
 NAME = "operations"
 
 
-def check_operations(evidence: Evidence) -> Iterator[Outcome]:
+def has_traced_graphs(process: Process | None) -> bool:
+    return bool(process and process.traced and process.traced.graphs)
+
+
+def judge_traced_operations(process: Process, expect: Expectations) -> Outcome | None:
+    """Return None if the trace has no graph. A full offload must hold for every graph, prompts included."""
+    graphs = process.traced.graphs if process.traced else []
+    if (typical := typical_graph(graphs)) is None:
+        return None
+    if expect.offload == "none" and typical.facts.graph == "prompt":
+        expect = expect.model_copy(update={"offload": None})  # llama.cpp may send a large batch's work to a device
+    outcomes = [
+        judge_operations(graph.nodes, expect, _describe_batch(graph.facts.tokens))
+        for graph in (typical, *(graphs if expect.offload == "full" else ()))
+    ]
+    return next((outcome for outcome in outcomes if outcome.failure), outcomes[0])
+
+
+def _describe_batch(tokens: int) -> str:
+    return "one token" if tokens == 1 else f"a batch of {tokens}"
+
+
+def check_second_run(evidence: Evidence) -> Iterator[Outcome]:
     if (process := process_of(evidence, NAME)) is None:
         return
     seen, recipe = process.observation, recipe_of(evidence)
     if crash := judge_crash(NAME, seen.program, seen.status or 0, process.log):
         outcome = crash
     elif seen.status != 0 or tokens_of(process) < 2:
-        outcome = unavailable(NAME, f"the traced run decoded no token; see {NAME}.log")
+        outcome = unavailable(NAME, f"the second run decoded no token; see {NAME}.log")
     else:
-        outcome = judge_operations(evidence.parse(f"{NAME}.log", last_graph, seen.log_format), recipe)
+        outcome = judge_operations(evidence.parse(f"{NAME}.log", last_graph, seen.log_format), expectations_of(recipe))
     yield as_required(outcome, recipe.witnesses.operations, "placement")
 
 
-def judge_operations(graph: list[Node], recipe: Recipe) -> Outcome:
+def judge_operations(graph: Sequence[Node], expect: Expectations, batch: str = "one token") -> Outcome:
     heavy = [node for node in graph if node.is_product or node.is_attention]
     if not heavy:
-        return unavailable(NAME, "the scheduler's dump shows no matrix product")
+        return unavailable(NAME, "the graph has no matrix product")
     on_host = [node for node in graph if node.on_host]
     on_device = [node for node in heavy if not node.on_host]
-    report = f"of {len(graph)} operations for one token, the host ran {_tally(on_host)}"
-    expected = recipe.expected_offload
-    wrong = [node for node in heavy if node.on_host and not (node.is_attention and recipe.expect.host_kv_cache)]
+    report = f"of {_count(graph)} operations for {batch}, the host ran {_tally(on_host)}"
+    expected = expect.offload
+    wrong = [node for node in heavy if node.on_host and not _may_run_on_host(node, expect)]
     if expected == "full" and wrong:
         what = "attention runs" if all(node.is_attention for node in wrong) else "matrix products run"
         hint = "The device lacks a kernel for these. Try other KV cache types (-ctk, -ctv), or -fa auto."
         summary = f"the weights are on the device, but {what} on the host: {report}"
         return contradicted(NAME, "placement", summary, hint, (node.line.cite() for node in wrong[:4]))
-    if (expected == "none") == bool(on_device):
-        summary = f"{len(on_device)} matrix products and attentions ran on a device, with offload {expected}: {report}"
+    if expected and (expected == "none") == bool(on_device):
+        summary = (
+            f"{_count(on_device)} matrix products and attentions ran on a device, with offload {expected}: {report}"
+        )
         cited = (node.line.cite() for node in (on_device or heavy)[:4])
         return contradicted(NAME, "placement", summary, "Check run.args for what moves the work.", cited)
     return confirmed(NAME, report)
 
 
-def _tally(nodes: list[Node]) -> str:
-    counts = Counter(node.operation for node in nodes).most_common()
-    return ", ".join(f"{count} {operation}" for operation, count in counts) or "none"
+def _may_run_on_host(node: Node, expect: Expectations) -> bool:
+    # llama.cpp keeps the tensors named masked_embd_* on the host as inputs, and multiplies by one of them.
+    return (node.is_attention and expect.host_kv_cache) or node.weight.startswith("masked_embd_")
+
+
+def _count(nodes: Sequence[Node]) -> int:
+    return sum(node.count for node in nodes)
+
+
+def _tally(nodes: Sequence[Node]) -> str:
+    counts: Counter[str] = Counter()
+    for node in nodes:
+        counts[node.operation] += node.count
+    return ", ".join(f"{count} {operation}" for operation, count in counts.most_common()) or "none"

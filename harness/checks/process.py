@@ -7,10 +7,12 @@ from harness.checks.driver import judge_driver
 from harness.checks.ending import check_ending
 from harness.checks.evidence import Evidence, Process, process_of
 from harness.checks.libraries import judge_libraries
+from harness.checks.operations import judge_traced_operations
 from harness.checks.outcome import Outcome, as_required, failed, passed, undecided
 from harness.checks.placement.check import check_loaded_file, check_placement, expectations_of
 from harness.checks.placement.expectations import only_software
 from harness.checks.reply import check_reply
+from harness.checks.trace import judge_trace
 from harness.parsers import device_names
 from harness.parsers.log_facts import LogFacts
 from harness.schema.observation import Observation
@@ -31,9 +33,13 @@ def check_process(evidence: Evidence, name: str, recipe: Recipe) -> Iterator[Out
     offload, placement = check_placement(process, expectations_of(recipe), recipe.backend)
     yield judge_libraries(seen.loaded, build.files if build else {}, offload.backend)
     yield _check_model(process)
-    yield _judge_no_device(recipe, seen, process.log, offload) or placement
+    yield (placement := _judge_no_device(recipe, seen, process.log, offload) or placement)
     yield check_reply(process, recipe)
     yield as_required(judge_driver(seen.driver, offload), recipe.witnesses.driver, "device")
+    if traced := judge_trace(process):
+        yield traced
+    if placement.check.status == "pass" and (ran := judge_traced_operations(process, expectations_of(recipe))):
+        yield as_required(ran, recipe.witnesses.operations, "placement")
 
 
 def _check_model(process: Process) -> Outcome:

@@ -3,9 +3,19 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, NamedTuple
 
-from harness.checks import arithmetic, backend_ops, bisection, build, operations, reference_speeds, speed, tokenizer
+from harness.checks import (
+    arithmetic,
+    backend_ops,
+    bisection,
+    build,
+    operations,
+    reference_speeds,
+    speed,
+    tokenizer,
+    trace,
+)
 from harness.checks.canary import check_canary
-from harness.checks.evidence import Evidence, recipe_of
+from harness.checks.evidence import Evidence, process_of, recipe_of
 from harness.checks.outcome import Outcome
 from harness.checks.process import RUN, check_process
 from harness.checks.server import adapters, chat, client, identity, placement, requests, score, template
@@ -85,6 +95,14 @@ def _of_a_witness(name: str, judge: Judge, *followed_by: str) -> CheckRule:
     return CheckRule(name, "witness", _need(_runs, is_on), judge, followed_by=followed_by)
 
 
+def _judges_operations(evidence: Evidence) -> bool:
+    return recipe_of(evidence).witnesses.operations != "off" or operations.has_traced_graphs(process_of(evidence, RUN))
+
+
+def _check_operations(evidence: Evidence) -> Iterable[Outcome]:
+    return (*_of_the_run(operations.NAME).judge(evidence), *operations.check_second_run(evidence))
+
+
 CHECKS: tuple[CheckRule, ...] = (
     CheckRule(build.NAME, "build", _need(_kind("build", "verify", "bench", "tune")), build.check_build),
     CheckRule(tokenizer.NAME, "model", _need(_runs, _has_original), tokenizer.check_tokenizer),
@@ -94,8 +112,15 @@ CHECKS: tuple[CheckRule, ...] = (
     _of_the_run("placement"),
     _of_the_run("reply", explained_by=template.NAME),
     _of_the_run("driver", "witness"),
+    _of_the_run(trace.NAME, "witness")._replace(need=_need(_runs, optional=_runs)),
     CheckRule(CANARY, "canary", _need(_runs, _recipe(lambda recipe: recipe.model.path != CANARY)), check_canary),
-    _of_a_witness(operations.NAME, operations.check_operations, arithmetic.NAME, backend_ops.NAME),
+    CheckRule(
+        operations.NAME,
+        "witness",
+        _need(_runs, _judges_operations),
+        _check_operations,
+        followed_by=(arithmetic.NAME, backend_ops.NAME),
+    ),
     _of_a_witness(arithmetic.NAME, arithmetic.check_arithmetic, backend_ops.NAME),
     _of_a_witness(backend_ops.NAME, backend_ops.check_backend_ops),
     # `tune` may try settings that fail. It has this check only if no settings gave a speed.

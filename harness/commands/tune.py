@@ -134,7 +134,7 @@ class _Tuner:
         """Whether these settings fit in memory. This asks llama-cli, as llama-bench's context is only its test's."""
         folder, recipe = self.recorder.folder, self.runner.recipe_with(point)
         name = f"fit-{len(list(folder.root.glob('fit-*.log'))) + 1:02}"
-        run_cli(self.runner.context.changed(recipe=recipe), name)
+        run_cli(self.runner.context.changed(recipe=recipe), name, trace=False)
         failure = first_failure(check_process(folder, name, recipe))
         if failure and failure.class_ != "allocation":
             raise StageError.from_failure(failure, failure.stage)

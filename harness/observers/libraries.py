@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from harness.parsers.library_names import is_llama_library
-from harness.system import files, process
+from harness.system import files, native, process
 
 _GONE = "deleted"
 _INJECTING = ("LD_PRELOAD", "DYLD_INSERT_LIBRARIES", "GGML_BACKEND_PATH")
@@ -32,7 +32,8 @@ def _injected(mapped: set[str], env: Mapping[str, str]) -> set[str]:
     """Files of any name that the environment put into the process, if they have to do with ggml or llama."""
     words = (word for name in _INJECTING for word in re.split(r"[:\s]", env.get(name, "")) if word)
     names = {name for word in words for name in (Path(word).name, Path(word).resolve().name)}
-    return {path for path in mapped if Path(path).name in names and _SYMBOL.search(Path(path).read_bytes())}
+    injected = (path for path in map(Path, mapped) if path.name in names and not native.is_own(path))
+    return {str(path) for path in injected if _SYMBOL.search(path.read_bytes())}
 
 
 def _from_proc(pid: int) -> set[str]:

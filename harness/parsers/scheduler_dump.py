@@ -9,7 +9,7 @@ from harness.parsers.lines import Line, Log, Origin, any_of, scan
 # The dump cuts an operation's name to 10 characters, and a backend's to 5.
 _NODE = re.compile(r"node # *\d+ \( *(\w+)\): +(.*?) \( *\w+\) \[ *([^\s\]]+)[^\]]*\]( use=\d+,c=0)?")
 _PRODUCT = re.compile(r"MUL_MAT(_ID)?")
-_ATTENTION = re.compile(r"FLASH_ATTN|SOFT_MAX|SSM_SCAN|RWKV_WKV\d|GATED_\w+")
+_ATTENTION = re.compile(r"FLASH_ATTN(_EXT)?|SOFT_MAX|SSM_SCAN|RWKV_WKV\d|GATED_\w+")
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,9 @@ class Node:
     name: str
     on_host: bool
     line: Line
+    count: int = 1
+    """A trace lists the like nodes of all layers as one."""
+    weight: str = ""
 
     @property
     def is_attention(self) -> bool:

@@ -51,6 +51,10 @@ class Observation(Frozen):
     table: TensorTable | None
     imitates_log: bool = False
     """The model holds text that could pass for lines of this log."""
+    traced: bool = False
+    """NAME.trace.jsonl shows the model's load."""
+    why_untraced: str | None = None
+    """Null for a process that was traced, or was not meant to be."""
     listed_devices: dict[str, str] | None = None
     """What --list-devices printed. Only asked when no weights reached a device."""
     skipped_devices: dict[str, str] = {}

@@ -33,6 +33,12 @@ class Offload(Frozen):
     devices: tuple[Device, ...] = ()
     """The devices that hold weights."""
     host_bytes: int | None = None
-    """The weights on the host, inputs included, as the log gives them."""
+    """The weights on the host, inputs included."""
     kv_cache: Literal["device", "host", "mixed", "unknown"] = "unknown"
+    source: Literal["trace", "log"] = "log"
+    """The evidence that gives this placement."""
+    host_tensors: tuple[str, ...] = ()
+    """The tensors that a partial offload leaves on the host, without the inputs. Only a trace shows them."""
+    host_operations: dict[str, int] = {}
+    """How often the host ran each operation for one token, if any weights are on a device. Only a trace shows them."""
     evidence: tuple[Citation, ...] = ()

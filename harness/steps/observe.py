@@ -1,9 +1,12 @@
 """What every process that loads a model stores about that model."""
 
+import os
 import re
+from pathlib import Path
 from typing import Any, Literal
 
 from harness.models.gguf_file import Model
+from harness.observers.tracer import Tracer
 from harness.parsers.llama_log import IMITATION
 from harness.schema.observation import TensorTable
 
@@ -25,6 +28,20 @@ def about_model(model: Model, log_format: Literal["text", "json", "foreign"]) ->
         "table": tensor_table(model),
         "imitates_log": any(pattern.search(path) or model.header_matches(pattern) for pattern in patterns),
     }
+
+
+def about_trace(tracer: Tracer, model: Model, folder: Path) -> dict[str, Any]:
+    """Copy the trace into the run's folder if it can be used, and return the fields of an `Observation` about it."""
+    trace = tracer.read()
+    if why := tracer.why_incomplete():
+        return {"why_untraced": why}
+    if not trace.loads:
+        return {"why_untraced": "the tracer saw no model being loaded, as when ggml is linked into the program itself"}
+    # A path that is not UTF-8 cannot be found in the trace. Any other missing path is for the check to report.
+    if "\ufffd" in os.fsencode(model.path).decode(errors="replace"):
+        return {"why_untraced": "the model's path is not UTF-8"}
+    tracer.store(folder)
+    return {"traced": True}
 
 
 def tensor_table(model: Model) -> TensorTable:

@@ -1,17 +1,21 @@
-"""Run the model with the scheduler's dump on, for the operations witness."""
+"""Run the model with the scheduler's dump on, for the operations witness of a run that has no trace."""
 
-from harness.checks.operations import NAME
+from harness.checks.evidence import process_of
+from harness.checks.operations import NAME, has_traced_graphs
+from harness.checks.process import RUN
 from harness.steps.base import Context, Parts, Step
 from harness.steps.run_model import run_cli
 
 
 def _run(context: Context) -> Parts:
+    if has_traced_graphs(process_of(context.folder, RUN)):
+        return
     # A separate, short process: the dump is long, and the main run keeps the recipe's conditions.
     recipe = context.recipe
     run = recipe.run.model_copy(update={"args": (*recipe.run.args, "--ignore-eos", "-n", "3")})
-    traced = context.with_env({"GGML_SCHED_DEBUG": "2"}).changed(recipe=recipe.model_copy(update={"run": run}))
-    with context.progress.step("Tracing the operations"):
-        run_cli(traced, NAME)
+    dumping = context.with_env({"GGML_SCHED_DEBUG": "2"}).changed(recipe=recipe.model_copy(update={"run": run}))
+    with context.progress.step("Listing the operations"):
+        run_cli(dumping, NAME, trace=False)
     yield None
 
 

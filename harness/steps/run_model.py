@@ -4,19 +4,20 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from harness.backends import BACKENDS
-from harness.checks.evidence import Process
+from harness.checks.evidence import process_from
 from harness.checks.placement.check import offload_of
 from harness.checks.process import RUN
-from harness.parsers.llama_log import read_facts
+from harness.observers.tracer import tracing
 from harness.programs import llama_cli
 from harness.recipe.system_config import check_system_config
 from harness.schema.build import CLI
 from harness.schema.observation import Observation
 from harness.schema.record import Run
 from harness.steps.base import Context, Parts, Step
-from harness.steps.observe import about_model
+from harness.steps.observe import about_model, about_trace
 from harness.system import environment, files, host
 from harness.workloads import chat
 
@@ -42,10 +43,10 @@ def _run(context: Context) -> Parts:
 RUN_MODEL = Step((RUN,), _run)
 
 
-def run_cli(context: Context, name: str) -> tuple[str, ...]:
-    """Write NAME.log and NAME.observed.json, and return the command line."""
+def run_cli(context: Context, name: str, trace: bool = True) -> tuple[str, ...]:
+    """Write NAME.log, NAME.observed.json and, with `trace`, NAME.trace.jsonl. Return the command line."""
     recipe, log, memory = context.recipe, context.folder.path(f"{name}.log"), host.usable_memory()
-    answer = chat.answer(context.binaries.program(CLI), recipe, context.model.path, context.flags, context.box, log)
+    answer, traced = _answer_with_tracer(context, name, log) if trace else (_answer(context, log), {})
     examined = answer.session.seen or chat.Examined()
     seen = Observation(
         status=answer.session.status,
@@ -56,12 +57,36 @@ def run_cli(context: Context, name: str) -> tuple[str, ...]:
         driver=examined.driver,
         memory_bytes=memory,
         **about_model(context.model, context.log_format),
+        **traced,
     )
-    process = Process(seen, context.folder.parse(log.name, read_facts, seen.log_format))
+    process = process_from(context.folder, name, seen)
     if seen.status == 0 and recipe.expected_offload != "none" and offload_of(process).placement == "none":
         seen = _with_devices(seen, context)
     context.folder.write(name, seen)
     return answer.argv
+
+
+def _answer(context: Context, log: Path) -> chat.Answer:
+    return chat.answer(
+        context.binaries.program(CLI), context.recipe, context.model.path, context.flags, context.box, log
+    )
+
+
+def _answer_with_tracer(context: Context, name: str, log: Path) -> tuple[chat.Answer, dict[str, Any]]:
+    context.flags_of(CLI)  # asked before the tracer is in the environment
+    with tracing(name) as tracer:
+        answer = _answer(context.with_env(tracer.environment(context.box.env)), log)
+        if answer.session.status and tracer.library and not tracer.was_loaded and _mentions(log, tracer.library.name):
+            # The program has another C library than the tracer, and its loader gave up before anything ran.
+            context.progress.notice(f"{CLI} does not start with the tracer preloaded, so it runs without.")
+            log.unlink()
+            return _answer(context, log), {"why_untraced": f"{CLI} does not start with the tracer preloaded"}
+        return answer, about_trace(tracer, context.model, context.folder.root)
+
+
+def _mentions(log: Path, name: str) -> bool:
+    with log.open("rb") as file:
+        return name.encode() in file.read(1 << 16)
 
 
 def _hash_named_files(values: Iterable[str]) -> dict[str, str]:

@@ -117,7 +117,8 @@ def _hider_for(path: Path, secrets: Secrets) -> Callable[[bytes], bytes]:
     if path.suffix == ".json":
         return partial(_hide_in_json, secrets=secrets, only_user_text=path.name.endswith(".observed.json"))
     if path.suffix == ".jsonl":
-        return lambda block: _by_line(block, secrets, _hide_in_json)
+        hide = partial(_hide_in_json, only_user_text=path.name.endswith(".trace.jsonl"))
+        return lambda block: _by_line(block, secrets, hide)
     return partial(_hide_in_log if path.suffix in (".log", ".out") else _hide_in_text, secrets=secrets)
 
 

@@ -33,6 +33,13 @@ def preloading(path: Path, env: Mapping[str, str]) -> dict[str, str]:
     return {**env, **{name: ":".join(filter(None, [value, env.get(name)])) for name, value in added.items()}}
 
 
+def is_own(path: Path) -> bool:
+    """Whether a file that a process has mapped is one of these libraries."""
+    own = _installed(path.name) if path.name.startswith("llama-harness-") else None
+    return own is not None and own.resolve() == path
+
+
+@functools.cache
 def _installed(filename: str) -> Path | None:
     # Not beside this file: an editable install leaves the Python code in the checkout.
     installed = next(iter(importlib.metadata.distributions(name="llama-harness")), None)

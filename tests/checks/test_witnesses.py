@@ -14,6 +14,7 @@ from harness.checks.backend_ops import judge_backend_ops
 from harness.checks.driver import judge_driver
 from harness.checks.ending import judge_crash
 from harness.checks.operations import judge_operations
+from harness.checks.placement.check import expectations_of
 from harness.checks.outcome import as_required, passed, unavailable, verdict_of
 from harness.observers.gpu_memory import read_driver
 from harness.parsers.lines import Log
@@ -194,7 +195,7 @@ LOOKUP, PRODUCT = ("GET_ROWS", "embd", "CPU"), ("MUL_MAT", "Qcur-0", "CUDA0")
 )
 def test_operations_of_the_last_graph(nodes, overrides, status):
     graph = last_graph(Log("operations.log", [dump(PRODUCT) + dump(*nodes)]), "text")
-    assert judge_operations(graph, load_recipe("cuda", overrides=overrides)).check.status == status
+    assert judge_operations(graph, expectations_of(load_recipe("cuda", overrides=overrides))).check.status == status
 
 
 LOGITS = np.random.default_rng(0).normal(0, 3, (8, 500)).astype(np.float32)

@@ -17,6 +17,7 @@ _ROW = ["bench-001.log", "bench-001.out", "bench-001.observed.json"]
 _SERVER_LOG = ["server.log", "server.observed.json"]
 EVIDENCE = {
     **dict.fromkeys(("run", "libraries", "model", "placement", "reply", "driver"), _RUN),
+    "trace": ["run.observed.json"],  # tests/real/test_tracer.py has run.trace.jsonl, which stand-ins do not write
     "tokenizer": ["tokenizer.observed.json"],
     "canary": ["canary.log", "canary.observed.json"],
     "operations": ["operations.log", "operations.observed.json"],

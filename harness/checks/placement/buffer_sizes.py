@@ -12,10 +12,10 @@ from harness.schema.observation import TensorTable
 from harness.schema.offload import Placement
 
 # llama.cpp keeps these on the host whatever is asked: LLM_TENSOR_LAYER_INPUT in src/llama-arch.cpp.
-_INPUT = re.compile(
+INPUT = re.compile(
     r"(token_embd|position_embd|token_types|value_embd|per_layer_token_embd|mask_embd|masked_embd_\w+)(\.\w+)?"
 )
-_EMBEDDING, _OUTPUT = "token_embd.weight", "output.weight"
+EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"
 _LARGE_INPUTS = re.compile(r"gemma3n|gemma4|qwen4|deepseek41")
 _ALIGNMENT = 256
 
@@ -46,7 +46,7 @@ def _mib(size: float) -> str:
     return f"{size / 2**20:,.2f} MiB"
 
 
-def _layer_of(tensor: str, output_layer: int) -> int:
+def layer_of(tensor: str, output_layer: int) -> int:
     if block := re.search(r"(?:^|\.)blk\.(\d{1,9})\.", tensor):
         return int(block[1])
     # The rest, such as rope_freqs and Gemma's per-layer projection, are made with the first block.
@@ -89,19 +89,19 @@ def against_table(load: Load, table: TensorTable) -> Conclusion:
     def on_device(name: str, layer: int | None) -> bool:
         return not device_names.is_host(load.overridden[name].name) if name in load.overridden else layer in offloaded
 
-    layers = {name: None if _INPUT.fullmatch(name) else _layer_of(name, total - 1) for name in sizes}
+    layers = {name: None if INPUT.fullmatch(name) else layer_of(name, total - 1) for name in sizes}
     sent = {name for name, layer in layers.items() if on_device(name, layer)}
     left = {name: layer for name, layer in layers.items() if layer is not None and name not in sent}
     device_share = sum(sizes[name] for name in sent)
     host_share = sum(sizes.values()) - device_share
     moved = any(layers[name] is not None for name in sent)
-    tied_bytes = 0 if _OUTPUT in table.sizes else sizes.get(_EMBEDDING, 0)
+    tied_bytes = 0 if OUTPUT in table.sizes else sizes.get(EMBEDDING, 0)
     # With tied embeddings the output layer is a second copy of the input's tensor.
-    if tied_bytes and on_device(_EMBEDDING, total - 1):
-        device_share += 0 if _EMBEDDING in sent else tied_bytes
+    if tied_bytes and on_device(EMBEDDING, total - 1):
+        device_share += 0 if EMBEDDING in sent else tied_bytes
         moved = True
     elif tied_bytes:
-        left[_EMBEDDING] = total - 1
+        left[EMBEDDING] = total - 1
 
     host, device = _side(load, host=True), _side(load, host=False)
     host_fits = host.bytes <= host_share + host.rounding + _ALIGNMENT * (len(sizes) - len(sent))
@@ -130,9 +130,9 @@ def _short_of_table(device: _Side, wanted: int, explained: bool) -> Conclusion:
 def from_log_alone(facts: LogFacts) -> Conclusion:
     load = facts.load
     claimed, total = load.claim.value if load.claim else None, load.total
-    overridden = {name: line for name, line in _overrides_to_host(load).items() if not _INPUT.fullmatch(name)}
+    overridden = {name: line for name, line in _overrides_to_host(load).items() if not INPUT.fullmatch(name)}
     if overridden and total:
-        left = {_layer_of(name, total - 1) for name in overridden}
+        left = {layer_of(name, total - 1) for name in overridden}
         return _partial(_layers_on_devices(load, min(total, 10_000)) - left, total, overridden)
     if "Metal" in load.weights and "ggml_metal_add_buffer" in load.weights["Metal"].line.text:
         return Conclusion("full", total, "Metal holds the whole file, as in 2023 it took all layers or none")
@@ -175,7 +175,7 @@ def _of_full_claim(load: Load) -> Conclusion:
     """No share of bytes tells full from partial: a small model's embeddings can be half of it."""
     host, device = _side(load, host=True), _side(load, host=False)
     split_lines = (load.splits.line,) if load.splits else ()
-    tied_override = _overrides_to_host(load).get(_EMBEDDING)
+    tied_override = _overrides_to_host(load).get(EMBEDDING)
     kv_on_host = any(map(device_names.is_host, load.kv_cache))
     # Leading blocks on the host take no further split. Without the claim, only their KV cache shows them.
     if _has_normal_splits(load) and (load.claim or (load.kv_cache and not kv_on_host)):

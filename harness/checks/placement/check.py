@@ -1,15 +1,17 @@
-"""The one way from a process to a placement, with every guard against a log that misleads."""
+"""The one way from a process to a placement: by its trace, by its log, and with every guard against either."""
 
 from harness.checks.evidence import Process
 from harness.checks.outcome import Outcome, failed, undecided
 from harness.checks.placement.buffer_sizes import may_hide_host_kv_cache
 from harness.checks.placement.expectations import judge_expectations
 from harness.checks.placement.from_log import offload_from_log
+from harness.checks.placement.from_trace import describe_host, differences, offload_from_trace
 from harness.schema.offload import Offload
 from harness.schema.recipe import Expectations, Recipe
 
 NAME = "placement"
 SHOW_MORE = "Give the whole log of a run with -lv 4 (-v for llama-bench and older builds, verbose=True in Python)"
+_NOT_IN_TRACE = "the run was traced, but its trace is damaged or does not show the model"
 _IMITATED = "text in the model imitates log lines, and this log is not the JSON that --log-jsonl gives"
 
 
@@ -21,6 +23,8 @@ def check_placement(process: Process, expect: Expectations, backend: str | None)
     if wrong_file := check_loaded_file(process):
         return offload, wrong_file.named(NAME)
     outcome = judge_expectations(offload, expect, backend)
+    if not outcome.failure and (disagreement := disagreement_of(process)):
+        return offload, undecided(NAME, disagreement)
     wants_kv_cache = expect.offload == "full" and not expect.host_kv_cache
     if outcome.check.status == "pass" and wants_kv_cache and _kv_cache_is_unknown(process, offload):
         hint = f". {SHOW_MORE}" if process.observation.log_format == "foreign" else ""
@@ -29,6 +33,42 @@ def check_placement(process: Process, expect: Expectations, backend: str | None)
 
 
 def offload_of(process: Process) -> Offload:
+    """Return the trace's placement, with what only the log can add. Without a trace, return the log's."""
+    logged = _from_log(process)
+    if process.traced is None:
+        return Offload(summary=_NOT_IN_TRACE) if process.observation.traced else logged
+    traced = offload_from_trace(process.traced, logged.layers.total)
+    if traced.placement == "unknown":
+        return logged if process.log.load.is_real else traced
+    # Only the log has the driver's own word that a device is a CPU.
+    software = {device.name for device in logged.devices if device.software}
+    added = {
+        "summary": _summary(traced, logged),
+        "layers": traced.layers.model_copy(update={"claimed": logged.layers.claimed}),
+        "devices": tuple(d.model_copy(update={"software": d.software or d.name in software}) for d in traced.devices),
+        "kv_cache": logged.kv_cache if traced.kv_cache == "unknown" else traced.kv_cache,
+        "evidence": (*traced.evidence, *logged.evidence),
+    }
+    return traced.model_copy(update=added)
+
+
+def _summary(traced: Offload, logged: Offload) -> str:
+    """The log knows why, as with an override or a false claim."""
+    if (traced.placement, traced.layers.placed) != (logged.placement, logged.layers.placed):
+        return traced.summary
+    host = f"; {describe_host(traced.host_tensors, traced.host_operations)}" if traced.host_tensors else ""
+    return traced.summary if traced.placement == "full" else f"{logged.summary}{host}"
+
+
+def disagreement_of(process: Process) -> str | None:
+    """Return the first fact on which the trace and the log disagree."""
+    if process.traced is None or process.observation.imitates_log:
+        return None
+    found = differences(process.traced, offload_from_trace(process.traced), process.log, _from_log(process))
+    return next((f"the evidence disagrees: {each}" for each in found), None)
+
+
+def _from_log(process: Process) -> Offload:
     seen = process.observation
     return Offload(summary=_IMITATED) if seen.imitates_log else offload_from_log(process.log, seen.table)
 

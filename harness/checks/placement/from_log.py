@@ -9,7 +9,7 @@ from harness.checks.placement import buffer_sizes
 from harness.checks.placement.buffer_sizes import Conclusion
 from harness.parsers import device_names
 from harness.parsers.lines import Line
-from harness.parsers.log_facts import Load, LogFacts
+from harness.parsers.log_facts import LogFacts
 from harness.schema.observation import TensorTable
 from harness.schema.offload import Device, Layers, Offload
 
@@ -36,7 +36,7 @@ def offload_from_log(facts: LogFacts, table: TensorTable | None = None) -> Offlo
         ),
         devices=placed_on,
         host_bytes=round(sum(b.bytes for name, b in load.weights.items() if device_names.is_host(name))) or None,
-        kv_cache=_kv_cache(load),
+        kv_cache=side_of(load.kv_cache),
         evidence=tuple(line.cite() for line in sorted({*described, *claim, *buffers[:40], *conclusion.lines})),
     )
 
@@ -108,8 +108,8 @@ def _device(name: str, size: int, facts: LogFacts) -> Device:
     return Device(name=name, description=description, software=software, weight_bytes=size)
 
 
-def _kv_cache(load: Load) -> Literal["device", "host", "mixed", "unknown"]:
-    sides = {device_names.is_host(name) for name in load.kv_cache}
+def side_of(buffers: Iterable[str]) -> Literal["device", "host", "mixed", "unknown"]:
+    sides = {device_names.is_host(name) for name in buffers}
     if len(sides) != 1:
         return "mixed" if sides else "unknown"
     return "host" if True in sides else "device"

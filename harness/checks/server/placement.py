@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from harness.checks.driver import judge_driver
 from harness.checks.evidence import Evidence, Process, process_of, recipe_of, target_of
 from harness.checks.libraries import judge_libraries
+from harness.checks.operations import judge_traced_operations
 from harness.checks.outcome import Outcome, as_required, unavailable, undecided
 from harness.checks.placement.check import check_placement, expectations_of, offload_of
 from harness.checks.server import identity
@@ -33,7 +34,8 @@ def check_server_placement(evidence: Evidence) -> Iterator[Outcome]:
     expect, backend = (target.expect, target.backend) if target else (expectations_of(recipe), recipe.backend)
     offload, outcome = check_placement(process, expect, backend)
     driver = as_required(judge_driver(process.observation.driver, offload), recipe.witnesses.driver, "device")
-    yield driver.named(NAME) if driver.failure and outcome.check.status == "pass" else outcome.named(NAME)
+    witnesses = (driver, judge_traced_operations(process, expect)) if outcome.check.status == "pass" else ()
+    yield next((each for each in witnesses if each and each.failure), outcome).named(NAME)
 
 
 def server_offload(evidence: Evidence) -> Offload | None:

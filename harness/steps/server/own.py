@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 
+from harness.checks.process import RUN
 from harness.checks.server import adapters, identity, placement, requests
+from harness.observers.tracer import Tracer, tracing
 from harness.programs.flags.renamed import update_renamed_flags
 from harness.recipe.server_inputs import ServerInputs
 from harness.schema.build import SERVER
@@ -11,6 +13,7 @@ from harness.schema.recipe import Recipe
 from harness.schema.server import Server
 from harness.schema.server_settings import is_loopback
 from harness.steps.base import Context, Parts
+from harness.steps.observe import about_trace
 from harness.steps.prepare_model import PreparedModel
 from harness.steps.server.requests import ask_adapters, ask_identity, requests_for_answers
 from harness.steps.server.session import Requests, Session, send
@@ -25,16 +28,24 @@ def serve(context: Context, prepared: PreparedModel, inputs: ServerInputs, keep:
         progress.notice(f"The server listens on {recipe.server.host} without an API key: set server.api_key_env.")
     for notice in update_renamed_flags(recipe.server.args, context.flags_of(SERVER)).notices:
         progress.notice(notice)
-    with live_server(context.changed(recipe=_counting_for_a_client(recipe)), requests.LOG, inputs.api_key) as live:
+    run = folder.read(RUN, Observation)
+    with (
+        tracing(placement.PROCESS, why_off=run.why_untraced if run else None) as tracer,
+        live_server(_for_serving(context, tracer), requests.LOG, inputs.api_key) as live,
+    ):
         yield (server := Server(url=live.endpoint.url, argv=live.argv))
         session = Session(
             recipe, folder, progress, live.endpoint, inputs, context.model, prepared.original, prepared.beside
         )
-        yield from send(folder, _requests(session, live), live.failed_request)
+        yield from send(folder, _requests(session, live, tracer), live.failed_request)
         context.model.check_unchanged()
         if keep():
             live.running.keep = True
             yield server.model_copy(update={"pid": live.running.child.pid})
+
+
+def _for_serving(context: Context, tracer: Tracer) -> Context:
+    return context.with_env(tracer.environment(context.box.env)).changed(recipe=_counting_for_a_client(context.recipe))
 
 
 def _counting_for_a_client(recipe: Recipe) -> Recipe:
@@ -46,7 +57,7 @@ def _counting_for_a_client(recipe: Recipe) -> Recipe:
     return recipe.model_copy(update={"server": counting})
 
 
-def _requests(session: Session, live: LiveServer) -> Requests:
+def _requests(session: Session, live: LiveServer, tracer: Tracer) -> Requests:
     folder, model = session.folder, live.context.model
 
     def health() -> None:
@@ -58,9 +69,16 @@ def _requests(session: Session, live: LiveServer) -> Requests:
         is_ours = seen.model_path == str(model.path) and model.is_unchanged()
         folder.write(identity.NAME, seen.model_copy(update={"sha256": model.identity.sha256 if is_ours else ""}))
 
+    def observe() -> None:
+        folder.write(placement.PROCESS, Observation(**live.observe(), **about_trace(tracer, model, folder.root)))
+
+    def add_later_graphs() -> None:
+        about_trace(tracer, model, folder.root)
+
     yield requests.HEALTH, health
     yield identity.NAME, identify
     yield adapters.NAME, lambda: ask_adapters(session)
-    yield placement.NAME, lambda: folder.write(placement.PROCESS, Observation(**live.observe()))
+    yield placement.NAME, observe
     yield from requests_for_answers(session)
     yield requests.HEALTH, live.still_runs
+    yield placement.NAME, add_later_graphs

@@ -1,0 +1,70 @@
+"""Preload the tracer into a program, and collect what it writes. native/trace_output.c describes the folder."""
+
+import codecs
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from harness.parsers.trace import SUFFIX, Trace
+from harness.system import files, native
+
+LIBRARY = "trace"
+_FOLDER_VARIABLE = "HARNESS_TRACE_FOLDER"
+_LONGEST_PARENT = 60  # a socket's whole path has about 100 bytes
+
+
+class Tracer:
+    def __init__(self, folder: Path, name: str, why_off: str | None) -> None:
+        self.folder = folder
+        self.library = None if why_off else native.library(LIBRARY)
+        self.why_off = None if self.library else why_off or native.why_missing(LIBRARY)
+        self._trace, self._bytes_read = Trace(f"{name}{SUFFIX}"), 0
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        for filename in ("trace", "not-loaded", "complete"):
+            (folder / filename).touch()
+
+    def environment(self, env: Mapping[str, str]) -> dict[str, str]:
+        if not self.library:
+            return dict(env)
+        return {**native.preloading(self.library, env), _FOLDER_VARIABLE: str(self.folder)}
+
+    @property
+    def was_loaded(self) -> bool:
+        return not (self.folder / "not-loaded").exists()
+
+    def read(self) -> Trace:
+        """Return the trace so far."""
+        with (self.folder / "trace").open("rb") as file:
+            file.seek(self._bytes_read)
+            self._trace.add(self._decoder.decode(file.read()))
+            self._bytes_read = file.tell()
+        return self._trace
+
+    def why_incomplete(self) -> str | None:
+        """Return why the trace that was last read may lack something that happened."""
+        if self.why_off:
+            return self.why_off
+        if not self.was_loaded:
+            return "the tracer was not loaded: the program is static, or the system refuses to preload into it"
+        if not (self.folder / "complete").exists():
+            return "the tracer could not write all of the trace: the disk is full, or the trace has reached 64 MiB"
+        return self._trace.unusable or self._trace.damage
+
+    def store(self, folder: Path) -> None:
+        """Copy the trace that was last read into a run's folder."""
+        with (self.folder / "trace").open("rb") as source, files.replacing(folder / self._trace.filename) as scratch:
+            scratch.write_bytes(source.read(self._bytes_read))
+
+
+@contextmanager
+def tracing(name: str, why_off: str | None = None) -> Iterator[Tracer]:
+    """Yield the tracer for the process NAME. A program that outlives the block finds the folder gone, and goes on."""
+    parent = "/tmp" if len(os.fsencode(tempfile.gettempdir())) > _LONGEST_PARENT else None
+    folder = Path(tempfile.mkdtemp(prefix="llama-harness-", dir=parent)).absolute()
+    try:
+        yield Tracer(folder, name, why_off)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
