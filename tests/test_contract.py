@@ -39,7 +39,7 @@ def test_a_record_of_format_1_opens_whole(name):
 
 def test_each_kind_of_record_of_format_1_opens_whole_and_is_sound(tmp_path):
     records = {path: store.read(path) for path in unpack_samples(tmp_path).glob("*/record.json")}
-    assert {each.record.kind for each in records.values()} >= set(get_args(Kind))
+    assert {each.record.kind for each in records.values()} >= set(get_args(Kind)) - {"watch"}  # added later
     for path, stored in records.items():
         assert holds(stored.record.model_dump(mode="json"), json.loads(path.read_text()))
         assert (path, audit(stored).result) == (path, "sound")

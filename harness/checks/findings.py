@@ -10,6 +10,7 @@ from harness.checks.reply import tokens_of
 from harness.checks.rows import judged_rows
 from harness.checks.server import adapters, client, identity, score
 from harness.checks.server.placement import server_offload
+from harness.checks.watch import found_by_watch
 from harness.schema.offload import Offload
 from harness.schema.record import Record
 from harness.schema.server import Server
@@ -29,6 +30,10 @@ def with_findings(evidence: Evidence) -> Record:
         found["server"] = _server(evidence, record.server)
         if record.kind == "check-server":
             found["offload"] = server_offload(evidence) or Offload()
+    if record.kind == "watch" and record.watch:
+        found["watch"] = watch = found_by_watch(evidence, record.watch)
+        first = watch.models[0] if watch.models else None
+        found |= {"model": first and first.identity, "offload": first.offload if first else Offload()}
     if record.bench:
         found["bench"] = Bench(rows=judged_rows(evidence))
     if record.comparison:

@@ -24,8 +24,9 @@ def judge_traced_operations(process: Process, expect: Expectations) -> Outcome |
     graphs = process.traced.graphs if process.traced else []
     if (typical := typical_graph(graphs)) is None:
         return None
-    if expect.offload == "none" and typical.facts.graph == "prompt":
-        expect = expect.model_copy(update={"offload": None})  # llama.cpp may send a large batch's work to a device
+    if expect.offload != "full" and typical.facts.graph == "prompt":
+        # llama.cpp may send a large batch's work to a device, and skips the output layer for most batches.
+        expect = expect.model_copy(update={"offload": None})
     outcomes = [
         judge_operations(graph.nodes, expect, _describe_batch(graph.facts.tokens))
         for graph in (typical, *(graphs if expect.offload == "full" else ()))

@@ -19,6 +19,7 @@ from harness.checks.evidence import Evidence, process_of, recipe_of
 from harness.checks.outcome import Outcome
 from harness.checks.process import RUN, check_process
 from harness.checks.server import adapters, chat, client, identity, placement, requests, score, template
+from harness.checks.watch import check_watch
 from harness.schema.recipe import CANARY, Recipe
 from harness.schema.results import Stage
 from harness.schema.server_observations import FailedRequest
@@ -73,13 +74,16 @@ def _measures(evidence: Evidence) -> bool:
 
 
 _runs = _kind("verify", "bench", "tune")
+_watches = _kind("watch")
+_runs_or_watches = _kind("verify", "bench", "tune", "watch")
 
 
 def _of_the_run(name: str, stage: Stage = "run", explained_by: str | None = None) -> CheckRule:
     def judge(evidence: Evidence) -> Iterator[Outcome]:
-        return (each for each in check_process(evidence, RUN, recipe_of(evidence)) if each.check.name == name)
+        found = check_watch(evidence) if _watches(evidence) else check_process(evidence, RUN, recipe_of(evidence))
+        return (each for each in found if each.check.name == name)
 
-    return CheckRule(name, stage, _need(_runs), judge, explained_by)
+    return CheckRule(name, stage, _need(_runs_or_watches), judge, explained_by)
 
 
 def _of_the_server(name: str, own: Judge, *conditions: Condition, optional: Condition = lambda _: False) -> CheckRule:
@@ -96,6 +100,8 @@ def _of_a_witness(name: str, judge: Judge, *followed_by: str) -> CheckRule:
 
 
 def _judges_operations(evidence: Evidence) -> bool:
+    if _watches(evidence):
+        return True
     return recipe_of(evidence).witnesses.operations != "off" or operations.has_traced_graphs(process_of(evidence, RUN))
 
 
@@ -110,14 +116,14 @@ CHECKS: tuple[CheckRule, ...] = (
     _of_the_run("libraries"),
     _of_the_run("model"),
     _of_the_run("placement"),
-    _of_the_run("reply", explained_by=template.NAME),
+    _of_the_run("reply", explained_by=template.NAME)._replace(need=_need(_runs)),
     _of_the_run("driver", "witness"),
-    _of_the_run(trace.NAME, "witness")._replace(need=_need(_runs, optional=_runs)),
+    _of_the_run(trace.NAME, "witness")._replace(need=_need(_runs_or_watches, optional=_runs)),
     CheckRule(CANARY, "canary", _need(_runs, _recipe(lambda recipe: recipe.model.path != CANARY)), check_canary),
     CheckRule(
         operations.NAME,
         "witness",
-        _need(_runs, _judges_operations),
+        _need(_runs_or_watches, _judges_operations),
         _check_operations,
         followed_by=(arithmetic.NAME, backend_ops.NAME),
     ),

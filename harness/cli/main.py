@@ -28,6 +28,7 @@ from harness.cli import (
     report,
     tune,
     verify,
+    watch,
 )
 from harness.cli.output import print_error
 from harness.cli.streams import guard_streams
@@ -38,6 +39,7 @@ app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions
 for command in (
     verify.verify,
     build.build,
+    watch.watch,
     check_server.check_server,
     bench.bench,
     tune.tune,
@@ -55,7 +57,8 @@ for command in (
     pin.pin,
     clean.clean,
 ):
-    app.command()(command)
+    # All that follows the name of a watched program is that program's.
+    app.command(context_settings={"allow_interspersed_args": command is not watch.watch})(command)
 
 
 def _print_version(asked: bool) -> None:

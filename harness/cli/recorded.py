@@ -29,7 +29,8 @@ def conclude(command: Callable[[], Record], logs: Path, as_json: bool, copies: M
         record = interrupted.record
     except KeyboardInterrupt:  # before the run had a record, or while that was written
         raise typer.Exit(Exit.INTERRUPTED) from None
-    print_screen(run.of_record(record, logs / record.id / RECORD), as_json)
+    # Under `watch`, stdout is the program's.
+    print_screen(run.of_record(record, logs / record.id / RECORD), as_json or record.kind == "watch")
     if as_json:
         print_json(record.model_dump(mode="json"))
     for name, target in copies.items():

@@ -3,13 +3,13 @@
 import os
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-from harness.parsers.library_names import is_llama_library
+from harness.parsers.library_names import is_gpu_backend, is_llama_library
 from harness.system import files, native, process
 
 _GONE = "deleted"
@@ -26,6 +26,21 @@ def loaded_files(pid: int, env: Mapping[str, str]) -> dict[str, str] | None:
         hashes = {path: files.sha256(Path(path)) if Path(path).exists() else _GONE for path in {child.exe(), *ours}}
         return dict(sorted(hashes.items())) if mapped else None
     return None
+
+
+def unloaded_backends(loaded: Iterable[str]) -> tuple[str, ...]:
+    """The libraries of GPU backends that lie beside loaded files, and are not loaded themselves."""
+    paths = set(map(Path, loaded))
+    found = (each for folder in {path.parent for path in paths} for each in folder.glob("libggml-*"))
+    return tuple(sorted({each.name for each in found if is_gpu_backend(each.name) and each.resolve() not in paths}))
+
+
+def lacks_library(pid: int, name: str) -> bool:
+    """Whether a process has llama.cpp's libraries, but not the library of that name. Only /proc tells this cheaply."""
+    with suppress(OSError):
+        names = {Path(path).name.removesuffix(" (deleted)") for path in _from_proc(pid)}
+        return name not in names and any(each.startswith(("libllama.", "libllama-", "libggml")) for each in names)
+    return False
 
 
 def _injected(mapped: set[str], env: Mapping[str, str]) -> set[str]:

@@ -1,11 +1,12 @@
 """Preload the tracer into a program, and collect what it writes. native/trace_output.c describes the folder."""
 
 import codecs
+import fcntl
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from harness.parsers.trace import SUFFIX, Trace
@@ -17,14 +18,15 @@ _LONGEST_PARENT = 60  # a socket's whole path has about 100 bytes
 
 
 class Tracer:
-    def __init__(self, folder: Path, name: str, why_off: str | None) -> None:
+    def __init__(self, folder: Path, name: str, why_off: str | None, held: ExitStack) -> None:
         self.folder = folder
         self.library = None if why_off else native.library(LIBRARY)
         self.why_off = None if self.library else why_off or native.why_missing(LIBRARY)
-        self._trace, self._bytes_read = Trace(f"{name}{SUFFIX}"), 0
+        self._trace = Trace(f"{name}{SUFFIX}")
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         for filename in ("trace", "not-loaded", "complete"):
             (folder / filename).touch()
+        self._file = held.enter_context((folder / "trace").open("rb"))
 
     def environment(self, env: Mapping[str, str]) -> dict[str, str]:
         if not self.library:
@@ -37,10 +39,7 @@ class Tracer:
 
     def read(self) -> Trace:
         """Return the trace so far."""
-        with (self.folder / "trace").open("rb") as file:
-            file.seek(self._bytes_read)
-            self._trace.add(self._decoder.decode(file.read()))
-            self._bytes_read = file.tell()
+        self._trace.add(self._decoder.decode(self._file.read()))
         return self._trace
 
     def why_incomplete(self) -> str | None:
@@ -55,8 +54,8 @@ class Tracer:
 
     def store(self, folder: Path) -> None:
         """Copy the trace that was last read into a run's folder."""
-        with (self.folder / "trace").open("rb") as source, files.replacing(folder / self._trace.filename) as scratch:
-            scratch.write_bytes(source.read(self._bytes_read))
+        with files.replacing(folder / self._trace.filename) as scratch:
+            scratch.write_bytes(os.pread(self._file.fileno(), self._file.tell(), 0))
 
 
 @contextmanager
@@ -64,7 +63,9 @@ def tracing(name: str, why_off: str | None = None) -> Iterator[Tracer]:
     """Yield the tracer for the process NAME. A program that outlives the block finds the folder gone, and goes on."""
     parent = "/tmp" if len(os.fsencode(tempfile.gettempdir())) > _LONGEST_PARENT else None
     folder = Path(tempfile.mkdtemp(prefix="llama-harness-", dir=parent)).absolute()
-    try:
-        yield Tracer(folder, name, why_off)
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+    with ExitStack() as held:
+        held.callback(shutil.rmtree, folder, ignore_errors=True)
+        held.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+        with suppress(OSError):  # systemd-tmpfiles spares a locked folder, however long a server runs
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+        yield Tracer(folder, name, why_off, held)

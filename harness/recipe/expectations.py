@@ -19,7 +19,9 @@ def load_expectations(offload: str | None, backend: str | None, overrides: Itera
     for override in overrides:
         key, value = parse_override(override)
         if len(key) != 2 or key[0] != "expect" or key[1] == "reply":
-            raise UsageError(f"--set {override}: a log cannot show that", "Set an expect.* key other than reply.")
+            raise UsageError(
+                f"--set {override}: that is no expectation of placement", "Set an expect.* key other than reply."
+            )
         data[str(key[1])] = value
     expectations, found = validation.validate(Expectations, data)
     if found:

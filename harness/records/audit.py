@@ -155,7 +155,7 @@ def _old_conflicts(old: old_evidence.OldEvidence, judgement: Judgement) -> Itera
 
 def _other_findings(record: Record, found: Record) -> Iterator[str]:
     yield from _other_placement(record, found)
-    for part in ("offload", "run", "server", "bench", "comparison"):
+    for part in ("offload", "run", "server", "bench", "comparison", "watch", "model"):
         if _facts(getattr(record, part)) != _facts(getattr(found, part)):
             yield f"the evidence gives another `{part}` part"
 

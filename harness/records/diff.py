@@ -1,6 +1,9 @@
 """What differs between two records, with what most often explains a change first."""
 
+import re
+import shlex
 from collections.abc import Iterator
+from pathlib import PurePath
 
 from harness.records.history import commit_of
 from harness.records.settings import flattened
@@ -14,7 +17,7 @@ _NOT_SETTINGS = ("name", "source.", "backend", "build.options.", "model.path", "
 
 def diff(a: Record, b: Record) -> tuple[Difference, ...]:
     found = []
-    for group in (_outcome, _build, _model, _placement, _speed, _settings, _host):
+    for group in (_outcome, _build, _model, _placement, _watch, _speed, _settings, _host):
         old, new = _known(group(a)), _known(group(b))
         found += [Difference(topic=topic, a=old.get(topic), b=new.get(topic)) for topic in old | new]
     return tuple(each for each in found if each.a != each.b)
@@ -56,6 +59,20 @@ def _placement(record: Record) -> Facts:
     yield "KV cache", offload.kv_cache
     yield "reply", record.run and record.run.reply
     yield "score", record.server and record.server.held_out and f"{record.server.held_out.score:.1%}"
+
+
+def _watch(record: Record) -> Facts:
+    if not (watch := record.watch):
+        return
+    yield "command", shlex.join(watch.argv)
+    yield "expected backend", watch.backend
+    yield from ((f"expect.{key}", value) for key, value in watch.expect.model_dump().items())
+    yield from ((f"env.{name}", value) for name, value in watch.env.items())
+    for number, model in enumerate(watch.models[1:], start=2):
+        yield f"model {number}", model.identity and f"{model.identity.filename} {model.identity.sha256}"
+        yield f"placement {number}", model.offload.placement
+    # Without the version in its name, so that two releases of a library are one topic.
+    yield from ((re.sub(r"(\.\d+)+$", "", PurePath(path).name), digest) for path, digest in watch.libraries.items())
 
 
 def _speed(record: Record) -> Facts:

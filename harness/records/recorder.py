@@ -25,11 +25,12 @@ from harness.schema.record import EVIDENCE_FORMAT, FORMAT, CellMark, Kind, Recor
 from harness.schema.results import Failure
 from harness.schema.server import Server
 from harness.schema.speed import Bench, Bisection, Comparison, Row, Tuning
+from harness.schema.watch import Watch
 from harness.system import host
 from harness.system.progress import Advance, Progress
 
 RecordPart = (
-    Recipe | Fingerprint | Source | Build | ModelIdentity | Run | Server | Row | Tuning | Comparison | Bisection
+    Recipe | Fingerprint | Source | Build | ModelIdentity | Run | Server | Row | Tuning | Comparison | Bisection | Watch
 )
 _FIELDS: dict[type, str] = {
     Recipe: "recipe",
@@ -42,6 +43,7 @@ _FIELDS: dict[type, str] = {
     Tuning: "tuning",
     Comparison: "comparison",
     Bisection: "bisection",
+    Watch: "watch",
 }
 
 

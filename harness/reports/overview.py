@@ -146,7 +146,8 @@ def summarize(record: Record) -> RunSummary:
     model = record.model.filename if record.model else ""
     named = (recipe.model.hf or (recipe.model.path or "").rpartition("/")[2]) if recipe else model
     name = " ".join(filter(None, [recipe.name if recipe else record.kind, record.cell.name if record.cell else None]))
-    fine = "nothing was run" if record.kind == "build" else f"placement {offload.placement}" if record.run else ""
+    has_run = record.run or record.watch
+    fine = "nothing was run" if record.kind == "build" else f"placement {offload.placement}" if has_run else ""
     return RunSummary(
         id=record.id,
         started=record.started,
@@ -167,6 +168,8 @@ def summarize(record: Record) -> RunSummary:
 
 
 def _caveats(record: Record) -> Iterator[str]:
+    if record.watch and any(device.software for device in record.offload.devices):
+        yield "software"
     if (recipe := record.recipe) and recipe.has_devices:
         if recipe.expect.software_device:
             yield "software"

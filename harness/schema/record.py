@@ -14,11 +14,12 @@ from harness.schema.recipe import Recipe
 from harness.schema.results import Check, Failure, Verdict
 from harness.schema.server import Server
 from harness.schema.speed import Bench, Bisection, Comparison, Tuning
+from harness.schema.watch import Watch
 
 FORMAT: Final = 1
 EVIDENCE_FORMAT: Final = 2
 
-Kind = Literal["verify", "build", "check-server", "bench", "tune", "compare", "bisect"]
+Kind = Literal["verify", "build", "check-server", "bench", "tune", "compare", "bisect", "watch"]
 SubjectKind = Literal["source", "folder", "archive", "server"]
 
 
@@ -80,7 +81,7 @@ class Record(Frozen):
     exit_code: int | None = None
     failure: Failure | None = None
     recipe: Recipe | None
-    """Null only for a check-server that was given none."""
+    """Null for `watch`, and for a check-server that was given none."""
     host: Host
     source: Source | None = None
     """Null with --bin-dir."""
@@ -93,6 +94,8 @@ class Record(Frozen):
     tuning: Tuning | None = None
     comparison: Comparison | None = None
     bisection: Bisection | None = None
+    watch: Watch | None = None
+    """For `watch`. `model` and `offload` are then those of its first model."""
     checks: tuple[Check, ...] = ()
     notices: tuple[str, ...] = ()
     files: dict[str, str] = {}

@@ -153,6 +153,13 @@ def launch(argv: Argv, *, env: Mapping[str, str], cwd: Path, log: Path) -> subpr
         return _start_child([str(word) for word in argv], env, cwd, None, file, file)
 
 
+def in_foreground(argv: Sequence[str], env: Mapping[str, str], stdout_to_stderr: bool) -> subprocess.Popen[bytes]:
+    """Like `launch`, but the child has the harness's own process group, and each descriptor that the harness got."""
+    guardian_pipe.start()
+    stdout = 2 if stdout_to_stderr else None
+    return _start_tree(lambda marked: _Child(argv, env=marked, stdout=stdout, close_fds=False), env)
+
+
 @contextmanager
 def on_terminal(
     argv: Argv, *, env: Mapping[str, str], cwd: Path, log: Path, logged_fds: Sequence[int]
@@ -229,6 +236,11 @@ def release(leader: int) -> None:
     with _TREES_LOCK:
         _trees.pop(leader, None)
         _keep_exit_statuses(bool(_trees))
+
+
+def members_of(leader: int) -> set[psutil.Process]:
+    """Return what still runs of a child and everything that it started."""
+    return _trees[leader].members()
 
 
 def end_tree(leader: int) -> None:

@@ -28,13 +28,13 @@ class Tree:
         """Kill the tree, and wait until it is gone."""
         # Ninja gives each compiler a process group of its own, so killing one group would not do.
         deadline = time.monotonic() + 10
-        while (members := self._members()) and time.monotonic() < deadline:
+        while (members := self.members()) and time.monotonic() < deadline:
             for member in members:
                 with suppress(psutil.Error):
                     member.kill()
             time.sleep(0.01)
 
-    def _members(self) -> set[psutil.Process]:
+    def members(self) -> set[psutil.Process]:
         members: set[psutil.Process] = set()
         seen: set[int] = set()
         for _ in range(3):  # a daemon forks and exits, and its child may be missing from the list of pids

@@ -14,8 +14,8 @@ from harness.checks.backend_ops import judge_backend_ops
 from harness.checks.driver import judge_driver
 from harness.checks.ending import judge_crash
 from harness.checks.operations import judge_operations
-from harness.checks.placement.check import expectations_of
 from harness.checks.outcome import as_required, passed, unavailable, verdict_of
+from harness.checks.placement.check import expectations_of
 from harness.observers.gpu_memory import read_driver
 from harness.parsers.lines import Log
 from harness.parsers.scheduler_dump import last_graph

@@ -27,8 +27,8 @@ def test_a_required_witness_that_is_unavailable_fails(harness):
 
 
 def test_attention_on_the_host_behind_a_full_offload(harness):
-    settings = ["run.args=[-fa, on, -ctk, bf16, -ctv, f16]", "witnesses.operations=on"]
-    result = harness.verify("vulkan-software", settings=settings, code=1)
+    result = harness.verify("vulkan-software", settings=["run.args=[-fa, on, -ctk, bf16, -ctv, f16]"], code=1)
+    assert "operations.log" not in result.json["files"]
     assert (result.check("placement")["status"], result.check("operations")["status"]) == ("pass", "contradicted")
     assert "FLASH_ATTN" in result.failure["evidence"][0]["text"]
 

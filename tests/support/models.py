@@ -115,3 +115,35 @@ def with_zeroed(source, path, name):
         file.seek(tensor.offset)
         file.write(bytes(tensor.bytes))
     return path
+
+
+def projector(path):
+    """A vision projector of Gemma 3's shape for the canary, with one block and images of 32 by 32."""
+    width, random = 32, np.random.default_rng(0)
+    writer = gguf.GGUFWriter(path, "clip")
+    writer.add_bool("clip.has_vision_encoder", True)
+    writer.add_bool("clip.use_gelu", True)
+    writer.add_string("clip.projector_type", "gemma3")
+    writer.add_float32("clip.vision.attention.layer_norm_epsilon", 1e-6)
+    sizes = {"embedding_length": width, "feed_forward_length": 2 * width, "block_count": 1, "projection_dim": WIDTH}
+    sizes |= {"attention.head_count": 1, "image_size": 32, "patch_size": 4, "projector.scale_factor": 4}
+    for key, size in sizes.items():
+        writer.add_uint32(f"clip.vision.{key}", size)
+    for key in ("image_mean", "image_std"):
+        writer.add_array(f"clip.vision.{key}", [0.5] * 3)
+    shapes = {
+        "v.patch_embd.weight": (width, 3, 4, 4),
+        "v.position_embd.weight": (64, width),
+        "v.blk.0.ffn_up.weight": (2 * width, width),
+        "v.blk.0.ffn_down.weight": (width, 2 * width),
+        "mm.input_projection.weight": (width, WIDTH),
+        **{f"v.blk.0.attn_{name}.weight": (width, width) for name in ("q", "k", "v", "out")},
+        **{f"{name}.weight": (width,) for name in ("v.blk.0.ln1", "v.blk.0.ln2", "mm.soft_emb_norm")},
+    }
+    for name, shape in shapes.items():
+        writer.add_tensor(name, random.normal(0, 0.1, shape).astype(np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path

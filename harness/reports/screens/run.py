@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from harness.checks import reference_speeds
+from harness.checks.process import RUN
 from harness.checks.server.score import describe
 from harness.errors import Exit
 from harness.reports.screens import speed
@@ -15,6 +16,7 @@ from harness.schema.offload import Offload
 from harness.schema.record import Record
 from harness.schema.results import Check, Citation, Failure
 from harness.schema.server import Server
+from harness.schema.watch import Watch
 
 _MOST_EVIDENCE = 6
 
@@ -65,6 +67,8 @@ def _headline(record: Record) -> tuple[str, str]:
         return word, "; ".join(check.detail for check in record.checks if check.status == "inconclusive")
     if record.kind in ("compare", "bisect"):
         return "FOUND" if record.kind == "bisect" else "PASS", record.checks[-1].detail
+    if record.watch:
+        return "PASS", next(check.detail for check in record.checks if check.name == RUN)
     name = record.recipe.name if record.recipe else record.kind
     return ("BUILT", f"{name}: nothing was run") if record.kind == "build" else ("PASS", name)
 
@@ -107,12 +111,10 @@ def offload_rows(offload: Offload) -> Iterator[Row]:
 
 
 def _run_rows(record: Record) -> Iterator[Row]:
-    if model := record.model:
-        remembered = " (remembered)" if model.sha256_remembered else ""
-        yield (
-            "model",
-            f"{model.filename}, {model.architecture} {model.quantization}, sha256 {model.sha256[:16]}{remembered}",
-        )
+    if record.watch:
+        yield from _watch_rows(record.watch)
+    elif model := record.model:
+        yield "model", _describe_model(model)
         if model.lineage:
             yield "made by", ", then ".join(map(_step, model.lineage))
     if record.run and record.run.reply:
@@ -120,6 +122,18 @@ def _run_rows(record: Record) -> Iterator[Row]:
     if record.server:
         yield from _server_rows(record.server)
     yield from check_rows(record.checks)
+
+
+def _describe_model(model: ModelIdentity) -> str:
+    remembered = " (remembered)" if model.sha256_remembered else ""
+    return f"{model.filename}, {model.architecture} {model.quantization}, sha256 {model.sha256[:16]}{remembered}"
+
+
+def _watch_rows(watch: Watch) -> Iterator[Row]:
+    for model in watch.models:
+        named = _describe_model(model.identity) if model.identity else f"{model.path or 'in memory'}, not hashed"
+        yield "model", f"{named}{'' if model.computed else '; loaded, but not used'}"
+        yield from ((f"  {label}", value) for label, value in offload_rows(model.offload))
 
 
 def _step(step: LineageStep) -> str:
@@ -146,7 +160,10 @@ def check_rows(checks: Sequence[Check]) -> Iterator[Row]:
             yield "reference", check.detail
         elif check.status in ("confirmed", "contradicted", "unavailable"):
             yield check.name, check.status if check.status == "contradicted" else f"{check.status}: {check.detail}"
-    if passed := list(dict.fromkeys(check.name for check in checks if check.status == "pass")):
+    against = {check.name for check in checks if check.status in ("fail", "inconclusive")}
+    if passed := list(
+        dict.fromkeys(each.name for each in checks if each.status == "pass" and each.name not in against)
+    ):
         of_server = [name.removeprefix("server.") for name in passed if name.startswith("server.")]
         groups = (
             ", ".join(passed[: len(passed) - len(of_server)]),

@@ -1,0 +1,141 @@
+"""Run the user's own program as if the harness were not there: same terminal, descriptors and process group."""
+
+import signal
+import subprocess
+import termios
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+
+import psutil
+
+from harness.system import process
+
+_STOPS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
+_PASSED_ON = (*_STOPS, signal.SIGUSR1, signal.SIGUSR2)
+_STOP_SECONDS = 60
+"""A program that ends later than this after a signal did not end because of it."""
+
+
+class _GroupListener:
+    """A shell in our process group that ends at any signal. It tells Ctrl-C, which the program gets by itself, from
+    `kill PID`, which it does not. llama-server skips its cleanup at a second signal."""
+
+    def __init__(self) -> None:
+        self._shell = self._start()
+
+    @staticmethod
+    def _start() -> subprocess.Popen[bytes]:
+        names = " ".join(number.name.removeprefix("SIG") for number in _PASSED_ON)
+        argv = ["/bin/sh", "-c", f"trap exit {names}; read line"]
+        return subprocess.Popen(
+            argv, env={}, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        )
+
+    def was_signalled(self) -> bool:
+        with suppress(subprocess.TimeoutExpired):
+            self._shell.wait(0.2)
+            self.close()
+            self._shell = self._start()
+            return True
+        return False
+
+    def close(self) -> None:
+        self._shell.communicate()
+
+
+class Program:
+    """The program, and what it has started."""
+
+    def __init__(self, child: subprocess.Popen[bytes], signals: list[int], group: _GroupListener) -> None:
+        self.child, self._signals, self._group = child, signals, group
+        self._last_stop = float("-inf")
+        self._owed_to_the_rest: int | None = None
+        self._was_stopped = False
+        self.rest: set[psutil.Process] = set()
+        """The processes that still run although the program has ended."""
+
+    @property
+    def was_stopped(self) -> bool:
+        """Whether the user ended the program, through the harness or by its own pid."""
+        status = self.child.returncode
+        return self._was_stopped or any(status in (-each, 128 + each) for each in _STOPS)
+
+    def is_running(self) -> bool:
+        """Pass on the signals that have come, and return whether the program or any of its descendants runs."""
+        had_ended = self.child.returncode is not None
+        has_ended = self.child.poll() is not None
+        self._pass_on_signals(has_ended)
+        if not has_ended:
+            return True
+        if not had_ended:
+            self._was_stopped = time.monotonic() - self._last_stop < _STOP_SECONDS
+        self.rest = process.members_of(self.child.pid)
+        # A shell that is told to end leaves its children running.
+        for member in self.rest if self._owed_to_the_rest else ():
+            with suppress(psutil.Error):
+                member.send_signal(self._owed_to_the_rest or 0)
+        self._owed_to_the_rest = None
+        return bool(self.rest)
+
+    def _pass_on_signals(self, has_ended: bool) -> None:
+        if not self._signals:
+            return
+        reached_the_group = self._group.was_signalled()
+        numbers = dict.fromkeys(self._signals.pop(0) for _ in range(len(self._signals)))
+        for number in numbers:
+            if number in _STOPS:
+                self._last_stop = time.monotonic()
+                # A daemon is in no group of ours, and a shell's background job ignores Ctrl-C.
+                self._owed_to_the_rest = number if not reached_the_group else signal.SIGTERM if has_ended else None
+            if not (reached_the_group or has_ended):
+                self.child.send_signal(number)
+
+    def descendants(self) -> list[psutil.Process]:
+        with suppress(psutil.Error):
+            if self.child.returncode is None:
+                return [leader := psutil.Process(self.child.pid), *leader.children(recursive=True)]
+        return list(self.rest)
+
+    def kill(self) -> None:
+        """Kill all of them at once. A parent must not see its child die and start another."""
+        for member in self.descendants():
+            with suppress(psutil.Error):
+                member.kill()
+        process.end_tree(self.child.pid)
+        self.child.wait()
+
+
+@contextmanager
+def start(argv: Sequence[str], env: Mapping[str, str], stdout_to_stderr: bool) -> Iterator[Program]:
+    """Start the program. Inside the block, signals do not interrupt the harness: `is_running` passes them on."""
+    signals: list[int] = []
+    with ExitStack() as stack:
+
+        def catch(numbers: Sequence[int]) -> None:
+            for number in numbers:
+                stack.callback(signal.signal, number, signal.signal(number, lambda caught, _: signals.append(caught)))
+
+        # The program inherits what is ignored, as under nohup. It may still set a handler of its own.
+        ignored = [number for number in _PASSED_ON if signal.getsignal(number) is signal.SIG_IGN]
+        catch([number for number in _PASSED_ON if number not in ignored])
+        terminal = _terminal_settings()
+        child = process.in_foreground(argv, env, stdout_to_stderr)
+        stack.callback(process.release, child.pid)
+        catch(ignored)
+        stack.callback((group := _GroupListener()).close)
+        program = Program(child, signals, group)
+        try:
+            yield program
+        finally:
+            program.kill()
+            # llama-cli reads single keys, and a kill leaves the terminal that way.
+            if terminal and child.returncode == -signal.SIGKILL and _terminal_settings() != terminal:
+                with suppress(termios.error):
+                    termios.tcsetattr(0, termios.TCSANOW, terminal)
+
+
+def _terminal_settings() -> "termios._AttrReturn | None":
+    with suppress(termios.error):
+        return termios.tcgetattr(0)
+    return None
