@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import building, explain, gating, measuring, overhead, reporting
+from benchmarks import building, explain, gating, measuring, overhead, reporting, watching
 
 ROWS = {
     "build": building.build,
@@ -13,6 +13,7 @@ ROWS = {
     "help": overhead.usage,
     "vocabulary": overhead.vocabulary,
     "hash": overhead.hashing,
+    "watch": watching.watch,
     "explain": explain.explain,
     "tune": measuring.tune,
     "compare": measuring.compare,

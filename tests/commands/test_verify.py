@@ -47,3 +47,9 @@ def test_each_witness_checks_the_devices_arithmetic(harness, stand_ins, arithmet
     result = harness.verify("vulkan-software", "--bin-dir", stand_ins.bin_dir, settings=settings, env=env)
     assert [result.check(witness)["status"] for witness in ("arithmetic", "backend_ops")] == [status, status]
     assert harness.audit(result) == ("sound", verdict)
+
+
+def test_without_a_trace_the_log_decides(harness, stand_ins):
+    result = harness.verify("cpu", "--bin-dir", stand_ins.bin_dir, code=0)
+    assert (result.check("trace")["status"], result.json["offload"]["source"]) == ("unavailable", "log")
+    assert "operations" not in [check["name"] for check in result.json["checks"]]

@@ -64,6 +64,7 @@ def test_binaries_of_other_eras(harness, conda_forge, build, tmp_path):
     record = harness.verify("cpu", "--bin-dir", bin_dir, code=0).json
     assert (record["source"], record["run"]["reply"]) == (None, "READY")
     assert "libllama.so" in record["build"]["files"]
-    # These builds cannot log JSON, so a model that imitates their log leaves the placement unknown.
+    assert record["offload"]["source"] == "trace"
+    # These builds cannot log JSON, so a model that imitates their log leaves open which file was loaded.
     forged = harness.verify("cpu", "--bin-dir", bin_dir, "--model", models.forger(tmp_path / "forger.gguf"), code=4)
-    assert forged.json["offload"]["placement"] == "unknown"
+    assert (forged.json["offload"]["placement"], forged.check("model")["status"]) == ("none", "inconclusive")

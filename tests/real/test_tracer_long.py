@@ -24,7 +24,7 @@ pytestmark = pytest.mark.long
 
 @pytest.fixture(scope="session")
 def b9222(conda_forge):
-    return conda_forge("llama.cpp=9222=vulkan*") / "bin"
+    return conda_forge("llama.cpp=9222=cpu*") / "bin"  # it has the Vulkan backend too
 
 
 def completion(bin_dir, model):
@@ -93,11 +93,9 @@ def test_ollama_is_static(harness, conda_forge, canary, tmp_path):
     assert "llama-harness explain" in result.check("trace")["detail"]
 
 
-@pytest.mark.parametrize("pin", ["2025-08", "v0.7.0"])
-def test_verify_is_traced_at_other_pins(harness, pin):
-    result = harness.verify("cpu", "--pin", pin)
-    if result.code and result.failure["class"] == "source":
-        pytest.skip("the pin's source cannot be fetched")
+@pytest.mark.parametrize("build", [6191, 9222])
+def test_verify_is_traced_in_other_releases(harness, conda_forge, build):
+    result = harness.verify("cpu", "--bin-dir", conda_forge(f"llama.cpp={build}=cpu*") / "bin", code=0)
     assert [result.check(name)["status"] for name in ("trace", "operations")] == ["confirmed", "confirmed"]
 
 

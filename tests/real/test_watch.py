@@ -82,7 +82,7 @@ def test_enforce_stops_the_program_before_it_has_a_result(harness, cpu_app, cana
 
 
 def test_threads_forks_shards_and_closed_descriptors(harness, cpu_app, canary, tmp_path):
-    first = models.split(canary, tmp_path)
+    first = models.split(canary, tmp_path)[0]
     steps = ["load", canary, 0, "reuse", "own", "threads", 4, "fork", "load", first, 0, "decode", 1, 1]
     result = watch(harness, "sh", "-c", '"$@"; true', "sh", cpu_app, *steps, flags=NONE, code=0)
     assert [len(each["identity"]["shards"]) for each in result.json["watch"]["models"]] == [0, 3]

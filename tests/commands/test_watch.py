@@ -1,0 +1,95 @@
+"""`watch` around programs without llama.cpp. One of them replays a trace."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from harness import load_record
+from harness.records.find import gather
+from harness.records.history import entries_of
+from tests.records.test_audit_derives_every_check import assert_each_deleted_check_is_found, assert_each_loss_is_found
+from tests.support import traces
+from tests.support.command import COMMAND
+from tests.support.watching import watch
+
+REPLAY = """\
+import os, socket, sys
+folder = os.environ["HARNESS_TRACE_FOLDER"]
+with open(folder + "/trace", "a") as trace:
+    trace.write(open("replayed").read())
+with socket.socket(socket.AF_UNIX) as call:
+    call.connect(folder + "/socket")
+    call.send(b"1\\0")
+    call.recv(1)
+"""
+COUNT_SIGNALS = """\
+import signal, time
+got = []
+signal.signal(signal.SIGINT, lambda *_: got.append(1))
+print("ready", flush=True)
+while not got:
+    time.sleep(0.01)
+time.sleep(0.5)
+print(len(got))
+raise SystemExit(1)
+"""
+
+
+@pytest.fixture
+def replay(tmp_path, canary):
+    """The command of a program that reports a full offload to lavapipe, and then runs `more`."""
+    weights = {"CPU_Mapped": traces.EMBEDDING, "Vulkan0": traces.BODY}
+    load = traces.load(weights, canary, description="llvmpipe", stat=canary.stat())
+    (tmp_path / "replayed").write_text(load + traces.graph(traces.product("Vulkan0"), kv="Vulkan0"))
+    return lambda more="": [sys.executable, "-S", "-c", REPLAY + more]
+
+
+def test_a_record_is_audited_reported_and_compared_and_is_of_no_cell(harness, replay, tmp_path):
+    passed = watch(harness, *replay(), "--api-key", "a-secret-key", code=0)
+    failed = watch(harness, *replay("sys.exit(7)"), code=1)
+    assert (failed.failure["class"], failed.json["watch"]["status"]) == ("crash", 7)
+    folder = harness.folder(passed)
+    assert not any("a-secret-key" in path.read_text() for path in folder.iterdir())
+    assert_each_loss_is_found(folder, ["watch.trace.jsonl", "watch.observed.json"])
+    assert_each_deleted_check_is_found(folder, [check["name"] for check in passed.json["checks"]])
+    assert {run["status"] for run in harness("report", "--json").json["runs"]} == {"pass", "fail"}
+    assert "command" in {
+        each["topic"] for each in harness("diff", folder, harness.folder(failed), "--json").json["differences"]
+    }
+    assert entries_of(gather([tmp_path / "logs"])) == []
+
+
+def test_a_program_without_a_model_keeps_its_streams(harness):
+    result = harness("watch", "sh", "-c", 'cat; echo "$1" >&2', "sh", "--json", stdin=b"in\xc3\xa9", code=4)
+    assert (result.stdout, result.stderr.split("\n")[0]) == ("iné", "--json")
+    assert "loaded no model" in result.stderr
+
+
+def test_a_child_that_outlives_the_program_is_followed(harness, replay):
+    watch(harness, "sh", "-c", '(sleep 0.3; "$@") &', "sh", *replay(), code=0)
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_a_signal_reaches_the_program_once(replay, tmp_path, send):
+    argv = [*COMMAND, "watch", "--", *replay(COUNT_SIGNALS)]
+    watcher = subprocess.Popen(argv, stdout=subprocess.PIPE, text=True, start_new_session=True)
+    assert watcher.stdout.readline() == "ready\n"
+    send(watcher.pid, signal.SIGINT)
+    assert (watcher.communicate()[0], watcher.returncode) == ("1\n", 0)
+    assert load_record(next(tmp_path.glob("logs/*"))).watch.stopped_by == "user"
+
+
+def test_a_crash_while_stopping_is_a_crash(replay):
+    script = "import signal\nsignal.signal(15, lambda *_: os.abort())\nos.kill(os.getppid(), 15)\nsignal.pause()"
+    done = subprocess.run([*COMMAND, "watch", "--json", "--", *replay(script)], capture_output=True, check=False)
+    assert json.loads(done.stdout)["failure"]["class"] == "crash"
+
+
+@pytest.mark.parametrize("args", [["--enforce", "true"], ["no-such-program"], ["--set", "run.tokens=1", "true"]])
+def test_bad_input_starts_nothing(harness, tmp_path, args):
+    harness("watch", *args, code=2)
+    assert list(tmp_path.iterdir()) == []
