@@ -13,11 +13,13 @@ from harness.checks import (
     reference_speeds,
     speed,
     tokenizer,
+    trace,
 )
-from harness.checks.evidence import Evidence, recipe_of
+from harness.checks.evidence import Evidence, process_of, recipe_of
 from harness.checks.outcome import Outcome
 from harness.checks.process import RUN, check_process
 from harness.checks.server import adapters, chat, client, identity, placement, requests, score, template
+from harness.checks.watch import check_watch
 from harness.schema.recipe import CANARY, Recipe
 from harness.schema.results import Stage
 from harness.schema.server_observations import FailedRequest
@@ -72,13 +74,16 @@ def _measures(evidence: Evidence) -> bool:
 
 
 _runs = _kind("verify", "bench", "tune")
+_watches = _kind("watch")
+_runs_or_watches = _kind("verify", "bench", "tune", "watch")
 
 
 def _of_the_run(name: str, stage: Stage = "run", explained_by: str | None = None) -> CheckRule:
     def judge(evidence: Evidence) -> Iterator[Outcome]:
-        return (each for each in check_process(evidence, RUN, recipe_of(evidence)) if each.check.name == name)
+        found = check_watch(evidence) if _watches(evidence) else check_process(evidence, RUN, recipe_of(evidence))
+        return (each for each in found if each.check.name == name)
 
-    return CheckRule(name, stage, _need(_runs), judge, explained_by)
+    return CheckRule(name, stage, _need(_runs_or_watches), judge, explained_by)
 
 
 def _of_the_server(name: str, own: Judge, *conditions: Condition, optional: Condition = lambda _: False) -> CheckRule:
@@ -94,6 +99,16 @@ def _of_a_witness(name: str, judge: Judge, *followed_by: str) -> CheckRule:
     return CheckRule(name, "witness", _need(_runs, is_on), judge, followed_by=followed_by)
 
 
+def _judges_operations(evidence: Evidence) -> bool:
+    if _watches(evidence):
+        return True
+    return recipe_of(evidence).witnesses.operations != "off" or operations.has_traced_graphs(process_of(evidence, RUN))
+
+
+def _check_operations(evidence: Evidence) -> Iterable[Outcome]:
+    return (*_of_the_run(operations.NAME).judge(evidence), *operations.check_second_run(evidence))
+
+
 CHECKS: tuple[CheckRule, ...] = (
     CheckRule(build.NAME, "build", _need(_kind("build", "verify", "bench", "tune")), build.check_build),
     CheckRule(tokenizer.NAME, "model", _need(_runs, _has_original), tokenizer.check_tokenizer),
@@ -101,8 +116,9 @@ CHECKS: tuple[CheckRule, ...] = (
     _of_the_run("libraries"),
     _of_the_run("model"),
     _of_the_run("placement"),
-    _of_the_run("reply", explained_by=template.NAME),
+    _of_the_run("reply", explained_by=template.NAME)._replace(need=_need(_runs)),
     _of_the_run("driver", "witness"),
+    _of_the_run(trace.NAME, "witness")._replace(need=_need(_runs_or_watches, optional=_runs)),
     CheckRule(CANARY, "canary", _need(_runs, _recipe(lambda recipe: recipe.model.path != CANARY)), canary.check_canary),
     CheckRule(
         canary.NO_FLASH_ATTENTION,
@@ -110,7 +126,13 @@ CHECKS: tuple[CheckRule, ...] = (
         _need(_kind("verify"), _recipe(canary.may_change_attention)),
         canary.check_without_flash_attention,
     ),
-    _of_a_witness(operations.NAME, operations.check_operations, arithmetic.NAME, backend_ops.NAME),
+    CheckRule(
+        operations.NAME,
+        "witness",
+        _need(_runs_or_watches, _judges_operations),
+        _check_operations,
+        followed_by=(arithmetic.NAME, backend_ops.NAME),
+    ),
     _of_a_witness(arithmetic.NAME, arithmetic.check_arithmetic, backend_ops.NAME),
     _of_a_witness(backend_ops.NAME, backend_ops.check_backend_ops),
     # `tune` may try settings that fail. It has this check only if no settings gave a speed.

@@ -3,14 +3,14 @@
 import os
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-from harness.parsers.library_names import is_llama_library
-from harness.system import files, process
+from harness.parsers.library_names import is_gpu_backend, is_llama_library
+from harness.system import files, native, process
 
 _GONE = "deleted"
 _INJECTING = ("LD_PRELOAD", "DYLD_INSERT_LIBRARIES", "GGML_BACKEND_PATH")
@@ -28,11 +28,27 @@ def loaded_files(pid: int, env: Mapping[str, str]) -> dict[str, str] | None:
     return None
 
 
+def unloaded_backends(loaded: Iterable[str]) -> tuple[str, ...]:
+    """The libraries of GPU backends that lie beside loaded files, and are not loaded themselves."""
+    paths = set(map(Path, loaded))
+    found = (each for folder in {path.parent for path in paths} for each in folder.glob("libggml-*"))
+    return tuple(sorted({each.name for each in found if is_gpu_backend(each.name) and each.resolve() not in paths}))
+
+
+def lacks_library(pid: int, name: str) -> bool:
+    """Whether a process has llama.cpp's libraries, but not the library of that name. Only /proc tells this cheaply."""
+    with suppress(OSError):
+        names = {Path(path).name.removesuffix(" (deleted)") for path in _from_proc(pid)}
+        return name not in names and any(each.startswith(("libllama.", "libllama-", "libggml")) for each in names)
+    return False
+
+
 def _injected(mapped: set[str], env: Mapping[str, str]) -> set[str]:
     """Files of any name that the environment put into the process, if they have to do with ggml or llama."""
     words = (word for name in _INJECTING for word in re.split(r"[:\s]", env.get(name, "")) if word)
     names = {name for word in words for name in (Path(word).name, Path(word).resolve().name)}
-    return {path for path in mapped if Path(path).name in names and _SYMBOL.search(Path(path).read_bytes())}
+    injected = (path for path in map(Path, mapped) if path.name in names and not native.is_own(path))
+    return {str(path) for path in injected if _SYMBOL.search(path.read_bytes())}
 
 
 def _from_proc(pid: int) -> set[str]:

@@ -64,3 +64,9 @@ def test_the_canary_uses_every_attention_that_the_recipe_may(harness, stand_ins,
     result = harness.verify(*arguments, settings=settings, code=len(failing))
     assert [check["name"] for check in result.json["checks"] if check["status"] == "fail"] == failing
     assert not failing or result.failure["class"] == "output"
+
+
+def test_without_a_trace_the_log_decides(harness, stand_ins):
+    result = harness.verify("cpu", "--bin-dir", stand_ins.bin_dir, code=0)
+    assert (result.check("trace")["status"], result.json["offload"]["source"]) == ("unavailable", "log")
+    assert "operations" not in [check["name"] for check in result.json["checks"]]
