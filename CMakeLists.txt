@@ -42,3 +42,4 @@ function(preloaded_library name)
 endfunction()
 
 preloaded_library(trace trace.c)
+preloaded_library(probe probe.c)

@@ -1,19 +1,71 @@
-"""How far apart two sets of logits are."""
+"""How far apart the CPU's numbers and the device's are, as normalised mean squared errors."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from harness.schema.logits import Divergence, Errors
+
 Logits = NDArray[np.float32]
 """A row for each token."""
 
+_ONE_OPERATION = 5e-4
+_JUMP = 10
 
-def distance(reference: Logits, candidate: Logits) -> float | None:
-    """Return the normalised mean squared error. Each row's mean is subtracted first, as it changes no probability."""
+
+class Node(NamedTuple):
+    """One operation that ran."""
+
+    name: str
+    description: str
+    sketch: NDArray[np.float64]
+
+
+def compare(
+    reference: Logits, candidate: Logits, scenarios: Sequence[str], parts: Mapping[str, slice]
+) -> Iterator[Errors]:
+    """Yield the errors of each part in each scenario. `scenarios` names the scenario of each row."""
+    errors = {part: row_errors(reference[:, columns], candidate[:, columns]) for part, columns in parts.items()}
+    for scenario in dict.fromkeys(scenarios):
+        for part, each in errors.items():
+            rows = each[np.array(scenarios) == scenario]
+            mean, worst = (float(f"{v:.3g}") if np.isfinite(v) else None for v in (rows.mean(), rows.max()))
+            yield Errors(scenario=scenario, part=part, rows=len(rows), mean=mean, worst=worst)
+
+
+def row_errors(reference: Logits, candidate: Logits) -> NDArray[np.float64]:
+    """Return each row's error, or NaN. A row's mean is subtracted first, as it changes no probability."""
     # A model may rule out a token with -inf, but then on both sides.
     allowed = ~(np.isneginf(reference) & np.isneginf(candidate)).all(axis=0)
     ours, theirs = (logits[:, allowed].astype(np.float64) for logits in (reference, candidate))
-    if not (ours.size and np.isfinite(ours).all() and np.isfinite(theirs).all()):
-        return None
-    ours, theirs = (logits - logits.mean(axis=1, keepdims=True) for logits in (ours, theirs))
-    spread = np.square(ours).sum(axis=1)
-    return float(np.mean(np.square(ours - theirs).sum(axis=1) / spread)) if spread.all() else None
+    with np.errstate(all="ignore"):
+        ours, theirs = (logits - logits.sum(axis=1, keepdims=True) / allowed.sum() for logits in (ours, theirs))
+        spread = np.square(ours).sum(axis=1)
+        # A short row can be near zero by chance, which would make its rounding look large.
+        errors: NDArray[np.float64] = np.square(ours - theirs).sum(axis=1) / np.maximum(spread, np.median(spread))
+    return errors
+
+
+def first_divergence(reference: Iterable[Node], candidate: Iterable[Node]) -> Divergence | None:
+    """Return the first operation whose error is past a product's tolerance, and far above every error before it."""
+    ours, before = dict(_numbered(reference)), 0.0
+    for key, node in _numbered(candidate):
+        if key not in ours or not np.isfinite(expected := ours[key].sketch).all():
+            continue
+        error = float(np.square(node.sketch - expected).sum() / max(np.square(expected).sum(), 1e-30))
+        if not error <= max(_ONE_OPERATION, _JUMP * before):
+            return Divergence(tensor=node.name, operation=node.description, error=error if np.isfinite(error) else None)
+        before = max(before, error)
+    return None
+
+
+def _numbered(nodes: Iterable[Node]) -> Iterator[tuple[tuple[str, str, int], Node]]:
+    """Give each node a key that it has on both sides, even if their graphs differ in places."""
+    seen: Counter[tuple[str, str]] = Counter()
+    for node in nodes:
+        key = "" if node.name.startswith("node_") else node.name, node.description
+        seen[key] += 1
+        yield (*key, seen[key]), node

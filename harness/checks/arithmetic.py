@@ -1,69 +1,161 @@
-"""The third witness: the device's logits against the CPU's."""
+"""The third witness: the device's logits against the CPU's, on generated models and on the user's."""
 
-from collections.abc import Iterator
-from typing import Final
+import math
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
+from harness.analysis.plan import ATTENTION, LOGITS
 from harness.checks.ending import judge_crash
-from harness.checks.evidence import Evidence, Process, process_of, recipe_of
-from harness.checks.outcome import Outcome, as_required, confirmed, contradicted, unavailable
+from harness.checks.evidence import Evidence, process_of, recipe_of
+from harness.checks.old_arithmetic import NAME, check_old_arithmetic
+from harness.checks.outcome import Outcome, as_required, confirmed, contradicted, unavailable, undecided
 from harness.checks.placement.check import check_placement, offload_of
 from harness.checks.process import RUN
-from harness.schema.build import RESULTS
-from harness.schema.observation import Distances
+from harness.parsers.lines import Log
+from harness.schema.logits import ComparedCase, ComparedLogits, Errors
 from harness.schema.recipe import Expectations
 
-NAME = "arithmetic"
-PHASES: Final = ("prompt", "decode")
+__all__ = ["NAME"]
+
+OBSERVED = "logits"
+DEVICE, CPU = "device", "cpu"
+FP4_TYPES = ("MXFP4", "NVFP4")
+
+# What llama.cpp's test-backend-ops allows for one matrix product or one flash attention.
+_PRODUCT, _NATIVE_FP4_PRODUCT = 5e-4, 2e-2
+_FEED_FORWARD_PRODUCTS, _ATTENTION_PRODUCTS = 3, 6
+_NATIVE_FP4_MODEL = 10
+# The mean of few rows scatters: one row may be this many times the tolerance, and 100 rows no more than it.
+_ONE_ROW = 10
+# Rounding can give a token other experts, which moves its row without any fault.
+_ONE_ROW_WITH_EXPERTS = 25
+_NATIVE_FP4 = re.compile(r"BLACKWELL_NATIVE_FP4 = 1")
+
+
+class Limits(NamedTuple):
+    model: float
+    """For the user's model."""
+    native_fp4: bool = False
+    """The device rounds the activations of an FP4 product to 4 bits."""
+
+    def tolerance(self, case: ComparedCase, part: str) -> float:
+        if part == LOGITS:
+            return self.model * (_NATIVE_FP4_MODEL if self.native_fp4 and case.has_fp4 else 1)
+        product = _NATIVE_FP4_PRODUCT if self.native_fp4 and part in FP4_TYPES else _PRODUCT
+        return product * (_ATTENTION_PRODUCTS if part == ATTENTION else _FEED_FORWARD_PRODUCTS)
+
+    def share(self, case: ComparedCase, errors: Errors) -> float:
+        """Return how much of what is allowed the errors use up. Above 1, they are too large."""
+        if errors.mean is None or errors.worst is None:
+            return math.inf
+        tolerance, one_row = self.tolerance(case, errors.part), _ONE_ROW_WITH_EXPERTS if case.has_experts else _ONE_ROW
+        for_mean, for_row = (tolerance * max(1, one_row / math.sqrt(rows)) for rows in (errors.rows, 1))
+        # Unrelated logits differ by 1 or more, which no allowance may reach.
+        return max(errors.mean / min(for_mean, max(tolerance, 0.5)), errors.worst / min(for_row, max(tolerance, 0.9)))
+
+    def first_excess(self, case: ComparedCase) -> Errors | None:
+        """Return the worst part of the first scenario that fails. Later ones inherit its errors through the cache."""
+        failing = [each for each in case.errors if self.share(case, each) > 1]
+        first = (each for each in failing if each.scenario == failing[0].scenario)
+        return max(first, key=lambda each: self.share(case, each), default=None)
+
+
+def process_name(case: str, side: str) -> str:
+    return f"{NAME}-{case}-{side}"
+
+
+def limits_of(evidence: Evidence) -> Limits:
+    return Limits(recipe_of(evidence).witnesses.tolerance, evidence.parse(f"{RUN}.log", _has_native_fp4))
+
+
+def _has_native_fp4(log: Log) -> bool:
+    return any(_NATIVE_FP4.search(piece) for piece in log.pieces)
 
 
 def check_arithmetic(evidence: Evidence) -> Iterator[Outcome]:
-    if (distances := evidence.read(NAME, Distances)) and (run := process_of(evidence, RUN)):
-        witnesses = recipe_of(evidence).witnesses
-        outcome = _why_not_compared(evidence, run, distances) or judge_arithmetic(distances, witnesses.tolerance)
-        yield as_required(outcome, witnesses.arithmetic, "output")
+    if (compared := evidence.read(OBSERVED, ComparedLogits)) is None:
+        yield from check_old_arithmetic(evidence)
+    elif run := process_of(evidence, RUN):
+        setting = recipe_of(evidence).witnesses.arithmetic
+        if not offload_of(run).devices:
+            outcome = unavailable(NAME, "the model ran on the CPU, so there is nothing to compare")
+            yield as_required(outcome, setting, "output")
+            return
+        problems = [problem for case in compared.cases if (problem := check_sides(evidence, case))]
+        outcome = judge_cases(compared.cases, problems, limits_of(evidence))
+        is_gap = outcome.check.status == "unavailable" and setting != "required"
+        yield undecided(NAME, outcome.check.detail) if is_gap else as_required(outcome, setting, "output")
 
 
-def _why_not_compared(evidence: Evidence, run: Process, distances: Distances) -> Outcome | None:
-    offload, build = offload_of(run), evidence.record.build
-    if not offload.devices:
-        return unavailable(NAME, "the model ran on the CPU, so there is nothing to compare")
-    if not (build and RESULTS in build.files):
-        return unavailable(NAME, f"this llama.cpp has no {RESULTS}")
-    for side in ("cpu", *PHASES):
-        if problem := _check_side(evidence, side, "none" if side == "cpu" else offload.placement):
+def check_sides(evidence: Evidence, case: ComparedCase) -> Outcome | None:
+    """Each process must show its own placement, or the CPU could be compared with itself."""
+    for side in (DEVICE, CPU):
+        if problem := _check_side(evidence, case, side):
             return problem
-    return None if distances.phases.keys() == set(PHASES) else unavailable(NAME, f"{RESULTS} wrote no logits")
+    if case.gap or not case.errors:
+        return unavailable(NAME, f"case {case.name} was not compared: {case.gap or 'it gave no logits'}")
+    return None
 
 
-def _check_side(evidence: Evidence, side: str, placement: str) -> Outcome | None:
-    """Each process's own log must show `placement`, or the CPU could be compared with itself."""
-    name = f"{NAME}-{side}"
+def _check_side(evidence: Evidence, case: ComparedCase, side: str) -> Outcome | None:
+    name = process_name(case.name, side)
     if (process := process_of(evidence, name)) is None:
-        return unavailable(NAME, f"{RESULTS} wrote no logits")
-    status, facts = process.observation.status, process.log
-    if side != "cpu" and (crash := judge_crash(NAME, RESULTS, status or 0, facts)):
+        return unavailable(NAME, f"case {case.name} was not compared: {case.gap or f'{name} did not run'}")
+    seen, facts = process
+    if side == DEVICE and (crash := judge_crash(NAME, seen.program, seen.status or 0, facts)):
         return crash
-    if status != 0:
-        ending = "it ran out of time" if status is None else f"it ended with status {status}"
-        why = facts.failure.summary if facts.failure else ending
-        return unavailable(NAME, f"{RESULTS} gave no logits: {why}; see {name}.log")
+    if seen.status or seen.stopped_because:
+        ending = seen.stopped_because or f"ended with status {seen.status}"
+        why = facts.failure.summary if facts.failure else f"{seen.program} {ending}"
+        return unavailable(NAME, f"case {case.name} was not compared: {why}; see {name}.log")
     found, outcome = check_placement(process, Expectations(software_device=True), None)
-    if found.placement != placement:
-        return unavailable(NAME, f"{name}.log shows placement {found.placement}, not {placement}")
+    # Without the probe, nothing tells which parts of a generated model stayed on the host.
+    must_be_full = case.method == "server" and any(each.part != LOGITS for each in case.errors)
+    wanted = ("none",) if side == CPU else ("full",) if must_be_full else ("full", "partial")
+    if found.placement not in wanted:
+        return unavailable(NAME, f"{name}.log shows placement {found.placement}, not {wanted[0]}")
     return None if outcome.check.status == "pass" else unavailable(NAME, f"{name}.log: {outcome.check.detail}")
 
 
-def judge_arithmetic(distances: Distances, tolerance: float) -> Outcome:
-    hint = "Try another driver or commit, and witnesses.backend_ops to find the kernel."
-    for phase, error in distances.phases.items():
-        if error is None:
-            return contradicted(NAME, "output", f"the {phase} logits hold NaN or infinity, or are all equal", hint)
-        if error > tolerance:
-            summary = (
-                f"the device's {phase} logits differ from the CPU's by {error:.2g}; the tolerance is {tolerance:g}"
-            )
-            return contradicted(NAME, "output", summary, hint)
-    errors = " and ".join(f"{error:.2g} in {phase}" for phase, error in distances.phases.items())
-    return confirmed(
-        NAME, f"over {distances.tokens} tokens, the logits differ by {errors}; the tolerance is {tolerance:g}"
-    )
+def judge_cases(cases: Sequence[ComparedCase], problems: Sequence[Outcome], limits: Limits) -> Outcome:
+    """`problems` are those of the cases' processes. Wrong logits and crashes come before gaps."""
+    for case in cases:
+        if errors := limits.first_excess(case):
+            return _contradiction(case, errors, limits)
+    if problems:
+        return next((each for each in problems if each.failure), problems[0])
+    shares = [(limits.share(c, each), c.name) for c in cases for each in c.errors if each.part not in c.on_host]
+    if not shares:
+        return unavailable(NAME, "the device computed nothing that could be compared")
+    share, closest = max(shares)
+    notes = [f"{len(cases)} cases agree with the CPU; the closest to its tolerance is {closest}, at {share:.0%}"]
+    for case in cases:
+        if own := [each.mean or 0 for each in case.errors if each.part == LOGITS]:
+            notes.append(f"the model's logits differ by up to {max(own):.2g}")
+        if case.on_host:
+            notes.append(f"not compared in {case.name}, as the host computed them: {', '.join(case.on_host)}")
+    if unknown := sorted({kind for case in cases for kind in case.unknown_types}):
+        notes.append(f"not compared, as this llama.cpp cannot read them: {', '.join(unknown)}")
+    if any(case.method == "server" for case in cases):
+        notes.append("without the probe, only the last token of each batch was compared")
+    return confirmed(NAME, "; ".join(notes))
+
+
+def _contradiction(case: ComparedCase, errors: Errors, limits: Limits) -> Outcome:
+    what = {LOGITS: "the logits", ATTENTION: "the results of attention"}.get(errors.part, f"the {errors.part} products")
+    how = "hold NaN or infinity, or are all equal"
+    if errors.mean is not None:
+        tolerance = limits.tolerance(case, errors.part)
+        how = f"differ from the CPU's by {errors.mean:.2g} (worst token {errors.worst:.2g}, tolerance {tolerance:g})"
+    summary = f"in case {case.name}, with {errors.scenario}, {what} on the device {how}"
+    if found := case.divergence:
+        size = "NaN or infinity" if found.error is None else f"NMSE {found.error:.2g}"
+        summary += f"; the first operation that diverges is {found.operation}, in {found.tensor}, with {size}"
+        advice = "Report the operation with your driver's version, and try another driver or commit."
+    elif case.method == "probe":
+        advice = "No single operation was found to diverge, so the fault may be in a fused kernel. Try another driver."
+    else:
+        advice = "Without the probe the operation cannot be named. witnesses.backend_ops may find the kernel."
+    hint = f"{advice} {process_name(case.name, DEVICE)}.log has the device and the settings."
+    return contradicted(NAME, "output", summary, hint)

@@ -10,11 +10,14 @@ from itertools import cycle, islice
 from harness.parsers.lines import Log
 from harness.parsers.server_answers import RequestError, shape_of
 from harness.programs.endpoint import Endpoint
-from harness.programs.llama_results import TEXT
 from harness.schema.speed import SpeedTest
 from harness.schema.speed_observations import TimedRequest
 
 _PATH = "/completion"
+_TEXT = (
+    "The harbour master counted 17 boats at dawn, and by noon there were 23. She wrote each name in the ledger, "
+    "checked the tide table twice, and then asked the pilot why the ferry from the north had not yet arrived."
+)
 _CHOSEN = {
     "threads": r"system_info: n_threads = (\d+)",
     "batch": r"llama_context: n_batch += (\d+)",
@@ -27,7 +30,7 @@ _CHOSEN = {
 def rounds(endpoint: Endpoint, work: SpeedTest, count: int, seed: int) -> list[list[TimedRequest]]:
     """In each round every caller sends one request. A round that warms the server up is left out."""
     assert work.callers
-    words, before = endpoint.tokenize(TEXT), _counted(endpoint)
+    words, before = endpoint.tokenize(_TEXT), _counted(endpoint)
     prompts = [list(islice(cycle(words), start, start + work.depth)) for start in range(work.callers)]
     pool = ThreadPoolExecutor(work.callers)
     try:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, TypeAdapter
 
-from harness.checks import arithmetic, backend_ops, operations, speed, tokenizer
+from harness.checks import arithmetic, backend_ops, old_arithmetic, operations, speed, tokenizer
 from harness.checks.evidence import TARGET, Observed, Process
 from harness.checks.placement.check import check_placement
 from harness.checks.process import RUN
@@ -92,7 +92,7 @@ class OldEvidence(StoredEvidence):
         if statuses.get(operations.NAME) == "confirmed":
             yield operations.NAME, run
         if observed(arithmetic.NAME) in record.files:
-            sides = ("cpu", *arithmetic.PHASES)
+            sides = ("cpu", *old_arithmetic.PHASES)
             yield from ((f"{arithmetic.NAME}-{side}", run.model_copy(update={"program": RESULTS})) for side in sides)
         if statuses.get(backend_ops.NAME) and record.verdict == "pass":
             logs = [name for name in record.files if name.startswith("backend-ops-")]

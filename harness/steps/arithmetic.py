@@ -1,85 +1,53 @@
-"""Compute one text's logits on the CPU and twice on the device, for the arithmetic witness."""
+"""Compute the same batches on the device and on the CPU, case by case, for the arithmetic witness."""
 
-from __future__ import annotations
+import re
+from collections.abc import Iterator
 
-from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING
-
-from harness.checks.arithmetic import NAME, PHASES
+from harness.analysis import plan
+from harness.analysis.plan import Case
+from harness.checks.arithmetic import NAME, OBSERVED
 from harness.checks.evidence import process_of
 from harness.checks.placement.check import offload_of
 from harness.checks.process import RUN
-from harness.models.header import read_header
-from harness.programs.llama_results import TEXT, Side, logit_arguments
-from harness.schema.build import RESULTS
-from harness.schema.observation import Distances, Observation
+from harness.schema.build import SERVER
+from harness.schema.logits import ComparedCase, ComparedLogits
 from harness.schema.recipe import CANARY, Recipe
 from harness.steps.base import Context, Parts, Step
-from harness.steps.observe import about_model
-from harness.system import files
 
-if TYPE_CHECKING:
-    from harness.analysis.logits import Logits
-
-# llama-results aborts unless tokens times vocabulary size suits its alignment. Each of these adds a token.
-_PADDING = "1a2b3c"
-_MISALIGNED = "GGML_ASSERT(obj_new)"
+# From this size on, the CPU needs many minutes for a long prompt.
+_LARGE_BYTES = 10 << 30
 
 
 def compare_logits(recipe: Recipe) -> Step:
     compares = recipe.witnesses.arithmetic != "off" and recipe.expected_offload != "none"
-    return Step((NAME,), _run, (RESULTS,) if compares else ())
+    return Step((NAME,), _run, (SERVER,) if compares else ())
 
 
 def _run(context: Context) -> Parts:
-    run, distances = process_of(context.folder, RUN), Distances(tokens=0, phases={})
-    if run and offload_of(run).devices and RESULTS in context.binaries.build.files:
-        with context.progress.step("Comparing the logits with the CPU's"):
-            distances = _distances(context) or distances
-    context.folder.write(NAME, distances)
+    run = process_of(context.folder, RUN)
+    devices = [each.name for each in offload_of(run).devices] if run else []
+    context.folder.write(OBSERVED, ComparedLogits(cases=tuple(_compared(context, devices[0])) if devices else ()))
     yield None
 
 
-def _distances(context: Context) -> Distances | None:
-    from harness.analysis.logits import distance  # imports numpy
-    from harness.models.canary import PROBE_TEXT
+def _compared(context: Context, device: str) -> Iterator[ComparedCase]:
+    from harness.steps.logits import Comparer  # imports numpy
 
-    text, reference = _reference(context, PROBE_TEXT if context.recipe.model.path == CANARY else TEXT)
-    phases: dict[str, float | None] = {}
-    for side in PHASES:
-        if reference is None or (logits := _logits(context, side, text)) is None:
-            return None
-        phases[side] = distance(reference, logits)
-    return Distances(tokens=0 if reference is None else len(reference), phases=phases)
+    comparer, cases = Comparer(context, device if re.fullmatch(r"\w+", device) else None), list(cases_of(context))
+    for number, case in enumerate(cases, start=1):
+        with context.progress.step(f"Comparing with the CPU, {number} of {len(cases)}: {case.name}"):
+            yield (found := comparer.compare(case))
+        if comparer.has_failed(found):
+            return
 
 
-def _reference(context: Context, text: str) -> tuple[str, Logits | None]:
-    for character in _PADDING:
-        logits = _logits(context, "cpu", text)
-        if logits is not None or _MISALIGNED not in files.read_fact(context.folder.path(f"{NAME}-cpu.log")):
-            return text, logits
-        text += character
-    return text, _logits(context, "cpu", text)
-
-
-def _logits(context: Context, side: Side, text: str) -> Logits | None:
-    name, model = f"{NAME}-{side}", context.model
-    context.folder.path(f"{name}.log").unlink(missing_ok=True)
-    arguments = logit_arguments(side, context.recipe, model.path, text, context.flags, context.flags_of(RESULTS))
-    with TemporaryDirectory(prefix="llama-harness-") as folder:
-        output = Path(folder, "logits.gguf")
-        done = context.run([context.binaries.program(RESULTS), *arguments, "--output", output], f"{name}.log")
-        status = None if done.stopped else done.status
-        context.folder.write(
-            name, Observation(program=RESULTS, status=status, **about_model(model, context.log_format))
-        )
-        return _read_logits(output) if done.ok and output.exists() else None
-
-
-def _read_logits(path: Path) -> Logits:
-    import numpy as np
-
-    tensors = {tensor.name: tensor for tensor in read_header(path).tensors}
-    values = np.fromfile(path, np.float32, tensors["logits"].bytes // 4, offset=tensors["logits"].offset)
-    return values.reshape(tensors["tokens"].bytes // 4, -1)
+def cases_of(context: Context) -> Iterator[Case]:
+    yield from plan.GENERATED
+    run, model = context.recipe.run, context.model
+    if context.recipe.model.path != CANARY:
+        trained = model.headers[0].number(f"{model.identity.architecture}.context_length")
+        prompt = plan.DEEP if model.identity.bytes < _LARGE_BYTES else plan.SHALLOW
+        yield Case("model", None, max(1, min(prompt, plan.longest_prompt(trained))) if trained else prompt)
+    elif run.cache_type_k or run.cache_type_v:
+        # The canary's thresholds turn rounding into large differences on any text but its own.
+        yield Case("recipe", plan.HEADS_OF_128, plan.DEEP, run.flash_attention, (run.cache_type_k, run.cache_type_v))

@@ -1,0 +1,44 @@
+"""What the arithmetic witness stores: how far the device's logits are from the CPU's, case by case."""
+
+from typing import Literal
+
+from harness.schema.base import Frozen
+
+
+class Errors(Frozen):
+    """Normalised mean squared errors. Null stands for logits that are not all finite, or are all equal."""
+
+    scenario: str
+    part: str
+    """A weight type or `attention` in a generated model, and `logits` in the user's."""
+    rows: int
+    mean: float | None
+    worst: float | None
+
+
+class Divergence(Frozen):
+    tensor: str
+    operation: str
+    """With the types and shapes of its inputs and its result."""
+    error: float | None
+
+
+class ComparedCase(Frozen):
+    """Its two processes are arithmetic-NAME-device and arithmetic-NAME-cpu."""
+
+    name: str
+    method: Literal["probe", "server"] = "probe"
+    gap: str | None = None
+    """Why there are no errors."""
+    errors: tuple[Errors, ...] = ()
+    on_host: tuple[str, ...] = ()
+    """The parts that the device's process computed on the host."""
+    unknown_types: tuple[str, ...] = ()
+    """The weight types that these binaries cannot read."""
+    has_fp4: bool = False
+    has_experts: bool = False
+    divergence: Divergence | None = None
+
+
+class ComparedLogits(Frozen):
+    cases: tuple[ComparedCase, ...]

@@ -1,0 +1,198 @@
+"""Run one case of the arithmetic witness on both sides, and find where they part."""
+
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Literal
+
+from harness.analysis import plan
+from harness.analysis.logits import compare, first_divergence
+from harness.analysis.plan import ATTENTION, LOGITS, Case
+from harness.checks.arithmetic import CPU, DEVICE, FP4_TYPES, check_sides, limits_of, process_name
+from harness.checks.canary import canary_recipe
+from harness.checks.evidence import process_of
+from harness.ggml_types import TENSOR_TYPES
+from harness.models.generated import generated_model
+from harness.models.gguf_file import Model, open_unhashed
+from harness.parsers import device_names
+from harness.parsers.server_answers import RequestError
+from harness.programs import logits
+from harness.programs.logits import Computed, Request
+from harness.recipe.shipped import RECIPES
+from harness.schema.build import SERVER
+from harness.schema.logits import ComparedCase
+from harness.schema.observation import Observation
+from harness.schema.recipe import Recipe
+from harness.schema.server_settings import ServerSettings
+from harness.steps.base import Context
+from harness.steps.observe import about_model, has_experts
+from harness.steps.run_model import run_cli
+from harness.steps.server.start import live_server
+from harness.system import files, native
+
+_PROBE = "probe"
+# A row of a real model's logits can take 1 MB.
+_MODEL_STRIDE = 16
+_UNKNOWN_TYPE = re.compile(r"has invalid ggml type (\d+)")
+# Flags that add a second model, sample on the device, or size the context and its batches.
+_NEVER = re.compile(r"-md|-hfd|-hfrd|-bs|-np|-c|-b|--(spec|draft|backend-sampling|parallel|ctx-size|batch-size).*|.*-draft")
+_PLACING = re.compile(r"-dev|-ot|-sm|-ts|-mg|--(device|override-tensor|split-mode|tensor-split|main-gpu)")
+_PLACING_VARIABLES = {f"LLAMA_ARG_{name}" for name in ("DEVICE", "OVERRIDE_TENSOR", "SPLIT_MODE", "TENSOR_SPLIT")}
+
+
+@dataclass
+class Comparer:
+    context: Context
+    device: str | None
+    """Where a generated model's quantized embeddings are put, which llama.cpp would leave on the host."""
+    method: Literal["probe", "server"] = "probe"
+    why_no_probe: str = ""
+
+    def compare(self, case: Case) -> ComparedCase:
+        model = open_unhashed(generated_model(case.design)) if case.design else self.context.model
+        text = (RECIPES / "sets/prose.txt").read_text(encoding="utf-8")
+        request = Request(text, plan.batches(case.prompt), 1 if case.design else _MODEL_STRIDE)
+        device = self._compute(case, model, request, DEVICE)
+        if isinstance(device, str) and (reduced := self._reduced(case)):
+            found, kept = self.compare(reduced), reduced.design.types if reduced.design else ()
+            unknown = [kind for kind in (case.design.types if case.design else ()) if kind not in kept]
+            return found.model_copy(update={"unknown_types": (*found.unknown_types, *unknown)})
+        cpu = device if isinstance(device, str) else self._compute(case, model, request, CPU)
+        if isinstance(device, str) or isinstance(cpu, str):
+            return ComparedCase(name=case.name, method=self.method, gap=str(cpu))
+        found = self._measure(case, model, cpu, device)
+        if self.method == "probe" and (excess := limits_of(self.context.folder).first_excess(found)):
+            return self._located(found, case, model, request._replace(watched=excess.scenario))
+        return found
+
+    def has_failed(self, found: ComparedCase) -> bool:
+        problem = check_sides(self.context.folder, found)
+        return bool(limits_of(self.context.folder).first_excess(found) or (problem and problem.failure))
+
+    def _measure(self, case: Case, model: Model, cpu: Computed, device: Computed) -> ComparedCase:
+        found = ComparedCase(name=case.name, method=self.method)
+        if not all(device_names.is_host(backend) for backend, *_ in cpu.backends):
+            return found.model_copy(update={"gap": "a device did some of the CPU's work"})
+        if self.method == "probe" and all(device_names.is_host(backend) for backend, *_ in device.backends):
+            return found.model_copy(update={"gap": "no matrix product was seen to run on the device"})
+        parts = case.design.parts if case.design else {LOGITS: slice(None)}
+        types = {TENSOR_TYPES[tensor.type].name for header in model.headers for tensor in header.tensors if tensor.type in TENSOR_TYPES}
+        return found.model_copy(
+            update={
+                "errors": tuple(compare(cpu.logits, device.logits, cpu.scenarios, parts)),
+                "on_host": parts_on_host(case.design, device.backends) if case.design else (),
+                "has_fp4": not types.isdisjoint(FP4_TYPES),
+                "has_experts": not case.design and has_experts(model),
+            }
+        )
+
+    def _located(self, found: ComparedCase, case: Case, model: Model, request: Request) -> ComparedCase:
+        """Stopping after each operation prevents fused kernels, so this is a second run and not the first."""
+        last = max(index for index, each in enumerate(request.batches) if each.scenario == request.watched)
+        request = request._replace(batches=request.batches[: last + 1])
+        with self.context.progress.step("Looking for the first operation that diverges"):
+            cpu, device = (
+                _with_probe(self._side(case, model, side), request, process_name(case.name, f"{side}-nodes"))
+                for side in (CPU, DEVICE)
+            )
+        return found.model_copy(update={"divergence": cpu and device and first_divergence(cpu.nodes, device.nodes)})
+
+    def _reduced(self, case: Case) -> Case | None:
+        """Return the case without what kept it from loading: a type that is too new, or a long context."""
+        name = process_name(case.name, DEVICE)
+        process = process_of(self.context.folder, name)
+        if case.design and (named := _UNKNOWN_TYPE.search(files.read_fact(self.context.folder.path(f"{name}.log")))):
+            kept = tuple(kind for kind in case.design.types if kind != TENSOR_TYPES[int(named[1])].name)
+            return case._replace(design=case.design._replace(types=kept)) if 0 < len(kept) < len(case.design.types) else None
+        lacks_memory = process and process.log.failure and process.log.failure.class_ == "allocation"
+        return case._replace(prompt=plan.SHALLOW) if lacks_memory and case.prompt > plan.SHALLOW else None
+
+    def _compute(self, case: Case, model: Model, request: Request, side: str) -> Computed | str:
+        """Return the logits, or why there are none."""
+        context, name = self._side(case, model, side), process_name(case.name, side)
+        if self.method == "probe" and native.library(_PROBE):
+            computed, seen = _with_probe(context, request, name), context.folder.read(name, Observation)
+            # Both sides must use one method, and a program that failed would fail as a server too.
+            if computed or side == CPU or (seen and seen.status != 0):
+                return computed or f"the probe gave no logits; see {name}.log"
+        if self.method == "probe":
+            self.method, is_built = "server", native.library(_PROBE)
+            self.why_no_probe = "the probe has no effect on these binaries" if is_built else native.why_missing(_PROBE)
+            context.progress.notice(f"{SERVER} computes the logits, since {self.why_no_probe}.")
+        if SERVER not in context.binaries.build.files:
+            return f"there is no {SERVER}, and {self.why_no_probe}"
+        return _with_server(context, request, name)
+
+    def _side(self, case: Case, model: Model, side: str) -> Context:
+        context = self.context
+        recipe = _generated_recipe(context.recipe, case) if case.design else context.recipe
+        groups = context.flags.grouped(recipe.run.args)
+        groups = ((flag, values) for flag, values in groups if side == DEVICE or not _PLACING.fullmatch(flag))
+        args = [word for flag, values in groups if not _NEVER.fullmatch(flag) for word in (flag, *values)]
+        args += ["--parallel", str(plan.SEQUENCES), *(["--no-warmup"] if "--no-warmup" in context.flags else [])]
+        if side == DEVICE and self.device and case.design and case.design.embeddings != "F32" and "-ot" in context.flags:
+            args += ["-ot", f"token_embd={self.device}"]
+        env = {k: v for k, v in recipe.run.env.items() if side == DEVICE or k not in _PLACING_VARIABLES}
+        changes = {"args": tuple(args), "env": env, "prompt": "Hi", "tokens": 1, "slots": None, "context": case.context}
+        changes |= {"batch": max(plan.DEEP, recipe.run.micro_batch or 0)}
+        changes |= {"devices": (), "tensor_split": (), "cpu_moe": None} if side == CPU else {}
+        own = {"run": recipe.run.model_copy(update=changes), "server": ServerSettings()}
+        recipe = recipe.model_copy(update=own | ({"backend": "cpu"} if side == CPU else {}))
+        recipe = recipe.model_copy(update={"expect": recipe.expect.model_copy(update={"offload": "none"})}) if side == CPU else recipe
+        dropped = context.recipe.run.env.keys() - env.keys()
+        box = replace(context.box, env={name: value for name, value in context.box.env.items() if name not in dropped})
+        return context.changed(recipe=recipe, model=model, box=box)
+
+
+def _generated_recipe(recipe: Recipe, case: Case) -> Recipe:
+    """Like the canary, a generated model takes over only the choice of devices."""
+    recipe, (keys, values) = canary_recipe(recipe), case.cache_types
+    settings = {"flash_attention": case.flash_attention, "cache_type_k": keys, "cache_type_v": values}
+    return recipe.model_copy(update={"run": recipe.run.changed({**settings, "micro_batch": plan.MICRO_BATCH})})
+
+
+def parts_on_host(design: plan.Design, backends: frozenset[tuple[str, ...]]) -> tuple[str, ...]:
+    """A node's name ends in the number of its block."""
+    found = set()
+    for backend, operation, name in backends:
+        if device_names.is_host(backend):
+            block = re.fullmatch(r"ffn_.*-(\d+)", name)
+            if block:
+                found.add(design.types[int(block[1])])
+            elif operation.startswith("FLASH_ATTN") or name.startswith("kq"):
+                found.add(ATTENTION)
+    return tuple(part for part in design.parts if part in found)
+
+
+def _with_probe(context: Context, request: Request, name: str) -> Computed | None:
+    library = native.library(_PROBE)
+    assert library
+    _remove_files(context, name)
+    with TemporaryDirectory(prefix="llama-harness-") as folder:
+        logits.write_request(Path(folder), request)
+        run_cli(context.with_env({**native.preloading(library, context.box.env), logits.PROBE_VARIABLE: folder}), name)
+        return logits.read_probe(Path(folder), request)
+
+
+def _with_server(context: Context, request: Request, name: str) -> Computed | str:
+    _remove_files(context, name)
+    computed: Computed | str
+    with live_server(context, f"{name}.log") as live:
+        endpoint = replace(live.endpoint, log=context.folder.path(f"{name}.requests.jsonl"))
+        try:
+            live.await_health()
+            seen = live.observe()
+            computed = logits.ask_server(endpoint, request, context.model.identity.tokenizer.vocab_size or 0)
+        except RequestError as error:
+            computed, status = str(error), live.failed_request(name, error).exit_status
+            seen = {"program": SERVER, "status": status, "stopped_because": f"failed: {error}"}
+            seen |= about_model(context.model, live.log_format)
+    context.folder.write(name, Observation(**seen))
+    return computed
+
+
+def _remove_files(context: Context, name: str) -> None:
+    """Logs are appended to, and an earlier try has the same name."""
+    for path in context.folder.root.glob(f"{name}.*"):
+        path.unlink()

@@ -1,0 +1,191 @@
+// Preloaded into llama-cli, this decodes the harness's batches in the program's own context, before the program's
+// first batch. The program then carries on. LLAMA_HARNESS_PROBE names a folder:
+//
+//   text      in   What to tokenize.
+//   plan      in   For each batch "TOKENS WATCHED", then for each token "PLACE_IN_TEXT SEQUENCE POSITION HAS_LOGITS".
+//   logits    out  32-bit floats, a row for each token that has logits.
+//   backends  out  "BACKEND OPERATION NAME" for each matrix product and attention.
+//   nodes     out  For each operation of a watched batch: its name, a description and a sketch of its result.
+//   done      out  The size of the vocabulary. Written last.
+#include "ggml_layout.h"
+
+#include <dlfcn.h>
+#include <math.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { MOST_TOKENS = 1 << 15, SKETCH = 128 };
+
+struct batch {
+    int32_t count, *tokens;
+    float *embeddings;
+    int32_t *positions, *sequence_counts, **sequences;
+    int8_t *has_logits;
+};
+
+// Larger than any llama_context_params. Such a struct is passed in memory, and the callee ignores the rest.
+struct context_params {
+    uint32_t words[128];
+};
+
+// The functions that are called here. Each is found by its name, and a missing one leaves the program alone.
+#define FUNCTIONS(F)                                                                      \
+    F(void *, llama_get_model, (void *))                                                  \
+    F(void *, llama_model_get_vocab, (void *))                                            \
+    F(int32_t, llama_vocab_n_tokens, (void *))                                            \
+    F(int32_t, llama_tokenize, (void *, const char *, int32_t, int32_t *, int32_t, bool, bool)) \
+    F(int32_t, llama_decode, (void *, struct batch))                                      \
+    F(float *, llama_get_logits_ith, (void *, int32_t))                                   \
+    F(void *, llama_get_memory, (void *))                                                 \
+    F(void, llama_memory_clear, (void *, bool))                                           \
+    F(int, ggml_graph_n_nodes, (void *))                                                  \
+    F(struct tensor *, ggml_graph_node, (void *, int))                                    \
+    F(const char *, ggml_op_desc, (const struct tensor *))                                \
+    F(const char *, ggml_get_name, (const struct tensor *))                               \
+    F(const char *, ggml_type_name, (int))                                                \
+    F(size_t, ggml_nbytes, (const struct tensor *))                                       \
+    F(bool, ggml_is_contiguous, (const struct tensor *))                                  \
+    F(float, ggml_fp16_to_fp32, (uint16_t))                                               \
+    F(const char *, ggml_backend_name, (void *))                                          \
+    F(void, ggml_backend_tensor_get, (const struct tensor *, void *, size_t, size_t))     \
+    F(void *, ggml_backend_sched_get_tensor_backend, (void *, struct tensor *))           \
+    F(void, ggml_backend_sched_set_eval_callback, (void *, bool (*)(struct tensor *, bool, void *), void *))
+
+#define DECLARE(result, name, parameters) result(*name) parameters;
+static struct { FUNCTIONS(DECLARE) } call;
+
+static FILE *backends, *nodes;
+static int is_watched;
+
+static bool find_functions(void) {
+#define FIND(result, name, parameters) \
+    if (!(call.name = (result(*) parameters)dlsym(RTLD_DEFAULT, #name))) return false;
+    FUNCTIONS(FIND)
+    return true;
+}
+
+static FILE *open_file(const char *name, const char *mode) {
+    char path[4096];
+    snprintf(path, sizeof path, "%s/%s", getenv("LLAMA_HARNESS_PROBE"), name);
+    return fopen(path, mode);
+}
+
+static void describe(const struct tensor *tensor) {
+    fprintf(nodes, "%s[%lld,%lld,%lld,%lld]", call.ggml_type_name(tensor->type), (long long)tensor->ne[0],
+            (long long)tensor->ne[1], (long long)tensor->ne[2], (long long)tensor->ne[3]);
+}
+
+// Adds each value, with a random sign, to one of a few sums. Distances between sketches are those between tensors.
+static bool sketch(const struct tensor *node, double *sums) {
+    size_t bytes = call.ggml_nbytes(node), count = bytes / node->nb[0];
+    void *data = malloc(bytes);
+    if (!data) return false;
+    call.ggml_backend_tensor_get(node, data, 0, bytes);
+    uint64_t random = 1;
+    for (size_t index = 0; index < count; index++) {
+        float value = node->type ? call.ggml_fp16_to_fp32(((uint16_t *)data)[index]) : ((float *)data)[index];
+        random = random * 6364136223846793005u + 1442695040888963407u;
+        if (value != -INFINITY) sums[(random >> 48) % SKETCH] += random >> 63 ? value : -value;  // masks hold -inf
+    }
+    free(data);
+    return true;
+}
+
+static bool watch_node(struct tensor *node, bool is_asking, void *unused) {
+    (void)unused;
+    const char *operation = call.ggml_op_desc(node);
+    bool is_view = node->view_src && strstr("VIEW RESHAPE PERMUTE TRANSPOSE", operation);
+    if (is_asking) return node->type <= 1 && !is_view && call.ggml_is_contiguous(node) && call.ggml_nbytes(node);
+    double sums[SKETCH] = {0};
+    if (!sketch(node, sums)) return true;
+    fprintf(nodes, "%s\t%s(", node->name, operation);
+    for (int index = 0; index < TENSOR_SOURCES && node->src[index]; index++) {
+        fputs(index ? ", " : "", nodes);
+        describe(node->src[index]);
+    }
+    fputs(") -> ", nodes);
+    describe(node);
+    fputc('\t', nodes);
+    // As bytes, since printf's decimal point depends on the program's locale.
+    for (size_t index = 0; index < sizeof sums; index++) fprintf(nodes, "%02x", ((unsigned char *)sums)[index]);
+    fputc('\n', nodes);
+    return true;
+}
+
+WRAPPER(int, ggml_backend_sched_graph_compute_async, (void *scheduler, void *graph)) {
+    if (!backends) return WRAPPED(ggml_backend_sched_graph_compute_async)(scheduler, graph);
+    for (int index = 0; index < call.ggml_graph_n_nodes(graph); index++) {
+        struct tensor *node = call.ggml_graph_node(graph, index);
+        const char *operation = call.ggml_op_desc(node);
+        void *backend = call.ggml_backend_sched_get_tensor_backend(scheduler, node);
+        if (backend && (!strncmp(operation, "MUL_MAT", 7) || !strncmp(operation, "FLASH_ATTN", 10)))
+            fprintf(backends, "%s\t%s\t%s\n", call.ggml_backend_name(backend), operation, call.ggml_get_name(node));
+    }
+    const struct ggml *ggml = ggml_of(CALLER);
+    if (is_watched && ggml && !ggml->unusable) call.ggml_backend_sched_set_eval_callback(scheduler, watch_node, NULL);
+    int status = WRAPPED(ggml_backend_sched_graph_compute_async)(scheduler, graph);
+    call.ggml_backend_sched_set_eval_callback(scheduler, NULL, NULL);
+    return status;
+}
+
+static bool decode_plan(void *context, FILE *plan, FILE *text_file, FILE *logits, int32_t *width) {
+    static char text[MOST_TOKENS / 4];
+    static int32_t words[MOST_TOKENS], tokens[MOST_TOKENS], positions[MOST_TOKENS], ones[MOST_TOKENS];
+    static int32_t sequence_ids[MOST_TOKENS], *sequences[MOST_TOKENS];
+    static int8_t has_logits[MOST_TOKENS];
+    void *vocabulary = call.llama_model_get_vocab(call.llama_get_model(context));
+    int32_t length = (int32_t)fread(text, 1, sizeof text, text_file);
+    int32_t word_count = call.llama_tokenize(vocabulary, text, length, words, MOST_TOKENS, true, false);
+    *width = call.llama_vocab_n_tokens(vocabulary);
+    struct batch batch = {0, tokens, NULL, positions, ones, sequences, has_logits};
+    while (word_count > 1 && fscanf(plan, "%d %d", &batch.count, &is_watched) == 2 && batch.count <= MOST_TOKENS) {
+        for (int index = 0, place, wanted; index < batch.count; index++) {
+            if (fscanf(plan, "%d %d %d %d", &place, &sequence_ids[index], &positions[index], &wanted) != 4) return false;
+            tokens[index] = words[place ? 1 + (place - 1) % (word_count - 1) : 0];
+            ones[index] = 1, sequences[index] = &sequence_ids[index], has_logits[index] = (int8_t)wanted;
+        }
+        if (call.llama_decode(context, batch)) return false;
+        for (int index = 0; index < batch.count; index++) {
+            const float *row = has_logits[index] ? call.llama_get_logits_ith(context, index) : NULL;
+            if (has_logits[index] && !(row && fwrite(row, sizeof *row * *width, 1, logits))) return false;
+        }
+    }
+    return feof(plan);
+}
+
+static void probe(void *context) {
+    static atomic_flag has_run = ATOMIC_FLAG_INIT;
+    if (atomic_flag_test_and_set(&has_run) || !getenv("LLAMA_HARNESS_PROBE") || !find_functions()) return;
+    FILE *plan = open_file("plan", "r"), *text = open_file("text", "r"), *logits = open_file("logits", "w");
+    nodes = open_file("nodes", "w"), backends = open_file("backends", "w");
+    int32_t width = 0;
+    bool is_whole = plan && text && logits && nodes && backends && decode_plan(context, plan, text, logits, &width);
+    FILE *opened[] = {plan, text, logits, nodes, backends};
+    backends = NULL;
+    for (size_t index = 0; index < sizeof opened / sizeof *opened; index++)
+        if (opened[index] && fclose(opened[index])) is_whole = false;
+    call.llama_memory_clear(call.llama_get_memory(context), true);
+    FILE *done = is_whole ? open_file("done", "w") : NULL;
+    if (done) fprintf(done, "%d\n", width), fclose(done);
+}
+
+WRAPPER(int32_t, llama_decode, (void *context, struct batch batch)) {
+    probe(context);
+    return WRAPPED(llama_decode)(context, batch);
+}
+
+WRAPPER(int32_t, llama_process, (void *context, int type, void *batch)) {
+    probe(context);
+    return WRAPPED(llama_process)(context, type, batch);
+}
+
+// Recent programs allow a batch one row of logits for each sequence. That limit, n_outputs_max, is the fifth or sixth
+// field, and 0 lifts it. Older commits have numbers of threads there, whose default is not 0.
+WRAPPER(void *, llama_init_from_model, (void *model, struct context_params params)) {
+    struct context_params (*defaults)(void) = dlsym(RTLD_DEFAULT, "llama_context_default_params");
+    for (int index = 4; defaults && getenv("LLAMA_HARNESS_PROBE") && index <= 5; index++)
+        if (!defaults().words[index]) params.words[index] = 0;
+    return WRAPPED(llama_init_from_model)(model, params);
+}
