@@ -8,7 +8,8 @@ from harness.checks.canary import check_canary
 from harness.checks.evidence import Evidence, recipe_of
 from harness.checks.outcome import Outcome
 from harness.checks.process import RUN, check_process
-from harness.checks.server import adapters, chat, client, identity, placement, requests, score, template
+from harness.checks.server import adapters, callers, chat, client, identity, placement, requests, score, template
+from harness.schema.logits import ComparedLogits
 from harness.schema.recipe import CANARY, Recipe
 from harness.schema.results import Stage
 from harness.schema.server_observations import FailedRequest
@@ -55,6 +56,11 @@ def _has_original(evidence: Evidence) -> bool:
 def _serves(evidence: Evidence) -> bool:
     kind = evidence.record.kind
     return kind == "check-server" or (kind == "verify" and recipe_of(evidence).server is not None)
+
+
+def _is_deep(evidence: Evidence) -> bool:
+    """Whether the arithmetic witness has run. In records of earlier releases it came without the server's checks."""
+    return evidence.read(arithmetic.OBSERVED, ComparedLogits) is not None
 
 
 def _measures(evidence: Evidence) -> bool:
@@ -117,6 +123,8 @@ CHECKS: tuple[CheckRule, ...] = (
     _of_the_server(tokenizer.OF_SERVER, tokenizer.check_server_tokenizer, _has_original),
     _of_the_server(template.NAME, template.check_template),
     _of_the_server(chat.NAME, chat.check_chat),
+    _of_the_server(callers.CALLERS, callers.check_callers, _is_deep),
+    _of_the_server(callers.CACHE, callers.check_cache, _is_deep),
     _of_the_server(client.NAME, client.check_client, _recipe(lambda recipe: recipe.server and recipe.server.client)),
     _of_the_server(score.NAME, score.check_score, _recipe(lambda recipe: recipe.server and recipe.server.held_out)),
 )

@@ -1,6 +1,7 @@
 """llama-server's answers, read from their text. They are untrusted, so each is checked for its shape."""
 
 import json
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -10,8 +11,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from harness.parsers.lines import Log
+from harness.schema.server_observations import Choice, Continuation
 
-CHAT, METRICS = "/v1/chat/completions", "/metrics"
+CHAT, COMPLETION, METRICS = "/v1/chat/completions", "/completion", "/metrics"
 REQUESTS = "requests.jsonl"
 NOT_OFFERED = (404, 501)
 MOST_EXACT = 1e6
@@ -59,6 +61,25 @@ def read_completion(text: str, stream: bool) -> Completion:
         if last != "[DONE]":
             raise RequestError(f"{CHAT}: the stream broke off: {error_message(last)}", 200)
         return _joined([choice for event in events for choice in json.loads(event)["choices"]], "delta")
+
+
+def read_continuation(text: str, prompt_tokens: int) -> Continuation:
+    with shape_of(COMPLETION):
+        answer = json.loads(text)
+        listed = answer.get("completion_probabilities", ())
+        choices = [
+            Choice(token=each["id"], likely={top["id"]: _probability(top["logprob"]) for top in each["top_logprobs"]})
+            for each in listed
+        ]
+        if not choices:  # tokens that end inside a character are held back, and then have no probabilities
+            choices = [Choice(token=token, likely={}) for token in answer["tokens"]]
+        cached = prompt_tokens - answer["timings"]["prompt_n"]
+        return Continuation(text=_valid(answer["content"]), choices=tuple(choices), cached=cached)
+
+
+def _probability(logarithm: float | None) -> float:
+    """JSON has null for NaN."""
+    return 0 if logarithm is None else round(math.exp(min(logarithm, 0)), 4)
 
 
 def read_tokens_counted(text: str) -> float:

@@ -9,11 +9,10 @@ import numpy as np
 
 from harness.analysis.logits import Logits, Node
 from harness.analysis.plan import Batch, place_in_text, tokens_of
-from harness.parsers.server_answers import shape_of
+from harness.parsers.server_answers import COMPLETION, shape_of
 from harness.programs.endpoint import Endpoint
 
 PROBE_VARIABLE = "LLAMA_HARNESS_PROBE"
-_PATH = "/completion"
 _MOST_PROBABILITIES = 16384  # about 100 bytes of JSON each
 _LOWEST = -80.0  # the server reports a probability of 0 as the lowest float
 
@@ -70,8 +69,8 @@ def ask_server(endpoint: Endpoint, request: Request, vocabulary: int) -> Compute
         places = [[place_in_text(each.sequence, position) for position in range(1, each.stop)] for each in chunks]
         prompts = [[first, *(words[(place - 1) % len(words)] for place in each)] for each in places]
         # The prompts of one request are queued together, and so share a batch.
-        text = endpoint.text(_PATH, {"prompt": prompts, "ignore_eos": True, **settings}, logged=False)
-        with shape_of(_PATH):
+        text = endpoint.text(COMPLETION, {"prompt": prompts, "ignore_eos": True, **settings}, logged=False)
+        with shape_of(COMPLETION):
             answers = json.loads(text)
             by_index = {each["index"]: each for each in answers} if len(chunks) > 1 else {0: answers}
             for index in range(len(chunks)):

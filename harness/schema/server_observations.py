@@ -126,3 +126,25 @@ class ScoredSet(Frozen):
     filename: str
     sha256: str
     total: int
+
+
+class Choice(Frozen):
+    token: int
+    likely: dict[int, float]
+    """The probabilities of the likeliest tokens in its place."""
+
+
+class Continuation(Frozen):
+    """What a server generated after a prompt, at temperature 0."""
+
+    text: str
+    choices: tuple[Choice, ...]
+    cached: int
+    """The prompt's tokens that the server did not compute again."""
+
+
+class Repeated(Frozen):
+    known: tuple[Continuation, ...]
+    """The answer to each prompt, alone and without the prompt cache."""
+    rounds: tuple[tuple[Continuation, ...], ...]
+    """The answers to the same prompts under the conditions that are checked."""

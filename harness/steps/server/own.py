@@ -62,5 +62,5 @@ def _requests(session: Session, live: LiveServer) -> Requests:
     yield identity.NAME, identify
     yield adapters.NAME, lambda: ask_adapters(session)
     yield placement.NAME, lambda: folder.write(placement.PROCESS, Observation(**live.observe()))
-    yield from requests_for_answers(session)
+    yield from requests_for_answers(session, deep=session.recipe.witnesses.arithmetic != "off")
     yield requests.HEALTH, live.still_runs

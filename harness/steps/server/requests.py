@@ -9,6 +9,7 @@ from harness.checks.server import adapters, chat, client, score, template
 from harness.parsers.server_answers import NOT_OFFERED, RequestError
 from harness.schema.server_observations import Adapter, Adapters, Identity, Meta, Props
 from harness.steps.observe import tensor_table
+from harness.steps.server.callers import repeated_requests
 from harness.steps.server.scoring import score_held_out, try_client
 from harness.steps.server.session import Requests, Session
 from harness.steps.server.template import compare_template
@@ -38,13 +39,15 @@ def ask_adapters(session: Session, examine: Callable[[Adapters], Adapters] = lam
     session.folder.write(adapters.NAME, examine(Adapters(loaded=loaded, named=named)))
 
 
-def requests_for_answers(session: Session) -> Requests:
+def requests_for_answers(session: Session, deep: bool = False) -> Requests:
     """Yield the requests that follow health, identity and placement, cheapest first."""
     settings = session.recipe.server
     if session.original:
         yield tokenizer.OF_SERVER, partial(_compare_tokenizer, session)
     yield template.NAME, partial(compare_template, session)
     yield chat.NAME, partial(_chat, session)
+    if deep:
+        yield from repeated_requests(session)
     if settings and settings.client:
         yield client.NAME, partial(try_client, session, settings)
     if settings and settings.held_out:
