@@ -1,12 +1,12 @@
-// Preloaded into llama-cli, this decodes the harness's batches in the program's own context, before the program's
-// first batch. The program then carries on. LLAMA_HARNESS_PROBE names a folder:
+// Preloaded into llama-cli, this decodes the harness's batches in the program's own context, in place of the
+// program's first batch, and then ends the program. LLAMA_HARNESS_PROBE names a folder:
 //
 //   text      in   What to tokenize.
 //   plan      in   For each batch "TOKENS WATCHED", then for each token "PLACE_IN_TEXT SEQUENCE POSITION HAS_LOGITS".
 //   logits    out  32-bit floats, a row for each token that has logits.
 //   backends  out  "BACKEND OPERATION NAME" for each matrix product and attention.
 //   nodes     out  For each operation of a watched batch: its name, a description and a sketch of its result.
-//   done      out  The size of the vocabulary. Written last.
+//   done      out  The size of the vocabulary. Written last, and only if all went well.
 #include "ggml_layout.h"
 
 #include <dlfcn.h>
@@ -15,6 +15,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum { MOST_TOKENS = 1 << 15, SKETCH = 128 };
 
@@ -38,8 +39,6 @@ struct context_params {
     F(int32_t, llama_tokenize, (void *, const char *, int32_t, int32_t *, int32_t, bool, bool)) \
     F(int32_t, llama_decode, (void *, struct batch))                                      \
     F(float *, llama_get_logits_ith, (void *, int32_t))                                   \
-    F(void *, llama_get_memory, (void *))                                                 \
-    F(void, llama_memory_clear, (void *, bool))                                           \
     F(int, ggml_graph_n_nodes, (void *))                                                  \
     F(struct tensor *, ggml_graph_node, (void *, int))                                    \
     F(const char *, ggml_op_desc, (const struct tensor *))                                \
@@ -162,13 +161,12 @@ static void probe(void *context) {
     nodes = open_file("nodes", "w"), backends = open_file("backends", "w");
     int32_t width = 0;
     bool is_whole = plan && text && logits && nodes && backends && decode_plan(context, plan, text, logits, &width);
-    FILE *opened[] = {plan, text, logits, nodes, backends};
-    backends = NULL;
-    for (size_t index = 0; index < sizeof opened / sizeof *opened; index++)
-        if (opened[index] && fclose(opened[index])) is_whole = false;
-    call.llama_memory_clear(call.llama_get_memory(context), true);
-    FILE *done = is_whole ? open_file("done", "w") : NULL;
-    if (done) fprintf(done, "%d\n", width), fclose(done);
+    FILE *done = is_whole && !fflush(NULL) ? open_file("done", "w") : NULL;
+    if (done) fprintf(done, "%d\n", width);
+    // The program's own batches would only compile more kernels. Another thread is still writing its log.
+    usleep(200000);
+    fflush(NULL);
+    _exit(done ? 0 : 1);
 }
 
 WRAPPER(int32_t, llama_decode, (void *context, struct batch batch)) {

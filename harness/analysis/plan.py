@@ -12,10 +12,9 @@ WEIGHT_TYPES = (
     *("F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"),
     *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS", "MXFP4"),
 )
-# ggml's backends choose a kernel by the number of tokens: up to 8, 32 and 64 are common limits.
-_SHORT_BATCHES = (47, 19)
-_TOKENS_AFTER_PROMPT = 80
+_TOKENS_AFTER_PROMPT = 96
 _CONTEXT_STEP = 256
+_DECODED = 16
 
 
 class Design(NamedTuple):
@@ -47,6 +46,10 @@ class Case(NamedTuple):
     """The tokens of the first sequence's prompt, after which it decodes."""
     flash_attention: str | None = None
     cache_types: tuple[str | None, str | None] = (None, None)
+    is_brief: bool = False
+    """It has only a prompt and single tokens, which need two kernels for each weight type."""
+    left_out: tuple[str, ...] = ()
+    """The weight types that were taken out of the design."""
 
     @property
     def context(self) -> int:
@@ -54,18 +57,34 @@ class Case(NamedTuple):
         return SEQUENCES * -(-(self.prompt + _TOKENS_AFTER_PROMPT) // _CONTEXT_STEP) * _CONTEXT_STEP
 
 
-_HEADS_OF_64 = Design(heads=4, kv_heads=2, embeddings="Q8_0")
-HEADS_OF_128 = Design(architecture="qwen3", heads=4, kv_heads=2, head_size=128, embeddings="Q4_0")
-DEEP, SHALLOW = 4 * MICRO_BATCH, MICRO_BATCH
-GENERATED = [
+# The fifth micro-batch puts enough positions past 2048 for the loss of them to show.
+DEEP, SHALLOW = 4 * MICRO_BATCH + 128, MICRO_BATCH
+_HEADS_OF_64 = Design(width=256, heads=4, kv_heads=2, embeddings="Q8_0")
+_HEADS_OF_128 = Design(architecture="qwen3", heads=8, kv_heads=2, head_size=128, embeddings="Q4_0")
+_WIDE = Design(("Q4_K", "Q8_0", "F16"), width=4096, hidden=4352, heads=16, kv_heads=4, head_size=128)
+FOR_A_GPU = (
+    Case("attention", _HEADS_OF_128, DEEP, "off"),
+    Case("flash-attention", _HEADS_OF_128, DEEP, "on"),
+    Case("q8_0-cache", _HEADS_OF_128, DEEP, "on", ("q8_0", "q8_0")),
+    Case("q4_0-cache", _HEADS_OF_64, DEEP, "on", ("q4_0", "q4_0")),
+    Case("wide", _WIDE, SHALLOW, "on"),
+    Case("weights", Design(WEIGHT_TYPES), SHALLOW, "on"),
+    Case("experts", Design(WEIGHT_TYPES, experts=4), SHALLOW, "off"),
+)
+
+# Lavapipe computes about 1 GFLOP a second on a core, and takes from seconds to many minutes to compile one kernel.
+_LARGE_TABLES = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")
+_QUICK_TYPES = tuple(kind for kind in WEIGHT_TYPES if kind not in _LARGE_TABLES)
+_EXPERT_TYPES = ("F16", "Q4_0", "Q8_0", "Q4_K", "Q6_K", "MXFP4")
+FOR_SOFTWARE = (
     Case("attention", _HEADS_OF_64, DEEP, "off"),
-    Case("flash-attention", HEADS_OF_128, DEEP, "on"),
-    Case("q8_0-cache", _HEADS_OF_64, DEEP, "on", ("q8_0", "q8_0")),
-    Case("q4_0-cache", HEADS_OF_128, SHALLOW, "on", ("q4_0", "q4_0")),
-    Case("wide", Design(("Q4_K",), width=2048, hidden=2304, heads=8), SHALLOW, "on"),
-    Case("weights", Design(WEIGHT_TYPES), SHALLOW, "off"),
-    Case("experts", Design(WEIGHT_TYPES, experts=4), SHALLOW // 2, "off"),
-]
+    Case("flash-attention", _HEADS_OF_64._replace(architecture="qwen3", embeddings="Q4_0"), DEEP, "on"),
+    Case("q8_0-cache", _HEADS_OF_64, 128, "on", ("q8_0", "q8_0"), is_brief=True),
+    Case("q4_0-cache", _HEADS_OF_64, 128, "on", ("q4_0", "q4_0"), is_brief=True),
+    Case("wide", Design(("Q8_0",), hidden=2304), SHALLOW, "off"),
+    Case("weights", Design(_QUICK_TYPES), 128, "off", is_brief=True, left_out=_LARGE_TABLES),
+    Case("experts", Design(_EXPERT_TYPES, experts=4), 256, "off", is_brief=True),
+)
 
 
 class Chunk(NamedTuple):
@@ -92,7 +111,7 @@ def longest_prompt(context_length: int) -> int:
     return context_length - _TOKENS_AFTER_PROMPT
 
 
-def batches(prompt: int) -> list[Batch]:
+def batches(case: Case) -> list[Batch]:
     """Return the batches in order. Each continues its sequences, so models that cannot forget a token work too."""
     ends = [0] * SEQUENCES
 
@@ -102,13 +121,17 @@ def batches(prompt: int) -> list[Batch]:
             ends[chunk.sequence] = chunk.stop
         return Batch(scenario, chunks)
 
-    return [
-        batch(f"a prompt of {prompt} tokens", prompt),
-        *(batch(f"a batch of {count} tokens", count) for count in _SHORT_BATCHES),
-        *(batch(f"decoding after position {prompt}", 1) for _ in range(4)),
-        batch("a batch of 3 tokens", 3),
-        batch("prompts of 2 sequences in one batch", 0, 19, 19),
-        *(batch(f"decoding {SEQUENCES} sequences in one batch", *[1] * SEQUENCES) for _ in range(2)),
+    first = [
+        batch(f"a prompt of {case.prompt} tokens", case.prompt),
+        *(batch(f"decoding after {case.prompt} tokens", 1) for _ in range(_DECODED)),
+    ]
+    return first if case.is_brief else [
+        *first,
+        # Backends choose a kernel by the number of tokens: up to 8, 32 and 64 are common limits.
+        *(batch(f"a batch of {count} tokens", count) for count in (47, 19, 3)),
+        batch("prompts of 2 sequences in one batch", 0, 12, 12),
+        batch("a batch that continues another sequence", 0, 0, 3),  # sequences of equal length would have equal masks
+        *(batch(f"decoding {SEQUENCES} sequences in one batch", *[1] * SEQUENCES) for _ in range(4)),
     ]
 
 

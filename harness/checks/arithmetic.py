@@ -135,8 +135,8 @@ def judge_cases(cases: Sequence[ComparedCase], problems: Sequence[Outcome], limi
             notes.append(f"the model's logits differ by up to {max(own):.2g}")
         if case.on_host:
             notes.append(f"not compared in {case.name}, as the host computed them: {', '.join(case.on_host)}")
-    if unknown := sorted({kind for case in cases for kind in case.unknown_types}):
-        notes.append(f"not compared, as this llama.cpp cannot read them: {', '.join(unknown)}")
+        if case.left_out:
+            notes.append(f"left out of {case.name}: {', '.join(case.left_out)}")
     if any(case.method == "server" for case in cases):
         notes.append("without the probe, only the last token of each batch was compared")
     return confirmed(NAME, "; ".join(notes))

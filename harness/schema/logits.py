@@ -33,8 +33,8 @@ class ComparedCase(Frozen):
     errors: tuple[Errors, ...] = ()
     on_host: tuple[str, ...] = ()
     """The parts that the device's process computed on the host."""
-    unknown_types: tuple[str, ...] = ()
-    """The weight types that these binaries cannot read."""
+    left_out: tuple[str, ...] = ()
+    """The weight types that these binaries cannot read, or that a software device is too slow to compile."""
     has_fp4: bool = False
     has_experts: bool = False
     divergence: Divergence | None = None

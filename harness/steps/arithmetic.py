@@ -1,7 +1,7 @@
 """Compute the same batches on the device and on the CPU, case by case, for the arithmetic witness."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from harness.analysis import plan
 from harness.analysis.plan import Case
@@ -11,6 +11,7 @@ from harness.checks.placement.check import offload_of
 from harness.checks.process import RUN
 from harness.schema.build import SERVER
 from harness.schema.logits import ComparedCase, ComparedLogits
+from harness.schema.offload import Device
 from harness.schema.recipe import CANARY, Recipe
 from harness.steps.base import Context, Parts, Step
 
@@ -25,15 +26,16 @@ def compare_logits(recipe: Recipe) -> Step:
 
 def _run(context: Context) -> Parts:
     run = process_of(context.folder, RUN)
-    devices = [each.name for each in offload_of(run).devices] if run else []
-    context.folder.write(OBSERVED, ComparedLogits(cases=tuple(_compared(context, devices[0])) if devices else ()))
+    devices = offload_of(run).devices if run else ()
+    context.folder.write(OBSERVED, ComparedLogits(cases=tuple(_compared(context, devices)) if devices else ()))
     yield None
 
 
-def _compared(context: Context, device: str) -> Iterator[ComparedCase]:
+def _compared(context: Context, devices: Sequence[Device]) -> Iterator[ComparedCase]:
     from harness.steps.logits import Comparer  # imports numpy
 
-    comparer, cases = Comparer(context, device if re.fullmatch(r"\w+", device) else None), list(cases_of(context))
+    comparer = Comparer(context, devices[0].name if re.fullmatch(r"\w+", devices[0].name) else None)
+    cases = list(_cases(context, plan.FOR_SOFTWARE if any(each.software for each in devices) else plan.FOR_A_GPU))
     for number, case in enumerate(cases, start=1):
         with context.progress.step(f"Comparing with the CPU, {number} of {len(cases)}: {case.name}"):
             yield (found := comparer.compare(case))
@@ -41,13 +43,13 @@ def _compared(context: Context, device: str) -> Iterator[ComparedCase]:
             return
 
 
-def cases_of(context: Context) -> Iterator[Case]:
-    yield from plan.GENERATED
+def _cases(context: Context, generated: Sequence[Case]) -> Iterator[Case]:
+    yield from generated
     run, model = context.recipe.run, context.model
     if context.recipe.model.path != CANARY:
         trained = model.headers[0].number(f"{model.identity.architecture}.context_length")
         prompt = plan.DEEP if model.identity.bytes < _LARGE_BYTES else plan.SHALLOW
         yield Case("model", None, max(1, min(prompt, plan.longest_prompt(trained))) if trained else prompt)
-    elif run.cache_type_k or run.cache_type_v:
+    elif any(types := (run.cache_type_k, run.cache_type_v)):
         # The canary's thresholds turn rounding into large differences on any text but its own.
-        yield Case("recipe", plan.HEADS_OF_128, plan.DEEP, run.flash_attention, (run.cache_type_k, run.cache_type_v))
+        yield generated[0]._replace(name="recipe", flash_attention=run.flash_attention, cache_types=types)

@@ -52,12 +52,10 @@ class Comparer:
     def compare(self, case: Case) -> ComparedCase:
         model = open_unhashed(generated_model(case.design)) if case.design else self.context.model
         text = (RECIPES / "sets/prose.txt").read_text(encoding="utf-8")
-        request = Request(text, plan.batches(case.prompt), 1 if case.design else _MODEL_STRIDE)
+        request = Request(text, plan.batches(case), 1 if case.design else _MODEL_STRIDE)
         device = self._compute(case, model, request, DEVICE)
         if isinstance(device, str) and (reduced := self._reduced(case)):
-            found, kept = self.compare(reduced), reduced.design.types if reduced.design else ()
-            unknown = [kind for kind in (case.design.types if case.design else ()) if kind not in kept]
-            return found.model_copy(update={"unknown_types": (*found.unknown_types, *unknown)})
+            return self.compare(reduced)
         cpu = device if isinstance(device, str) else self._compute(case, model, request, CPU)
         if isinstance(device, str) or isinstance(cpu, str):
             return ComparedCase(name=case.name, method=self.method, gap=str(cpu))
@@ -71,7 +69,7 @@ class Comparer:
         return bool(limits_of(self.context.folder).first_excess(found) or (problem and problem.failure))
 
     def _measure(self, case: Case, model: Model, cpu: Computed, device: Computed) -> ComparedCase:
-        found = ComparedCase(name=case.name, method=self.method)
+        found = ComparedCase(name=case.name, method=self.method, left_out=case.left_out)
         if not all(device_names.is_host(backend) for backend, *_ in cpu.backends):
             return found.model_copy(update={"gap": "a device did some of the CPU's work"})
         if self.method == "probe" and all(device_names.is_host(backend) for backend, *_ in device.backends):
@@ -102,9 +100,10 @@ class Comparer:
         """Return the case without what kept it from loading: a type that is too new, or a long context."""
         name = process_name(case.name, DEVICE)
         process = process_of(self.context.folder, name)
-        if case.design and (named := _UNKNOWN_TYPE.search(files.read_fact(self.context.folder.path(f"{name}.log")))):
-            kept = tuple(kind for kind in case.design.types if kind != TENSOR_TYPES[int(named[1])].name)
-            return case._replace(design=case.design._replace(types=kept)) if 0 < len(kept) < len(case.design.types) else None
+        named = _UNKNOWN_TYPE.search(files.read_fact(self.context.folder.path(f"{name}.log")))
+        if named and case.design and (unknown := TENSOR_TYPES[int(named[1])].name) in case.design.types[1:]:
+            design = case.design._replace(types=tuple(kind for kind in case.design.types if kind != unknown))
+            return case._replace(design=design, left_out=(*case.left_out, unknown))
         lacks_memory = process and process.log.failure and process.log.failure.class_ == "allocation"
         return case._replace(prompt=plan.SHALLOW) if lacks_memory and case.prompt > plan.SHALLOW else None
 
