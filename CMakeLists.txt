@@ -42,3 +42,4 @@ function(preloaded_library name)
 endfunction()
 
 preloaded_library(trace trace_output.c trace_models.c trace_graphs.c)
+preloaded_library(probe probe.c)

@@ -79,6 +79,6 @@ def _requests(session: Session, live: LiveServer, tracer: Tracer) -> Requests:
     yield identity.NAME, identify
     yield adapters.NAME, lambda: ask_adapters(session)
     yield placement.NAME, observe
-    yield from requests_for_answers(session)
+    yield from requests_for_answers(session, deep=session.recipe.witnesses.arithmetic != "off")
     yield requests.HEALTH, live.still_runs
     yield placement.NAME, add_later_graphs
