@@ -45,6 +45,7 @@ class Case(NamedTuple):
     prompt: int
     """The tokens of the first sequence's prompt, after which it decodes."""
     flash_attention: str | None = None
+    """None for the recipe's setting."""
     cache_types: tuple[str | None, str | None] = (None, None)
     is_brief: bool = False
     """It has only a prompt and single tokens, which need two kernels for each weight type."""
@@ -60,6 +61,9 @@ class Case(NamedTuple):
 # The fifth micro-batch puts enough positions past 2048 for the loss of them to show.
 DEEP, SHALLOW = 4 * MICRO_BATCH + 128, MICRO_BATCH
 _HEADS_OF_64 = Design(width=256, heads=4, kv_heads=2, embeddings="Q8_0")
+QUICK = Case("quick", _HEADS_OF_64._replace(embeddings="F32"), 24, is_brief=True)
+QUICK_UNFUSED = QUICK._replace(name="quick-unfused", flash_attention="off")
+
 _HEADS_OF_128 = Design(architecture="qwen3", heads=8, kv_heads=2, head_size=128, embeddings="Q4_0")
 _WIDE = Design(("Q4_K", "Q8_0", "F16"), width=4096, hidden=4352, heads=16, kv_heads=4, head_size=128)
 FOR_A_GPU = (
@@ -125,14 +129,20 @@ def batches(case: Case) -> list[Batch]:
         batch(f"a prompt of {case.prompt} tokens", case.prompt),
         *(batch(f"decoding after {case.prompt} tokens", 1) for _ in range(_DECODED)),
     ]
-    return first if case.is_brief else [
-        *first,
-        # Backends choose a kernel by the number of tokens: up to 8, 32 and 64 are common limits.
-        *(batch(f"a batch of {count} tokens", count) for count in (47, 19, 3)),
-        batch("prompts of 2 sequences in one batch", 0, 12, 12),
-        batch("a batch that continues another sequence", 0, 0, 3),  # sequences of equal length would have equal masks
-        *(batch(f"decoding {SEQUENCES} sequences in one batch", *[1] * SEQUENCES) for _ in range(4)),
-    ]
+    return (
+        first
+        if case.is_brief
+        else [
+            *first,
+            # Backends choose a kernel by the number of tokens: up to 8, 32 and 64 are common limits.
+            *(batch(f"a batch of {count} tokens", count) for count in (47, 19, 3)),
+            batch("prompts of 2 sequences in one batch", 0, 12, 12),
+            batch(
+                "a batch that continues another sequence", 0, 0, 3
+            ),  # sequences of equal length would have equal masks
+            *(batch(f"decoding {SEQUENCES} sequences in one batch", *[1] * SEQUENCES) for _ in range(4)),
+        ]
+    )
 
 
 def tokens_of(batch: Batch, stride: int) -> Iterator[Token]:

@@ -1,4 +1,4 @@
-"""The third witness: the device's logits against the CPU's, on generated models and on the user's."""
+"""The device's logits against the CPU's: on one small batch in every `verify`, and on much more under `--deep`."""
 
 import math
 import re
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from harness.analysis.plan import ATTENTION, LOGITS
 from harness.checks.ending import judge_crash
-from harness.checks.evidence import Evidence, process_of, recipe_of
+from harness.checks.evidence import Evidence, Process, process_of, recipe_of
 from harness.checks.old_arithmetic import NAME, check_old_arithmetic
 from harness.checks.outcome import Outcome, as_required, confirmed, contradicted, unavailable, undecided
 from harness.checks.placement.check import check_placement, offload_of
@@ -18,7 +18,8 @@ from harness.schema.recipe import Expectations
 
 __all__ = ["NAME"]
 
-OBSERVED = "logits"
+QUICK = "arithmetic.quick"
+OBSERVED = "arithmetic.cases"
 DEVICE, CPU = "device", "cpu"
 FP4_TYPES = ("MXFP4", "NVFP4")
 
@@ -74,48 +75,74 @@ def _has_native_fp4(log: Log) -> bool:
 
 
 def check_arithmetic(evidence: Evidence) -> Iterator[Outcome]:
-    if (compared := evidence.read(OBSERVED, ComparedLogits)) is None:
+    if compared := evidence.read(OBSERVED, ComparedLogits):
+        yield as_required(_judge(evidence, compared), recipe_of(evidence).witnesses.arithmetic, "output")
+    else:
         yield from check_old_arithmetic(evidence)
-    elif run := process_of(evidence, RUN):
-        setting = recipe_of(evidence).witnesses.arithmetic
-        if not offload_of(run).devices:
-            outcome = unavailable(NAME, "the model ran on the CPU, so there is nothing to compare")
-            yield as_required(outcome, setting, "output")
-            return
-        problems = [problem for case in compared.cases if (problem := check_sides(evidence, case))]
-        outcome = judge_cases(compared.cases, problems, limits_of(evidence))
-        is_gap = outcome.check.status == "unavailable" and setting != "required"
-        yield undecided(NAME, outcome.check.detail) if is_gap else as_required(outcome, setting, "output")
+
+
+def check_quick(evidence: Evidence) -> Iterator[Outcome]:
+    if compared := evidence.read(QUICK, ComparedLogits):
+        yield _judge(evidence, compared).named(QUICK)
+
+
+def why_no_quick(evidence: Evidence) -> str | None:
+    """The probe is preloaded as the tracer is, so it has no effect where the tracer had none."""
+    run = process_of(evidence, RUN)
+    why = run and run.observation.why_untraced
+    return f"it needs a preloaded library, and {why}. --deep works without" if why else None
+
+
+def _judge(evidence: Evidence, compared: ComparedLogits) -> Outcome:
+    run = process_of(evidence, RUN)
+    if not (run and offload_of(run).devices):
+        return unavailable(NAME, "the model ran on the CPU, so there is nothing to compare")
+    if not compared.cases:
+        why = why_no_quick(evidence)
+        return unavailable(NAME, why) if why else undecided(NAME, "no logits were compared")
+    problems = [problem for case in compared.cases if (problem := check_sides(evidence, case))]
+    return judge_cases(compared.cases, problems, limits_of(evidence))
 
 
 def check_sides(evidence: Evidence, case: ComparedCase) -> Outcome | None:
-    """Each process must show its own placement, or the CPU could be compared with itself."""
-    for side in (DEVICE, CPU):
-        if problem := _check_side(evidence, case, side):
-            return problem
-    if case.gap or not case.errors:
-        return unavailable(NAME, f"case {case.name} was not compared: {case.gap or 'it gave no logits'}")
-    return None
+    """Each process must show its own placement, or the CPU could be compared with itself.
+
+    A device that cannot finish a case may be broken, so that is inconclusive. A CPU that cannot says nothing about it.
+    """
+    gap = f"case {case.name} was not compared"
+    if case.method is None:
+        return unavailable(NAME, f"{gap}: {case.gap}")
+    for side, without_result in ((DEVICE, undecided), (CPU, unavailable)):
+        name = process_name(case.name, side)
+        if (process := process_of(evidence, name)) is None:
+            return undecided(NAME, f"{gap}: {case.gap or f'{name} did not run'}")
+        seen = process.observation
+        if side == DEVICE and (crash := judge_crash(NAME, seen.program, seen.status or 0, process.log)):
+            return crash
+        if why := _why_unfinished(process):
+            return without_result(NAME, f"{gap}: {why}; see {name}.log")
+        if why := _why_misplaced(process, case, side):
+            return undecided(NAME, f"{gap}: {name}.log {why}")
+    return undecided(NAME, f"{gap}: {case.gap or 'it gave no logits'}") if case.gap or not case.errors else None
 
 
-def _check_side(evidence: Evidence, case: ComparedCase, side: str) -> Outcome | None:
-    name = process_name(case.name, side)
-    if (process := process_of(evidence, name)) is None:
-        return unavailable(NAME, f"case {case.name} was not compared: {case.gap or f'{name} did not run'}")
-    seen, facts = process
-    if side == DEVICE and (crash := judge_crash(NAME, seen.program, seen.status or 0, facts)):
-        return crash
-    if seen.status or seen.stopped_because:
-        ending = seen.stopped_because or f"ended with status {seen.status}"
-        why = facts.failure.summary if facts.failure else f"{seen.program} {ending}"
-        return unavailable(NAME, f"case {case.name} was not compared: {why}; see {name}.log")
+def _why_unfinished(process: Process) -> str | None:
+    seen, failure = process.observation, process.log.failure
+    if not (seen.status or seen.stopped_because):
+        return None
+    return (
+        failure.summary if failure else f"{seen.program} {seen.stopped_because or f'ended with status {seen.status}'}"
+    )
+
+
+def _why_misplaced(process: Process, case: ComparedCase, side: str) -> str | None:
     found, outcome = check_placement(process, Expectations(software_device=True), None)
     # Without the probe, nothing tells which parts of a generated model stayed on the host.
     must_be_full = case.method == "server" and any(each.part != LOGITS for each in case.errors)
     wanted = ("none",) if side == CPU else ("full",) if must_be_full else ("full", "partial")
     if found.placement not in wanted:
-        return unavailable(NAME, f"{name}.log shows placement {found.placement}, not {wanted[0]}")
-    return None if outcome.check.status == "pass" else unavailable(NAME, f"{name}.log: {outcome.check.detail}")
+        return f"shows placement {found.placement}, not {wanted[0]}"
+    return None if outcome.check.status == "pass" else f"is in doubt: {outcome.check.detail}"
 
 
 def judge_cases(cases: Sequence[ComparedCase], problems: Sequence[Outcome], limits: Limits) -> Outcome:
@@ -124,12 +151,12 @@ def judge_cases(cases: Sequence[ComparedCase], problems: Sequence[Outcome], limi
         if errors := limits.first_excess(case):
             return _contradiction(case, errors, limits)
     if problems:
-        return next((each for each in problems if each.failure), problems[0])
+        return min(problems, key=lambda each: (not each.failure, each.check.status == "unavailable"))
     shares = [(limits.share(c, each), c.name) for c in cases for each in c.errors if each.part not in c.on_host]
     if not shares:
-        return unavailable(NAME, "the device computed nothing that could be compared")
+        return undecided(NAME, "the device computed nothing that could be compared")
     share, closest = max(shares)
-    notes = [f"{len(cases)} cases agree with the CPU; the closest to its tolerance is {closest}, at {share:.0%}"]
+    notes = [f"every case agrees with the CPU; of {len(cases)}, {closest} is closest to its tolerance, at {share:.0%}"]
     for case in cases:
         if own := [each.mean or 0 for each in case.errors if each.part == LOGITS]:
             notes.append(f"the model's logits differ by up to {max(own):.2g}")

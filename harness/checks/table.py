@@ -74,6 +74,11 @@ def _is_deep(evidence: Evidence) -> bool:
     return evidence.read(arithmetic.OBSERVED, ComparedLogits) is not None
 
 
+def _compares_quickly(recipe: Recipe) -> bool:
+    """The arithmetic witness has the quick cases among its own."""
+    return recipe.expected_offload != "none" and recipe.witnesses.arithmetic == "off"
+
+
 def _measures(evidence: Evidence) -> bool:
     kind = evidence.record.kind
     return kind in ("bench", "compare", "tune") or (kind == "verify" and recipe_of(evidence).bench is not None)
@@ -138,6 +143,13 @@ CHECKS: tuple[CheckRule, ...] = (
         _need(_runs_or_watches, _judges_operations),
         _check_operations,
         followed_by=(arithmetic.NAME, backend_ops.NAME),
+    ),
+    CheckRule(
+        arithmetic.QUICK,
+        "witness",
+        _need(_kind("verify"), _recipe(_compares_quickly)),
+        arithmetic.check_quick,
+        followed_by=(backend_ops.NAME,),
     ),
     _of_a_witness(arithmetic.NAME, arithmetic.check_arithmetic, backend_ops.NAME),
     _of_a_witness(backend_ops.NAME, backend_ops.check_backend_ops),

@@ -22,7 +22,7 @@ from harness.schema.bench_settings import BenchSettings
 from harness.schema.build import BENCH, PERPLEXITY, QUANTIZE, SERVER
 from harness.schema.recipe import Recipe
 from harness.steps import warnings
-from harness.steps.arithmetic import compare_logits
+from harness.steps.arithmetic import COMPARE_QUICKLY, compare_logits
 from harness.steps.backend_ops import run_kernel_tests
 from harness.steps.base import Context, Parts, Step
 from harness.steps.canary import RUN_CANARY, RUN_WITHOUT_FLASH_ATTENTION
@@ -49,7 +49,7 @@ def check_config_and_secrets(recipe: Recipe, api_key: str | None = None) -> Secr
 
 def model_steps(recipe: Recipe) -> tuple[Step, ...]:
     """Return the steps that show that a build runs a model correctly: the prompt, the canary and the witnesses."""
-    witnesses = TRACE_OPERATIONS, compare_logits(recipe), run_kernel_tests(recipe)
+    witnesses = TRACE_OPERATIONS, COMPARE_QUICKLY, compare_logits(recipe), run_kernel_tests(recipe)
     return RUN_MODEL, RUN_CANARY, RUN_WITHOUT_FLASH_ATTENTION, *witnesses
 
 

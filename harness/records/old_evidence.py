@@ -22,7 +22,7 @@ from harness.schema.server_observations import Sample, ScoredSet, ServerTarget, 
 from harness.schema.server_settings import ServerSettings
 from harness.schema.speed_observations import Measured, SearchEnding
 
-LATER_CHECKS = (adapters.NAME, canary.NO_FLASH_ATTENTION)
+LATER_CHECKS = (adapters.NAME, canary.NO_FLASH_ATTENTION, arithmetic.QUICK)
 """A pass of this format may lack these."""
 _NO_EVIDENCE = (requests.HEALTH, identity.NAME, adapters.NAME, client.NAME, "bisect")
 _NEWER_FILES = tuple(map(observed, (TARGET, requests.HEALTH, identity.NAME, "bench-001", operations.NAME, "bisect")))

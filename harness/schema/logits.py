@@ -27,7 +27,8 @@ class ComparedCase(Frozen):
     """Its two processes are arithmetic-NAME-device and arithmetic-NAME-cpu."""
 
     name: str
-    method: Literal["probe", "server"] = "probe"
+    method: Literal["probe", "server"] | None = "probe"
+    """Null if these binaries offer no way to get logits."""
     gap: str | None = None
     """Why there are no errors."""
     errors: tuple[Errors, ...] = ()

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from harness.analysis import plan
 from harness.analysis.plan import Case
-from harness.checks.arithmetic import NAME, OBSERVED
+from harness.checks.arithmetic import NAME, OBSERVED, QUICK, why_no_quick
+from harness.checks.canary import may_change_attention
 from harness.checks.evidence import process_of
 from harness.checks.placement.check import offload_of
 from harness.checks.process import RUN
@@ -21,30 +22,48 @@ _LARGE_BYTES = 10 << 30
 
 def compare_logits(recipe: Recipe) -> Step:
     compares = recipe.witnesses.arithmetic != "off" and recipe.expected_offload != "none"
-    return Step((NAME,), _run, (SERVER,) if compares else ())
+    return Step((NAME,), _run_deep, (SERVER,) if compares else ())
 
 
-def _run(context: Context) -> Parts:
-    run = process_of(context.folder, RUN)
-    devices = offload_of(run).devices if run else ()
-    context.folder.write(OBSERVED, ComparedLogits(cases=tuple(_compared(context, devices)) if devices else ()))
+def _run_quick(context: Context) -> Parts:
+    cases = () if why_no_quick(context.folder) else _quick_cases(context.recipe)
+    context.folder.write(QUICK, ComparedLogits(cases=tuple(_compared(context, cases))))
     yield None
 
 
-def _compared(context: Context, devices: Sequence[Device]) -> Iterator[ComparedCase]:
+COMPARE_QUICKLY = Step((QUICK,), _run_quick)
+
+
+def _run_deep(context: Context) -> Parts:
+    context.folder.write(OBSERVED, ComparedLogits(cases=tuple(_compared(context, list(_deep_cases(context))))))
+    yield None
+
+
+def _devices(context: Context) -> Sequence[Device]:
+    run = process_of(context.folder, RUN)
+    return offload_of(run).devices if run else ()
+
+
+def _compared(context: Context, cases: Sequence[Case]) -> Iterator[ComparedCase]:
+    if not (cases and (devices := _devices(context))):
+        return
     from harness.steps.logits import Comparer  # imports numpy
 
     comparer = Comparer(context, devices[0].name if re.fullmatch(r"\w+", devices[0].name) else None)
-    cases = list(_cases(context, plan.FOR_SOFTWARE if any(each.software for each in devices) else plan.FOR_A_GPU))
     for number, case in enumerate(cases, start=1):
         with context.progress.step(f"Comparing with the CPU, {number} of {len(cases)}: {case.name}"):
             yield (found := comparer.compare(case))
-        if comparer.has_failed(found):
+        if found.method is None or comparer.has_failed(found):
             return
 
 
-def _cases(context: Context, generated: Sequence[Case]) -> Iterator[Case]:
-    yield from generated
+def _quick_cases(recipe: Recipe) -> tuple[Case, ...]:
+    return (plan.QUICK, plan.QUICK_UNFUSED) if may_change_attention(recipe) else (plan.QUICK,)
+
+
+def _deep_cases(context: Context) -> Iterator[Case]:
+    generated = plan.FOR_SOFTWARE if any(each.software for each in _devices(context)) else plan.FOR_A_GPU
+    yield from (*_quick_cases(context.recipe), *generated)
     run, model = context.recipe.run, context.model
     if context.recipe.model.path != CANARY:
         trained = model.headers[0].number(f"{model.identity.architecture}.context_length")
@@ -52,4 +71,4 @@ def _cases(context: Context, generated: Sequence[Case]) -> Iterator[Case]:
         yield Case("model", None, max(1, min(prompt, plan.longest_prompt(trained))) if trained else prompt)
     elif any(types := (run.cache_type_k, run.cache_type_v)):
         # The canary's thresholds turn rounding into large differences on any text but its own.
-        yield generated[0]._replace(name="recipe", flash_attention=run.flash_attention, cache_types=types)
+        yield generated[0]._replace(name="recipe", flash_attention=None, cache_types=types)

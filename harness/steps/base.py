@@ -51,6 +51,12 @@ class Context:
         path, timeout = self.folder.path(log), self.recipe.run.timeout
         return process.run(argv, env=self.box.env, cwd=self.box.cwd, timeout=timeout, log=path, **options)
 
+    def with_recipe(self, recipe: Recipe, model: Model) -> "Context":
+        """Return a copy for another model, without the variables that only this context's recipe sets."""
+        dropped = self.recipe.run.env.keys() - recipe.run.env.keys()
+        box = replace(self.box, env={name: value for name, value in self.box.env.items() if name not in dropped})
+        return self.changed(recipe=recipe, model=model, box=box)
+
     def with_env(self, variables: Mapping[str, str]) -> "Context":
         return self.changed(box=replace(self.box, env={**self.box.env, **variables}))
 

@@ -1,7 +1,6 @@
 """Run the canary beside a user's model, since only the canary's right answer is known, and without flash attention."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 from harness.checks.canary import NO_FLASH_ATTENTION, canary_recipe, without_flash_attention
@@ -12,11 +11,8 @@ from harness.steps.run_model import run_cli
 
 
 def _run(name: str, title: str, recipe_from: Callable[[Recipe], Recipe], context: Context) -> Parts:
-    recipe = recipe_from(context.recipe)
-    dropped = context.recipe.run.env.keys() - recipe.run.env.keys()
-    box = replace(context.box, env={key: value for key, value in context.box.env.items() if key not in dropped})
     with context.progress.step(title):
-        run_cli(context.changed(recipe=recipe, model=open_model(CANARY), box=box), name)
+        run_cli(context.with_recipe(recipe_from(context.recipe), open_model(CANARY)), name)
     yield None
 
 

@@ -36,7 +36,9 @@ _PROBE = "probe"
 _MODEL_STRIDE = 16
 _UNKNOWN_TYPE = re.compile(r"has invalid ggml type (\d+)")
 # Flags that add a second model, sample on the device, or size the context and its batches.
-_NEVER = re.compile(r"-md|-hfd|-hfrd|-bs|-np|-c|-b|--(spec|draft|backend-sampling|parallel|ctx-size|batch-size).*|.*-draft")
+_NEVER = re.compile(
+    r"-md|-hfd|-hfrd|-bs|-np|-c|-b|--(spec|draft|backend-sampling|parallel|ctx-size|batch-size).*|.*-draft"
+)
 _PLACING = re.compile(r"-dev|-ot|-sm|-ts|-mg|--(device|override-tensor|split-mode|tensor-split|main-gpu)")
 _PLACING_VARIABLES = {f"LLAMA_ARG_{name}" for name in ("DEVICE", "OVERRIDE_TENSOR", "SPLIT_MODE", "TENSOR_SPLIT")}
 
@@ -46,7 +48,7 @@ class Comparer:
     context: Context
     device: str | None
     """Where a generated model's quantized embeddings are put, which llama.cpp would leave on the host."""
-    method: Literal["probe", "server"] = "probe"
+    method: Literal["probe", "server"] | None = "probe"
     why_no_probe: str = ""
 
     def compare(self, case: Case) -> ComparedCase:
@@ -75,7 +77,12 @@ class Comparer:
         if self.method == "probe" and all(device_names.is_host(backend) for backend, *_ in device.backends):
             return found.model_copy(update={"gap": "no matrix product was seen to run on the device"})
         parts = case.design.parts if case.design else {LOGITS: slice(None)}
-        types = {TENSOR_TYPES[tensor.type].name for header in model.headers for tensor in header.tensors if tensor.type in TENSOR_TYPES}
+        types = {
+            TENSOR_TYPES[tensor.type].name
+            for header in model.headers
+            for tensor in header.tensors
+            if tensor.type in TENSOR_TYPES
+        }
         return found.model_copy(
             update={
                 "errors": tuple(compare(cpu.logits, device.logits, cpu.scenarios, parts)),
@@ -116,39 +123,49 @@ class Comparer:
             if computed or side == CPU or (seen and seen.status != 0):
                 return computed or f"the probe gave no logits; see {name}.log"
         if self.method == "probe":
-            self.method, is_built = "server", native.library(_PROBE)
-            self.why_no_probe = "the probe has no effect on these binaries" if is_built else native.why_missing(_PROBE)
-            context.progress.notice(f"{SERVER} computes the logits, since {self.why_no_probe}.")
-        if SERVER not in context.binaries.build.files:
-            return f"there is no {SERVER}, and {self.why_no_probe}"
-        return _with_server(context, request, name)
+            self._give_up_probe()
+        return _with_server(context, request, name) if self.method else f"there is no {SERVER}, and {self.why_no_probe}"
+
+    def _give_up_probe(self) -> None:
+        is_built = native.library(_PROBE)
+        self.why_no_probe = "the probe has no effect on these binaries" if is_built else native.why_missing(_PROBE)
+        self.method = "server" if SERVER in self.context.binaries.build.files else None
+        if self.method:
+            self.context.progress.notice(f"{SERVER} computes the logits, since {self.why_no_probe}.")
 
     def _side(self, case: Case, model: Model, side: str) -> Context:
         context = self.context
         recipe = _generated_recipe(context.recipe, case) if case.design else context.recipe
-        groups = context.flags.grouped(recipe.run.args)
-        groups = ((flag, values) for flag, values in groups if side == DEVICE or not _PLACING.fullmatch(flag))
-        args = [word for flag, values in groups if not _NEVER.fullmatch(flag) for word in (flag, *values)]
+        groups = (each for each in context.flags.grouped(recipe.run.args) if not _NEVER.fullmatch(each[0]))
+        args = [
+            word
+            for flag, values in groups
+            if side == DEVICE or not _PLACING.fullmatch(flag)
+            for word in (flag, *values)
+        ]
         args += ["--parallel", str(plan.SEQUENCES), *(["--no-warmup"] if "--no-warmup" in context.flags else [])]
-        if side == DEVICE and self.device and case.design and case.design.embeddings != "F32" and "-ot" in context.flags:
+        has_quantized_embeddings = case.design and case.design.embeddings != "F32"
+        if side == DEVICE and self.device and has_quantized_embeddings and "-ot" in context.flags:
             args += ["-ot", f"token_embd={self.device}"]
-        env = {k: v for k, v in recipe.run.env.items() if side == DEVICE or k not in _PLACING_VARIABLES}
-        changes = {"args": tuple(args), "env": env, "prompt": "Hi", "tokens": 1, "slots": None, "context": case.context}
-        changes |= {"batch": max(plan.DEEP, recipe.run.micro_batch or 0)}
-        changes |= {"devices": (), "tensor_split": (), "cpu_moe": None} if side == CPU else {}
-        own = {"run": recipe.run.model_copy(update=changes), "server": ServerSettings()}
-        recipe = recipe.model_copy(update=own | ({"backend": "cpu"} if side == CPU else {}))
-        recipe = recipe.model_copy(update={"expect": recipe.expect.model_copy(update={"offload": "none"})}) if side == CPU else recipe
-        dropped = context.recipe.run.env.keys() - env.keys()
-        box = replace(context.box, env={name: value for name, value in context.box.env.items() if name not in dropped})
-        return context.changed(recipe=recipe, model=model, box=box)
+        changes = {"args": tuple(args), "prompt": "Hi", "tokens": 1, "slots": None, "context": case.context}
+        run = recipe.run.model_copy(update={**changes, "batch": max(plan.DEEP, recipe.run.micro_batch or 0)})
+        recipe = recipe.model_copy(update={"run": run, "server": ServerSettings()})
+        return context.with_recipe(_on_the_cpu(recipe) if side == CPU else recipe, model)
+
+
+def _on_the_cpu(recipe: Recipe) -> Recipe:
+    env = {name: value for name, value in recipe.run.env.items() if name not in _PLACING_VARIABLES}
+    run = recipe.run.model_copy(update={"env": env, "devices": (), "tensor_split": (), "cpu_moe": None})
+    expect = recipe.expect.model_copy(update={"offload": "none"})
+    return recipe.model_copy(update={"backend": "cpu", "run": run, "expect": expect})
 
 
 def _generated_recipe(recipe: Recipe, case: Case) -> Recipe:
-    """Like the canary, a generated model takes over only the choice of devices."""
+    """Like the canary, a generated model takes over only the choice of devices and of the attention kernels."""
     recipe, (keys, values) = canary_recipe(recipe), case.cache_types
-    settings = {"flash_attention": case.flash_attention, "cache_type_k": keys, "cache_type_v": values}
-    return recipe.model_copy(update={"run": recipe.run.changed({**settings, "micro_batch": plan.MICRO_BATCH})})
+    settings = {"flash_attention": case.flash_attention or recipe.run.flash_attention, "micro_batch": plan.MICRO_BATCH}
+    run = recipe.run.changed({**settings, "cache_type_k": keys, "cache_type_v": values})
+    return recipe.model_copy(update={"run": run})
 
 
 def parts_on_host(design: plan.Design, backends: frozenset[tuple[str, ...]]) -> tuple[str, ...]:
