@@ -41,7 +41,7 @@ BinDir = Annotated[
 Overrides = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change one key of the recipe. Repeatable.")
 ]
-Deep = Annotated[bool, Option("--deep", help="Add two witnesses: where each operation ran, and the logits.")]
+Deep = Annotated[bool, Option("--deep", help="Compare the device with the CPU on long prompts and every weight type.")]
 KeepServing = Annotated[bool, Option("--keep-serving", help="Check llama-server too, and leave it up if all passes.")]
 Logs = Annotated[Path, Option("--logs", metavar="DIR", help="Where each run gets its folder.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document on stdout, and all else on stderr.")]

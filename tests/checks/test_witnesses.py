@@ -3,13 +3,10 @@
 import os
 from types import SimpleNamespace
 
-import numpy as np
 import pynvml
 import pytest
 
 from harness import HarnessError, load_recipe
-from harness.analysis.logits import distance
-from harness.checks.arithmetic import judge_arithmetic
 from harness.checks.backend_ops import judge_backend_ops
 from harness.checks.driver import judge_driver
 from harness.checks.ending import judge_crash
@@ -19,7 +16,6 @@ from harness.checks.placement.check import expectations_of
 from harness.observers.gpu_memory import read_driver
 from harness.parsers.lines import Log
 from harness.parsers.scheduler_dump import last_graph
-from harness.schema.observation import Distances
 from harness.schema.offload import Device, Offload
 from tests.support.logs import facts_of
 
@@ -107,7 +103,7 @@ def test_a_containers_process_id_may_be_anothers_on_the_host(ask, nvml, tmp_path
 
 @pytest.mark.parametrize(("status", "class_"), [(-11, "crash"), (-6, "crash"), (-9, None), (1, None), (0, None)])
 def test_a_witness_run_that_crashes_fails(status, class_):
-    outcome = judge_crash("arithmetic", "llama-results", status, facts_of(""))
+    outcome = judge_crash("arithmetic", "llama-cli", status, facts_of(""))
     assert (outcome and outcome.failure.class_) == class_
 
 
@@ -196,32 +192,6 @@ LOOKUP, PRODUCT = ("GET_ROWS", "embd", "CPU"), ("MUL_MAT", "Qcur-0", "CUDA0")
 def test_operations_of_the_last_graph(nodes, overrides, status):
     graph = last_graph(Log("operations.log", [dump(PRODUCT) + dump(*nodes)]), "text")
     assert judge_operations(graph, expectations_of(load_recipe("cuda", overrides=overrides))).check.status == status
-
-
-LOGITS = np.random.default_rng(0).normal(0, 3, (8, 500)).astype(np.float32)
-
-
-def changed(index, value, logits=LOGITS):
-    copy = logits.copy()
-    copy[index] = value
-    return copy
-
-
-@pytest.mark.parametrize(
-    ("reference", "candidate", "status"),
-    [
-        pytest.param(LOGITS, LOGITS * 1.01, "confirmed", id="rounding"),
-        pytest.param(LOGITS, LOGITS + 50, "confirmed", id="a shift changes no probability"),
-        pytest.param(LOGITS + 1000, LOGITS[::-1] + 1000, "contradicted", id="a shift hides no error"),
-        pytest.param(LOGITS, changed((3, 7), np.nan), "contradicted", id="NaN"),
-        pytest.param(changed((3, 7), np.nan), changed((3, 7), np.nan), "contradicted", id="NaN on both sides"),
-        pytest.param(LOGITS * 0, LOGITS * 0, "contradicted", id="all zero"),
-        pytest.param(changed(np.s_[:, 7], -np.inf), changed(np.s_[:, 7], -np.inf), "confirmed", id="a barred token"),
-    ],
-)
-def test_arithmetic(reference, candidate, status):
-    distances = Distances(tokens=8, phases={"prompt": 0, "decode": distance(reference, candidate)})
-    assert judge_arithmetic(distances, 0.02).check.status == status
 
 
 @pytest.mark.parametrize(

@@ -40,13 +40,28 @@ def test_the_operations_of_a_run_on_the_cpu_are_confirmed(harness, stand_ins):
 @pytest.mark.parametrize(
     ("arithmetic", "status", "verdict"), [("right", "confirmed", "pass"), ("wrong", "contradicted", "fail")]
 )
-def test_each_witness_checks_the_devices_arithmetic(harness, stand_ins, arithmetic, status, verdict):
-    """The kernel tests run after wrong logits too, since they may name the kernel."""
-    settings = ["witnesses.arithmetic=required", "witnesses.backend_ops=[ADD]"]
-    env = {"STAND_IN_ARITHMETIC": arithmetic}
+def test_the_kernel_tests_check_the_devices_arithmetic(harness, stand_ins, arithmetic, status, verdict):
+    settings, env = ["witnesses.backend_ops=[ADD]"], {"STAND_IN_ARITHMETIC": arithmetic}
     result = harness.verify("vulkan-software", "--bin-dir", stand_ins.bin_dir, settings=settings, env=env)
-    assert [result.check(witness)["status"] for witness in ("arithmetic", "backend_ops")] == [status, status]
+    assert result.check("backend_ops")["status"] == status
     assert harness.audit(result) == ("sound", verdict)
+
+
+def test_a_device_that_gives_no_logits_does_not_pass_a_deep_run(harness, stand_ins):
+    settings = ["witnesses.arithmetic=on"]
+    result = harness.verify("vulkan-software", "--bin-dir", stand_ins.bin_dir, settings=settings, code=4)
+    assert "case quick was not compared" in result.check("arithmetic")["detail"]
+    assert harness.audit(result) == ("sound", "inconclusive")
+
+
+@pytest.mark.parametrize(("request_number", "failing"), [(5, "server.callers"), (13, "server.cache")])
+def test_a_server_that_answers_another_prompt_fails(harness, stand_ins, request_number, failing):
+    """Four prompts are asked alone, then twice at once, then with the cache."""
+    settings = ["server={}", "witnesses.arithmetic=on", f"run.env.STAND_IN_MIX_UP={request_number}"]
+    result = harness.verify("cpu", "--bin-dir", stand_ins.bin_dir, settings=settings, code=1)
+    assert (result.check(failing)["status"], result.failure["class"]) == ("fail", "output")
+    assert result.failure["summary"].endswith("'READY', which is the answer to prompt 1")
+    assert harness.audit(result) == ("sound", "fail")
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,4 @@
-import numpy as np
 import pytest
-
-from harness.models.canary import canary_tensors
-from tests.support import models
-from tests.support.builds import with_other_weights_on_the_device
 
 pytestmark = [pytest.mark.real, pytest.mark.usefixtures("vulkan_build")]
 
@@ -14,9 +9,9 @@ def test_the_driver_confirms_a_run_on_the_cpu(harness, cpu_build):
     assert statuses == ["confirmed", "confirmed", "unavailable"]
 
 
-def test_a_deep_run_on_lavapipe(harness):
-    result = harness.verify("vulkan-software", "--deep", code=0)
-    statuses = [result.check(name)["status"] for name in ("driver", "operations", "arithmetic")]
+def test_the_witnesses_of_a_run_on_lavapipe(harness):
+    result = harness.verify("vulkan-software", code=0)
+    statuses = [result.check(name)["status"] for name in ("driver", "operations", "arithmetic.quick")]
     assert statuses == ["unavailable", "confirmed", "confirmed"]
     assert result.check("operations")["detail"].endswith("the host ran 1 GET_ROWS")
 
@@ -31,16 +26,6 @@ def test_attention_on_the_host_behind_a_full_offload(harness):
     assert "operations.log" not in result.json["files"]
     assert (result.check("placement")["status"], result.check("operations")["status"]) == ("pass", "contradicted")
     assert "FLASH_ATTN" in result.failure["evidence"][0]["text"]
-
-
-@pytest.mark.parametrize(("name", "factor"), [("blk.2.ffn_down.weight", -1), ("output_norm.weight", np.nan)])
-def test_damaged_weights_on_one_side(harness, vulkan_build, tmp_path, name, factor):
-    harness("build", "vulkan", "--deep", code=0)
-    tensors = canary_tensors()
-    damaged = models.variant(tmp_path / "damaged.gguf", tensors=tensors | {name: tensors[name] * factor})
-    bin_dir = with_other_weights_on_the_device(vulkan_build, tmp_path, damaged)
-    result = harness.verify("vulkan-software", "--bin-dir", bin_dir, settings=["witnesses.arithmetic=on"], code=1)
-    assert (result.check("arithmetic")["status"], result.failure["class"]) == ("contradicted", "output")
 
 
 def test_backend_ops_must_test_each_operation(harness):

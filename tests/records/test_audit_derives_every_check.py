@@ -22,7 +22,9 @@ EVIDENCE = {
     "canary": ["canary.log", "canary.observed.json"],
     "canary.no_flash_attention": ["canary.no_flash_attention.log", "canary.no_flash_attention.observed.json"],
     "operations": ["operations.log", "operations.observed.json"],
-    "arithmetic": ["arithmetic.observed.json", "arithmetic-cpu.log", "arithmetic-prompt.log", "arithmetic-decode.log"],
+    # tests/real/test_arithmetic.py has the logs of the cases, which stand-ins cannot compute
+    "arithmetic": ["arithmetic.cases.observed.json"],
+    "arithmetic.quick": ["arithmetic.quick.observed.json"],
     "backend_ops": ["backend_ops.observed.json", "backend-ops-Vulkan0-ADD.log"],
     **dict.fromkeys(("bench", "bench.reference", "compare"), (*_ROW, "bench.observed.json")),
     "tune": [*_ROW, "bench-002.log", "tune.observed.json"],
@@ -34,6 +36,8 @@ EVIDENCE = {
     "server.tokenizer": ["server.tokenizer.observed.json"],
     "server.template": ["template.observed.json"],
     "server.chat": ["requests.jsonl"],
+    "server.callers": ["server.callers.observed.json"],
+    "server.cache": ["server.cache.observed.json"],
     "server.client": ["server.client.observed.json"],
     "server.score": ["answers.jsonl", "server.score.observed.json"],
 }
@@ -58,6 +62,7 @@ def with_a_server(harness, stand_ins, model):
     reference = {"host": "another", "tokens_per_second": 1, "test": "decode"}
     settings = [
         "witnesses.operations=on",
+        "witnesses.arithmetic=on",
         f"server={json.dumps(server)}",
         f"bench.references=[{json.dumps(reference)}]",
     ]
@@ -65,7 +70,7 @@ def with_a_server(harness, stand_ins, model):
 
 
 def with_witnesses(harness, stand_ins, model):
-    settings = ["witnesses.arithmetic=on", "witnesses.backend_ops=[ADD]"]
+    settings = ["witnesses.backend_ops=[ADD]"]
     return harness.verify("vulkan-software", "--bin-dir", stand_ins.bin_dir, settings=settings, code=0)
 
 

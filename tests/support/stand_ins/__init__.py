@@ -8,7 +8,8 @@ Three logs can be replayed: `cpu`, `software` (full offload to lavapipe) and `fa
     STAND_IN_ATTENTION   the value of --flash-attn with which the model says ?
     STAND_IN_STATUS      the exit status of llama-cli
     STAND_IN_SPEED       llama-bench's tokens per second, in place of 1000
-    STAND_IN_ARITHMETIC  `wrong` gives the device other logits than the CPU, and fails a test of test-backend-ops
+    STAND_IN_ARITHMETIC  `wrong` fails a test of test-backend-ops
+    STAND_IN_MIX_UP      from this request to /completion on, llama-server answers the first prompt that it got
 """
 
 import fcntl
@@ -32,7 +33,6 @@ PROGRAMS = {
     "llama-cli": "cli.c",
     "llama-server": "server.c",
     "llama-bench": "bench.c",
-    "llama-results": "results.c",
     "test-backend-ops": "backend_ops.c",
 }
 

@@ -33,8 +33,6 @@ def write_captures(folder):
     folder.mkdir(exist_ok=True)
     for name, text in captures.items():
         (folder / name).write_text(text, encoding="utf-8")
-    for name, sign in (("right", 1), ("wrong", -1)):
-        _write_logits(folder / f"logits-{name}.gguf", sign)
 
 
 def _read_stored_files():
@@ -91,17 +89,3 @@ def _parse_text_log(text):
 def _parse_json_log(text):
     entries = map(json.loads, text.splitlines())
     return [(entry["level"], entry["msg"]) for entry in entries if entry["type"] == "log"]
-
-
-def _write_logits(path, sign):
-    """Write a file in the format of llama-results. Its values are made up."""
-    import gguf
-    import numpy as np
-
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_tensor("tokens", np.arange(40, dtype=np.int32))
-    writer.add_tensor("logits", sign * np.sin(np.arange(40 * 16, dtype=np.float32)))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()

@@ -51,6 +51,7 @@ class Server:
         self.started = time.monotonic()
         self.lock = threading.Lock()
         self.task = self.generated = 0
+        self.prompts = []
 
     def read_capture(self, name):
         """Return a captured JSON file, with this server's values for its placeholders."""
@@ -74,7 +75,7 @@ class Server:
 
     def generate(self, prompt, limit, ignore_eos=False):
         """Return the reply, whether `limit` cut it short, and the timings, which are also logged."""
-        reply = tokenize(self.options.reply)
+        reply = tokenize(self.options.reply.removeprefix(detokenize(prompt).partition(GENERATION_PROMPT)[2]))
         tokens = (reply * limit if ignore_eos else [*reply, EOS])[:limit]
         counts = {"prompt": len(prompt), "predicted": len(tokens)}
         timings = {"cache_n": 0}
@@ -100,8 +101,12 @@ class Server:
     def complete(self, request):
         prompt, limit = request["prompt"], request.get("n_predict", 16)
         prompt = tokenize(prompt, add_special=True) if isinstance(prompt, str) else prompt
+        self.prompts.append(prompt)
+        if len(self.prompts) >= float(os.environ.get("STAND_IN_MIX_UP", "inf")):
+            prompt = self.prompts[0]
         text, cut, timings = self.generate(prompt, limit, request.get("ignore_eos", False))
         counts = {"tokens_predicted": timings["predicted_n"], "tokens_evaluated": timings["prompt_n"]}
+        counts["tokens"] = tokenize(text)
         return {"content": text, "stop": True, "stop_type": "limit" if cut else "eos", **counts, "timings": timings}
 
     def chat(self, request):

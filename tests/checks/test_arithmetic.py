@@ -1,0 +1,143 @@
+"""How the device's logits are measured against the CPU's, and judged."""
+
+import numpy as np
+import pytest
+
+from harness.analysis import plan
+from harness.analysis.logits import Node, compare, first_divergence
+from harness.checks.arithmetic import Limits, judge_cases
+from harness.checks.old_arithmetic import judge_arithmetic
+from harness.checks.outcome import unavailable, undecided
+from harness.checks.server.callers import differ
+from harness.schema.logits import ComparedCase, Divergence, Errors
+from harness.schema.observation import Distances
+from harness.schema.server_observations import Choice, Continuation
+from harness.steps.logits import parts_on_host
+
+LOGITS = np.random.default_rng(0).normal(0, 3, (200, 500)).astype(np.float32)
+LIMITS = Limits(model=0.02)
+
+
+def changed(index, value):
+    copy = LOGITS.copy()
+    copy[index] = value
+    return copy
+
+
+def case_with(part, mean, worst=None, rows=100, **fields):
+    errors = Errors(scenario="a prompt", part=part, rows=rows, mean=mean, worst=worst or mean)
+    return ComparedCase(name="weights", errors=(errors,), **fields)
+
+
+def status(case, limits=LIMITS, problems=()):
+    return judge_cases([case], problems, limits).check.status
+
+
+@pytest.mark.parametrize(
+    ("reference", "candidate", "expected"),
+    [
+        pytest.param(LOGITS, LOGITS * 1.01, "confirmed", id="rounding"),
+        pytest.param(LOGITS, LOGITS + 50, "confirmed", id="a shift changes no probability"),
+        pytest.param(LOGITS + 1000, LOGITS[::-1] + 1000, "contradicted", id="a shift hides no error"),
+        pytest.param(LOGITS, changed(199, LOGITS[0]), "contradicted", id="one wrong token of many"),
+        pytest.param(LOGITS, changed((3, 7), np.nan), "contradicted", id="NaN"),
+        pytest.param(changed((3, 7), np.nan), changed((3, 7), np.nan), "contradicted", id="NaN on both sides"),
+        pytest.param(LOGITS * 0, LOGITS * 0, "contradicted", id="all zero"),
+        pytest.param(changed(np.s_[:, 7], -np.inf), changed(np.s_[:, 7], -np.inf), "confirmed", id="a barred token"),
+        pytest.param(LOGITS, changed(np.s_[:, 7], -np.inf), "contradicted", id="a token barred on one side"),
+    ],
+)
+def test_a_models_logits(reference, candidate, expected):
+    errors = compare(reference, candidate, ["a prompt"] * len(reference), {plan.LOGITS: slice(None)})
+    assert status(ComparedCase(name="model", errors=tuple(errors))) == expected
+
+
+def test_an_error_is_charged_to_its_own_scenario_and_part():
+    scenarios, parts = ["prompt"] * 190 + ["decoding"] * 10, {"Q4_0": slice(250), "Q8_0": slice(250, 500)}
+    errors = compare(LOGITS, changed(np.s_[190:, 250:], 0), scenarios, parts)
+    assert [(each.scenario, each.part) for each in errors if each.mean] == [("decoding", "Q8_0")]
+
+
+@pytest.mark.parametrize(
+    ("part", "error", "native_fp4", "expected"),
+    [
+        ("Q4_K", 0.001, False, "confirmed"),
+        ("Q4_K", 0.002, False, "contradicted"),
+        ("MXFP4", 0.05, False, "contradicted"),
+        ("MXFP4", 0.05, True, "confirmed"),
+        ("Q4_K", 0.05, True, "contradicted"),
+        ("attention", 0.002, False, "confirmed"),
+        ("attention", 0.004, False, "contradicted"),
+    ],
+)
+def test_tolerances_follow_the_products_in_a_part(part, error, native_fp4, expected):
+    assert status(case_with(part, error), Limits(0.02, native_fp4)) == expected
+
+
+def test_no_allowance_accepts_unrelated_logits():
+    case = case_with(plan.LOGITS, 1.0, rows=1, has_fp4=True, has_experts=True)
+    assert status(case, Limits(0.02, native_fp4=True)) == "contradicted"
+
+
+def test_the_host_agreeing_with_itself_confirms_nothing():
+    assert status(case_with("Q4_K", 0.0, on_host=("Q4_K",))) == "inconclusive"
+    backends = frozenset({("CPU", "MUL_MAT", "ffn_up-1"), ("CUDA0", "MUL_MAT", "ffn_up-0"), ("CPU", "MUL_MAT", "kq-0")})
+    assert parts_on_host(plan.Design(("F16", "Q4_K")), backends) == ("attention", "Q4_K")
+
+
+def test_wrong_logits_come_before_gaps_and_the_devices_gaps_before_the_cpus():
+    problems = [unavailable("arithmetic", "the CPU ran out of time"), undecided("arithmetic", "the device did")]
+    assert status(case_with("Q4_K", 0.5), problems=problems) == "contradicted"
+    assert status(case_with("Q4_K", 0.0), problems=problems) == "inconclusive"
+
+
+def test_a_failure_names_the_operation():
+    operation = "MUL_MAT(q4_K[512,256,1,1], f32[512,1,1,1]) -> f32[256,1,1,1]"
+    case = case_with("Q4_K", 0.5, divergence=Divergence(tensor="ffn_up-3", operation=operation, error=0.4))
+    failure = judge_cases([case], (), LIMITS).failure
+    assert failure.class_ == "output"
+    assert failure.summary.endswith(f"the first operation that diverges is {operation}, in ffn_up-3, with NMSE 0.4")
+
+
+@pytest.mark.parametrize(
+    ("factors", "first"), [((1, 1.001, 1.5, 3), "c"), ((1, np.nan, 1, 1), "b"), ((1.01, 1.02, 1.03, 1.04), None)]
+)
+def test_the_first_divergence_is_a_jump_not_rounding_that_adds_up(factors, first):
+    def nodes(scales):
+        return [Node(name, "ADD", LOGITS[0] * scale) for name, scale in zip("abcd", scales, strict=True)]
+
+    found = first_divergence(nodes([1] * 4), [Node("only here", "CPY", LOGITS[1]), *nodes(factors)])
+    assert (found and found.tensor) == first
+
+
+@pytest.mark.parametrize("case", [plan.QUICK, *plan.FOR_A_GPU, *plan.FOR_SOFTWARE], ids=lambda case: case.name)
+def test_each_sequence_is_continued_in_order_and_fits_its_context(case):
+    tokens = [token for batch in plan.batches(case) for token in plan.tokens_of(batch, 1)]
+    for sequence in range(plan.SEQUENCES):
+        positions = [token.position for token in tokens if token.sequence == sequence]
+        assert positions == list(range(len(positions)))
+        assert len(positions) <= case.context // plan.SEQUENCES
+
+
+@pytest.mark.parametrize(("error", "expected"), [(0.001, "confirmed"), (0.03, "contradicted"), (None, "contradicted")])
+def test_the_distances_of_earlier_records(error, expected):
+    assert judge_arithmetic(Distances(tokens=8, phases={"prompt": 0, "decode": error}), 0.02).check.status == expected
+
+
+def answer(*likely):
+    choices = tuple(Choice(token=max(each, key=each.get), likely=each) for each in likely)
+    return Continuation(text="", choices=choices, cached=0)
+
+
+@pytest.mark.parametrize(
+    ("found", "differs"),
+    [
+        pytest.param(answer({1: 0.85, 2: 0.15}, {3: 0.52, 4: 0.48}, {5: 1}), False, id="rounding"),
+        pytest.param(answer({1: 0.9, 2: 0.1}, {4: 0.52, 3: 0.48}, {9: 1}), False, id="a near tie went the other way"),
+        pytest.param(answer({2: 0.9, 1: 0.1}, {3: 0.51, 4: 0.49}, {5: 1}), True, id="another first token"),
+        pytest.param(answer({1: 0.4, 2: 0.3}, {3: 0.51, 4: 0.49}, {5: 1}), True, id="the same text, less sure"),
+        pytest.param(answer({1: 0.9, 2: 0.1}), True, id="cut short"),
+    ],
+)
+def test_a_servers_answer_is_compared_by_its_probabilities(found, differs):
+    assert differ(answer({1: 0.9, 2: 0.1}, {3: 0.51, 4: 0.49}, {5: 1}), found) == differs

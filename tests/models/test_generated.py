@@ -1,0 +1,27 @@
+"""The models that the arithmetic witness generates."""
+
+import gguf
+import numpy as np
+import pytest
+
+from harness.analysis.plan import WEIGHT_TYPES, Design
+from harness.models.generated import write_generated
+from harness.models.random_blocks import random_matrix
+
+
+@pytest.mark.parametrize("kind", WEIGHT_TYPES)
+def test_random_blocks_hold_weights_of_the_wanted_size(kind):
+    stored = random_matrix(kind, 64, 512, 2, np.random.default_rng(0))
+    weights = gguf.dequantize(stored, gguf.GGMLQuantizationType[kind])
+    assert weights.shape == (64, 512)
+    assert 1.4 < weights.std() < 2.8
+    assert abs(weights.mean()) < 0.3
+
+
+def test_each_weight_type_writes_to_dimensions_of_its_own(tmp_path):
+    write_generated(tmp_path / "m.gguf", Design(("F16", "Q4_K", "MXFP4")))
+    down = [each for each in gguf.GGUFReader(tmp_path / "m.gguf").tensors if "ffn_down" in each.name]
+    assert [each.tensor_type.name for each in down] == ["F16", "Q4_K", "MXFP4"]
+    writes = np.array([gguf.dequantize(each.data, each.tensor_type).any(axis=1) for each in down])
+    assert writes.any(axis=1).all()
+    assert writes.sum(axis=0).max() == 1
