@@ -8,7 +8,7 @@ from harness.checks.outcome import Outcome, failed_with, first_failure, passed, 
 from harness.checks.placement.check import offload_of
 from harness.checks.process import check_process
 from harness.schema.recipe import CANARY, CANARY_REPLY, Expectations, ModelSettings, Recipe
-from harness.schema.run_settings import RunSettings
+from harness.schema.run_settings import RunSettings, Switch
 
 NO_FLASH_ATTENTION = "canary.no_flash_attention"
 
@@ -26,7 +26,7 @@ _SHARED_FLAGS = {
     "--threads",
 }
 _SHARED_VARIABLES = {"LLAMA_ARG_DEVICE", "LLAMA_ARG_SPLIT_MODE", "LLAMA_ARG_TENSOR_SPLIT", "LLAMA_ARG_MAIN_GPU"}
-_SWITCH_WORDS = {
+_SWITCH_WORDS: dict[str, Switch] = {
     **dict.fromkeys(("off", "disabled", "false", "0"), "off"),
     **dict.fromkeys(("auto", "-1"), "auto"),
 }
@@ -60,12 +60,12 @@ def may_change_attention(recipe: Recipe) -> bool:
     return _flash_attention(recipe.run) in (None, "auto")
 
 
-def _flash_attention(run: RunSettings) -> str | None:
+def _flash_attention(run: RunSettings) -> Switch | None:
     """Return the setting that llama.cpp ends up with. In old builds the flag has no value, and means on."""
     given = [run.env.get("LLAMA_ARG_FLASH_ATTN"), run.flash_attention]
     given += [value for flag, value in pairwise((*run.args, "on")) if flag.replace("_", "-") in ("-fa", "--flash-attn")]
     last = next(filter(None, reversed(given)), None)
-    return last and _SWITCH_WORDS.get(last, "on")
+    return _SWITCH_WORDS.get(last, "on") if last else None
 
 
 def _shared(args: Sequence[str]) -> Iterator[str]:

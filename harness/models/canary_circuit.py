@@ -81,7 +81,7 @@ def weights(vocabulary: Vocabulary) -> dict[str, Matrix]:
     tensors = {"token_embd.weight": writing(_embeddings(vocabulary))}
     for block in range(BLOCKS):
         step = 2 * block
-        heads = (_by_content(step), _to_itself(step), _by_position(step), _measure_softmax())
+        heads = [_by_content(step), _to_itself(step), _by_position(step), _measure_softmax()]
         heads = heads[block:] + heads[:block]  # each job once in each place
         query, key, value, output = (np.concatenate(part) for part in zip(*heads, strict=True))
         gate, up, down = _feed_forward(step + 1)
@@ -129,7 +129,7 @@ def _undo_norm(step: int) -> Matrix:
     measured = [_MEASURE * count / BLOCKS for count in ((step + 1) // 2, step // 2)]
     squares = np.full(WIDTH, step + 2 + sum(each * each for each in measured))
     squares[_IN_TABLE : _CODE + STATES] = 2
-    return np.sqrt(squares / WIDTH)
+    return np.asarray(np.sqrt(squares / WIDTH))
 
 
 def _embeddings(vocabulary: Vocabulary) -> Matrix:
