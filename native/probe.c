@@ -1,5 +1,5 @@
 // Preloaded into llama-cli, this decodes the harness's batches in the program's own context, in place of the
-// program's first batch, and then ends the program. LLAMA_HARNESS_PROBE names a folder:
+// program's first batch, and then ends the program. HARNESS_PROBE_FOLDER names a folder:
 //
 //   text      in   What to tokenize.
 //   plan      in   For each batch "TOKENS WATCHED", then for each token "PLACE_IN_TEXT SEQUENCE POSITION HAS_LOGITS".
@@ -67,7 +67,7 @@ static bool find_functions(void) {
 
 static FILE *open_file(const char *name, const char *mode) {
     char path[4096];
-    snprintf(path, sizeof path, "%s/%s", getenv("LLAMA_HARNESS_PROBE"), name);
+    snprintf(path, sizeof path, "%s/%s", getenv("HARNESS_PROBE_FOLDER"), name);
     return fopen(path, mode);
 }
 
@@ -156,7 +156,7 @@ static bool decode_plan(void *context, FILE *plan, FILE *text_file, FILE *logits
 
 static void probe(void *context) {
     static atomic_flag has_run = ATOMIC_FLAG_INIT;
-    if (atomic_flag_test_and_set(&has_run) || !getenv("LLAMA_HARNESS_PROBE") || !find_functions()) return;
+    if (atomic_flag_test_and_set(&has_run) || !getenv("HARNESS_PROBE_FOLDER") || !find_functions()) return;
     FILE *plan = open_file("plan", "r"), *text = open_file("text", "r"), *logits = open_file("logits", "w");
     nodes = open_file("nodes", "w"), backends = open_file("backends", "w");
     int32_t width = 0;
@@ -183,7 +183,7 @@ WRAPPER(int32_t, llama_process, (void *context, int type, void *batch)) {
 // field, and 0 lifts it. Older commits have numbers of threads there, whose default is not 0.
 WRAPPER(void *, llama_init_from_model, (void *model, struct context_params params)) {
     struct context_params (*defaults)(void) = dlsym(RTLD_DEFAULT, "llama_context_default_params");
-    for (int index = 4; defaults && getenv("LLAMA_HARNESS_PROBE") && index <= 5; index++)
+    for (int index = 4; defaults && getenv("HARNESS_PROBE_FOLDER") && index <= 5; index++)
         if (!defaults().words[index]) params.words[index] = 0;
     return WRAPPED(llama_init_from_model)(model, params);
 }

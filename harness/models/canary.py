@@ -8,6 +8,7 @@ import numpy as np
 
 from harness.models import canary_circuit
 from harness.models.canary_circuit import BLOCKS, HEAD_WIDTH, HEADS, HIDDEN, ROPE_BASE, STATES, WIDTH, Matrix
+from harness.models.gguf_file import CANARY_NAME
 
 __all__ = ["BLOCKS", "HEAD_WIDTH", "HIDDEN", "TEMPLATE", "TOKENS", "WIDTH", "Matrix", "canary_tensors", "write_model"]
 
@@ -69,7 +70,7 @@ def _metadata(architecture: str) -> dict[str, object]:
     special = [*[kinds.CONTROL] * len(_CONTROL), *[kinds.USER_DEFINED] * len(_MARKERS)]
     types = [kinds.UNKNOWN, *special, *[kinds.BYTE] * len(_BYTES), kinds.NORMAL]
     return {
-        "general.name": "llama-harness canary",
+        "general.name": CANARY_NAME,
         "general.file_type": int(gguf.LlamaFileType.MOSTLY_Q8_0),
         "general.quantization_version": 2,
         f"{architecture}.context_length": 8192,

@@ -100,7 +100,8 @@ def _feed_forward(design: Design, kind: str, random: np.random.Generator) -> Ite
 
 def _norm(design: Design, random: np.random.Generator) -> NDArray[np.float64]:
     """Return weights after which a matrix of size 1 gives results of size 1."""
-    return random.uniform(0.8, 1.2, design.width) * random.choice([-1, 1], design.width) / math.sqrt(design.width)
+    signs: NDArray[np.float64] = random.choice([-1.0, 1.0], design.width)
+    return random.uniform(0.8, 1.2, design.width) * signs / math.sqrt(design.width)
 
 
 def _writing(

@@ -15,6 +15,7 @@ from harness.schema.recipe import CANARY, ModelSettings
 from harness.system import cache, files
 from harness.system.progress import SILENT, Progress
 
+CANARY_NAME = "llama-harness canary"
 CANARY_SHA256 = "8f3299c1c70364efd44578ee07a5bde9557f54ebb70ad7ab5fb533219277bc54"
 
 _SHARD_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
@@ -32,6 +33,11 @@ class Model:
     @property
     def path(self) -> Path:
         return self.paths[0]
+
+    @property
+    def is_canary(self) -> bool:
+        """Also true of a copy that is given by its path, or that has been quantized."""
+        return self.headers[0].text("general.name") == CANARY_NAME
 
     def is_unchanged(self) -> bool:
         return self.signatures == tuple(map(files.signature, self.paths))

@@ -12,7 +12,7 @@ from harness.analysis.plan import Batch, place_in_text, tokens_of
 from harness.parsers.server_answers import COMPLETION, shape_of
 from harness.programs.endpoint import Endpoint
 
-PROBE_VARIABLE = "LLAMA_HARNESS_PROBE"
+PROBE_VARIABLE = "HARNESS_PROBE_FOLDER"
 _MOST_PROBABILITIES = 16384  # about 100 bytes of JSON each
 _LOWEST = -80.0  # the server reports a probability of 0 as the lowest float
 

@@ -13,7 +13,7 @@ from harness.checks.process import RUN
 from harness.schema.build import SERVER
 from harness.schema.logits import ComparedCase, ComparedLogits
 from harness.schema.offload import Device
-from harness.schema.recipe import CANARY, Recipe
+from harness.schema.recipe import Recipe
 from harness.steps.base import Context, Parts, Step
 
 # From this size on, the CPU needs many minutes for a long prompt.
@@ -65,7 +65,7 @@ def _deep_cases(context: Context) -> Iterator[Case]:
     generated = plan.FOR_SOFTWARE if any(each.software for each in _devices(context)) else plan.FOR_A_GPU
     yield from (*_quick_cases(context.recipe), *generated)
     run, model = context.recipe.run, context.model
-    if context.recipe.model.path != CANARY:
+    if not model.is_canary:
         trained = model.headers[0].number(f"{model.identity.architecture}.context_length")
         prompt = plan.DEEP if model.identity.bytes < _LARGE_BYTES else plan.SHALLOW
         yield Case("model", None, max(1, min(prompt, plan.longest_prompt(trained))) if trained else prompt)

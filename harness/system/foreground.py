@@ -94,7 +94,8 @@ class Program:
     def descendants(self) -> list[psutil.Process]:
         with suppress(psutil.Error):
             if self.child.returncode is None:
-                return [leader := psutil.Process(self.child.pid), *leader.children(recursive=True)]
+                leader = psutil.Process(self.child.pid)
+                return [leader, *leader.children(recursive=True)]
         return list(self.rest)
 
     def kill(self) -> None:

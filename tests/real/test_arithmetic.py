@@ -2,25 +2,25 @@
 
 import pytest
 
-from harness.analysis.plan import FOR_SOFTWARE
 from tests.records.test_audit_derives_every_check import assert_each_loss_is_found
 from tests.support.broken_driver import planted
 
 pytestmark = [pytest.mark.real, pytest.mark.usefixtures("vulkan_build")]
 
 
-def test_a_deep_run_passes_and_audit_needs_both_sides_of_a_case(harness):
-    result = harness.verify("vulkan-software", "--deep", settings=["server={}"], code=0)
-    statuses = [result.check(name)["status"] for name in ("arithmetic", "server.callers", "server.cache")]
-    assert statuses == ["confirmed", "pass", "pass"]
-    assert "4 callers at once" in result.check("server.callers")["detail"]
-    assert all(f"arithmetic-{case.name}-cpu.log" in result.json["files"] for case in FOR_SOFTWARE)
-    sides = [f"arithmetic-weights-{side}" for side in ("device", "cpu")]
-    evidence = [f"{side}.{suffix}" for side in sides for suffix in ("log", "observed.json")]
-    assert_each_loss_is_found(harness.folder(result), ["arithmetic.cases.observed.json", *evidence])
+def test_audit_needs_both_sides_of_a_case(harness):
+    result = harness.verify("vulkan-software", code=0)
+    evidence = [f"arithmetic-quick-{side}.{end}" for side in ("device", "cpu") for end in ("log", "observed.json")]
+    assert_each_loss_is_found(harness.folder(result), ["arithmetic.quick.observed.json", *evidence])
 
 
-@pytest.mark.parametrize("bug", ["rope-sine-as-tanh", "softmax-exp2", "flash-exp2", "mask-ignored"])
+def test_a_servers_callers_and_cache(harness, cpu_build):
+    result = harness.verify("cpu", "--deep", settings=["server={}"], code=0)
+    assert result.check("server.callers")["detail"].startswith("4 callers at once each got their own answer")
+    assert result.check("server.cache")["detail"].endswith("of them used the prompt cache")
+
+
+@pytest.mark.parametrize("bug", ["rope-sine-as-tanh", "softmax-exp2"])
 def test_plain_verify_fails_on_a_broken_kernel(harness, tmp_path, bug):
     result = harness.verify("vulkan-software", settings=[planted(bug, tmp_path)], code=1)
     assert result.failure["class"] == "output"

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from harness import load_recipe
+from harness.analysis.plan import FOR_SOFTWARE
 from tests.support import models
 from tests.support.command import Harness
 from tests.support.servers import llama_server
@@ -47,6 +48,13 @@ def test_no_template_of_the_pinned_tree_fails_a_right_server(harness, cpu_build,
         "google-translategemma-4b-it": "inconclusive",
     }
     assert len(statuses) > 40
+
+
+def test_every_case_passes_on_lavapipe(harness, vulkan_build):
+    """Mesa needs some minutes to compile these kernels the first time."""
+    result = harness.verify("vulkan-software", "--deep", code=0)
+    assert result.check("arithmetic")["status"] == "confirmed"
+    assert all(f"arithmetic-{case.name}-cpu.log" in result.json["files"] for case in FOR_SOFTWARE)
 
 
 def test_smollm2s_logits_on_lavapipe(harness, smollm2, vulkan_build):

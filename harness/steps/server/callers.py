@@ -6,7 +6,7 @@ from functools import partial
 
 from harness.checks.server.callers import CACHE, CALLERS, differ
 from harness.parsers.server_answers import COMPLETION, read_continuation
-from harness.schema.recipe import CANARY, CANARY_REPLY
+from harness.schema.recipe import CANARY_REPLY
 from harness.schema.server_observations import Continuation, Repeated
 from harness.steps.server.session import Requests, Session
 
@@ -54,7 +54,7 @@ def _distinct_answers(session: Session) -> dict[tuple[int, ...], Continuation]:
 
 def _prompts(session: Session) -> Iterator[str]:
     """Each prompt's answer follows from an early part of it, which the model has to read from its own slot."""
-    if session.recipe.model.path == CANARY:
+    if session.model and session.model.is_canary:
         start = session.endpoint.apply_template([{"role": "user", "content": session.recipe.run.prompt}])
         yield from (start + CANARY_REPLY[:length] for length in range(len(CANARY_REPLY)))
     for password in _PASSWORDS:
