@@ -36,6 +36,11 @@ def compare(
             yield Errors(scenario=scenario, part=part, rows=len(rows), mean=mean, worst=worst)
 
 
+def has_no_number(logits: Logits) -> bool:
+    """Whether a logit is NaN or +inf. A model may rule out a token with -inf."""
+    return not (logits < np.inf).all()
+
+
 def row_errors(reference: Logits, candidate: Logits) -> NDArray[np.float64]:
     """Return each row's error, or NaN. A row's mean is subtracted first, as it changes no probability."""
     # A model may rule out a token with -inf, but then on both sides.
@@ -45,7 +50,9 @@ def row_errors(reference: Logits, candidate: Logits) -> NDArray[np.float64]:
         ours, theirs = (logits - logits.sum(axis=1, keepdims=True) / allowed.sum() for logits in (ours, theirs))
         spread = np.square(ours).sum(axis=1)
         # A short row can be near zero by chance, which would make its rounding look large.
-        errors: NDArray[np.float64] = np.square(ours - theirs).sum(axis=1) / np.maximum(spread, np.median(spread))
+        errors: NDArray[np.float64] = np.square(ours - theirs).sum(axis=1) / np.maximum(
+            spread, np.nanmedian([*spread, 0])
+        )
     return errors
 
 

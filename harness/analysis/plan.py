@@ -49,8 +49,12 @@ class Case(NamedTuple):
     cache_types: tuple[str | None, str | None] = (None, None)
     is_brief: bool = False
     """It has only a prompt and single tokens, which need two kernels for each weight type."""
+    is_unified: bool = False
+    """All sequences share one KV cache and only the mask keeps them apart, as in llama-server by default."""
+    device: str | None = None
+    """The one device to use. None leaves the choice to the recipe."""
     left_out: tuple[str, ...] = ()
-    """The weight types that were taken out of the design."""
+    """The weight types, or the part of the prompt, that were taken out."""
 
     @property
     def context(self) -> int:
@@ -61,7 +65,7 @@ class Case(NamedTuple):
 # The fifth micro-batch puts enough positions past 2048 for the loss of them to show.
 DEEP, SHALLOW = 4 * MICRO_BATCH + 128, MICRO_BATCH
 _HEADS_OF_64 = Design(width=256, heads=4, kv_heads=2, embeddings="Q8_0")
-QUICK = Case("quick", _HEADS_OF_64._replace(embeddings="F32"), 24, is_brief=True)
+QUICK = Case("quick", _HEADS_OF_64._replace(embeddings="F32"), 128, is_brief=True)
 QUICK_UNFUSED = QUICK._replace(name="quick-unfused", flash_attention="off")
 
 _HEADS_OF_128 = Design(architecture="qwen3", heads=8, kv_heads=2, head_size=128, embeddings="Q4_0")
@@ -71,9 +75,10 @@ FOR_A_GPU = (
     Case("flash-attention", _HEADS_OF_128, DEEP, "on"),
     Case("q8_0-cache", _HEADS_OF_128, DEEP, "on", ("q8_0", "q8_0")),
     Case("q4_0-cache", _HEADS_OF_64, DEEP, "on", ("q4_0", "q4_0")),
+    Case("unified-cache", _HEADS_OF_128, DEEP, "on", is_unified=True),
     Case("wide", _WIDE, SHALLOW, "on"),
     Case("weights", Design(WEIGHT_TYPES), SHALLOW, "on"),
-    Case("experts", Design(WEIGHT_TYPES, experts=4), SHALLOW, "off"),
+    Case("experts", Design(WEIGHT_TYPES, experts=4), SHALLOW, "off", is_unified=True),
 )
 
 # Lavapipe computes about 1 GFLOP a second on a core, and takes from seconds to many minutes to compile one kernel.
@@ -85,7 +90,8 @@ FOR_SOFTWARE = (
     Case("flash-attention", _HEADS_OF_64._replace(architecture="qwen3", embeddings="Q4_0"), DEEP, "on"),
     Case("q8_0-cache", _HEADS_OF_64, 128, "on", ("q8_0", "q8_0"), is_brief=True),
     Case("q4_0-cache", _HEADS_OF_64, 128, "on", ("q4_0", "q4_0"), is_brief=True),
-    Case("wide", Design(("Q8_0",), hidden=2304), SHALLOW, "off"),
+    Case("unified-cache", _HEADS_OF_64, 128, "on", is_unified=True),
+    Case("wide", Design(("Q8_0",), hidden=2304), SHALLOW, "off", is_unified=True),
     Case("weights", Design(_QUICK_TYPES), 128, "off", is_brief=True, left_out=_LARGE_TABLES),
     Case("experts", Design(_EXPERT_TYPES, experts=4), 256, "off", is_brief=True),
 )
@@ -129,20 +135,17 @@ def batches(case: Case) -> list[Batch]:
         batch(f"a prompt of {case.prompt} tokens", case.prompt),
         *(batch(f"decoding after {case.prompt} tokens", 1) for _ in range(_DECODED)),
     ]
-    return (
-        first
-        if case.is_brief
-        else [
-            *first,
-            # Backends choose a kernel by the number of tokens: up to 8, 32 and 64 are common limits.
-            *(batch(f"a batch of {count} tokens", count) for count in (47, 19, 3)),
-            batch("prompts of 2 sequences in one batch", 0, 12, 12),
-            batch(
-                "a batch that continues another sequence", 0, 0, 3
-            ),  # sequences of equal length would have equal masks
-            *(batch(f"decoding {SEQUENCES} sequences in one batch", *[1] * SEQUENCES) for _ in range(4)),
-        ]
-    )
+    if case.is_brief:
+        return first
+    return [
+        *first,
+        # Backends choose a kernel by the number of tokens: up to 8, 32 and 64 are common limits.
+        *(batch(f"a batch of {count} tokens", count) for count in (47, 19, 3)),
+        batch("prompts of 2 sequences in one batch", 0, 12, 12),
+        # Sequences of equal length would have equal masks.
+        batch("a batch that continues another sequence", 0, 0, 3),
+        *(batch(f"decoding {SEQUENCES} sequences in one batch", *[1] * SEQUENCES) for _ in range(4)),
+    ]
 
 
 def tokens_of(batch: Batch, stride: int) -> Iterator[Token]:

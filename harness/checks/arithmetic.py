@@ -14,37 +14,49 @@ from harness.checks.placement.check import check_placement, offload_of
 from harness.checks.process import RUN
 from harness.parsers.lines import Log
 from harness.schema.logits import ComparedCase, ComparedLogits, Errors
-from harness.schema.recipe import Expectations
+from harness.schema.recipe import Expectations, Witnesses
 
 __all__ = ["NAME"]
 
 QUICK = "arithmetic.quick"
 OBSERVED = "arithmetic.cases"
 DEVICE, CPU = "device", "cpu"
-FP4_TYPES = ("MXFP4", "NVFP4")
 
 # What llama.cpp's test-backend-ops allows for one matrix product or one flash attention.
-_PRODUCT, _NATIVE_FP4_PRODUCT = 5e-4, 2e-2
+_PRODUCT = 5e-4
+ROUNDED_ACTIVATIONS = {
+    "MXFP4": ("BLACKWELL_NATIVE_FP4", 2e-2),
+    "NVFP4": ("BLACKWELL_NATIVE_FP4", 2e-2),
+    "F8_E4M3": ("NATIVE_FP8", 5e-3),
+}
+"""For a weight type, the backend's feature that rounds the activations to that type too, and what is then allowed."""
 _FEED_FORWARD_PRODUCTS, _ATTENTION_PRODUCTS = 3, 6
-_NATIVE_FP4_MODEL = 10
+_MODEL_PRODUCTS = 10
 # The mean of few rows scatters: one row may be this many times the tolerance, and 100 rows no more than it.
 _ONE_ROW = 10
 # Rounding can give a token other experts, which moves its row without any fault.
 _ONE_ROW_WITH_EXPERTS = 25
-_NATIVE_FP4 = re.compile(r"BLACKWELL_NATIVE_FP4 = 1")
+_FEATURE = re.compile(r"\b(BLACKWELL_NATIVE_FP4|NATIVE_FP8) = 1")
 
 
 class Limits(NamedTuple):
     model: float
     """For the user's model."""
-    native_fp4: bool = False
-    """The device rounds the activations of an FP4 product to 4 bits."""
+    features: frozenset[str] = frozenset()
 
     def tolerance(self, case: ComparedCase, part: str) -> float:
         if part == LOGITS:
-            return self.model * (_NATIVE_FP4_MODEL if self.native_fp4 and case.has_fp4 else 1)
-        product = _NATIVE_FP4_PRODUCT if self.native_fp4 and part in FP4_TYPES else _PRODUCT
-        return product * (_ATTENTION_PRODUCTS if part == ATTENTION else _FEED_FORWARD_PRODUCTS)
+            return max([self.model, *(_MODEL_PRODUCTS * self._product(kind) for kind in self._rounded(case))])
+        # A tolerance above the default is the one way to accept a device that rounds more than these limits assume.
+        loosened = max(1, self.model / Witnesses().tolerance)
+        return loosened * self._product(part) * (_ATTENTION_PRODUCTS if part == ATTENTION else _FEED_FORWARD_PRODUCTS)
+
+    def _product(self, kind: str) -> float:
+        feature, allowed = ROUNDED_ACTIVATIONS.get(kind, (None, _PRODUCT))
+        return allowed if feature in self.features else _PRODUCT
+
+    def _rounded(self, case: ComparedCase) -> list[str]:
+        return [kind for kind in case.rounding_types if self._product(kind) > _PRODUCT]
 
     def share(self, case: ComparedCase, errors: Errors) -> float:
         """Return how much of what is allowed the errors use up. Above 1, they are too large."""
@@ -67,11 +79,11 @@ def process_name(case: str, side: str) -> str:
 
 
 def limits_of(evidence: Evidence) -> Limits:
-    return Limits(recipe_of(evidence).witnesses.tolerance, evidence.parse(f"{RUN}.log", _has_native_fp4))
+    return Limits(recipe_of(evidence).witnesses.tolerance, evidence.parse(f"{RUN}.log", _features))
 
 
-def _has_native_fp4(log: Log) -> bool:
-    return any(_NATIVE_FP4.search(piece) for piece in log.pieces)
+def _features(log: Log) -> frozenset[str]:
+    return frozenset(name for piece in log.pieces for name in _FEATURE.findall(piece))
 
 
 def check_arithmetic(evidence: Evidence) -> Iterator[Outcome]:
@@ -165,7 +177,7 @@ def judge_cases(cases: Sequence[ComparedCase], problems: Sequence[Outcome], limi
         if case.left_out:
             notes.append(f"left out of {case.name}: {', '.join(case.left_out)}")
     if any(case.method == "server" for case in cases):
-        notes.append("without the probe, only the last token of each batch was compared")
+        notes.append("without the probe, only each batch's last token was compared, wherever its operations ran")
     return confirmed(NAME, "; ".join(notes))
 
 

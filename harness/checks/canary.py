@@ -57,7 +57,13 @@ def without_flash_attention(recipe: Recipe) -> Recipe:
 
 def may_change_attention(recipe: Recipe) -> bool:
     """Whether llama.cpp chooses the attention kernels, so that another model may get other ones than the canary."""
-    return _flash_attention(recipe.run) in (None, "auto")
+    return _flash_attention(recipe.run) in (None, "auto") and not splits_tensors(recipe.run)
+
+
+def splits_tensors(run: RunSettings) -> bool:
+    """Whether the run is tensor-parallel, which llama.cpp allows only with flash attention."""
+    given = [value for flag, value in pairwise(run.args) if flag.replace("_", "-") in ("-sm", "--split-mode")]
+    return [run.env.get("LLAMA_ARG_SPLIT_MODE"), *given][-1] == "tensor"
 
 
 def _flash_attention(run: RunSettings) -> Switch | None:

@@ -35,8 +35,9 @@ class ComparedCase(Frozen):
     on_host: tuple[str, ...] = ()
     """The parts that the device's process computed on the host."""
     left_out: tuple[str, ...] = ()
-    """The weight types that these binaries cannot read, or that a software device is too slow to compile."""
-    has_fp4: bool = False
+    """What these binaries could not run, or a software device is too slow to compile."""
+    rounding_types: tuple[str, ...] = ()
+    """The model's weight types for whose products some devices round the activations coarsely."""
     has_experts: bool = False
     divergence: Divergence | None = None
 

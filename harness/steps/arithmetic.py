@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from harness.analysis import plan
 from harness.analysis.plan import Case
 from harness.checks.arithmetic import NAME, OBSERVED, QUICK, why_no_quick
-from harness.checks.canary import may_change_attention
+from harness.checks.canary import may_change_attention, splits_tensors
 from harness.checks.evidence import process_of
 from harness.checks.placement.check import offload_of
 from harness.checks.process import RUN
@@ -26,7 +26,7 @@ def compare_logits(recipe: Recipe) -> Step:
 
 
 def _run_quick(context: Context) -> Parts:
-    cases = () if why_no_quick(context.folder) else _quick_cases(context.recipe)
+    cases = () if why_no_quick(context.folder) else _on_each_device(context, _quick_cases(context.recipe))
     context.folder.write(QUICK, ComparedLogits(cases=tuple(_compared(context, cases))))
     yield None
 
@@ -49,12 +49,25 @@ def _compared(context: Context, cases: Sequence[Case]) -> Iterator[ComparedCase]
         return
     from harness.steps.logits import Comparer  # imports numpy
 
-    comparer = Comparer(context, devices[0].name if re.fullmatch(r"\w+", devices[0].name) else None)
+    comparer = Comparer(context, devices[0].name)
     for number, case in enumerate(cases, start=1):
         with context.progress.step(f"Comparing with the CPU, {number} of {len(cases)}: {case.name}"):
             yield (found := comparer.compare(case))
-        if found.method is None or comparer.has_failed(found):
+        # What keeps the simplest case from running would stop the others too.
+        if found.method is None or comparer.has_failed(found) or (number == 1 and found.gap):
             return
+
+
+def _on_each_device(context: Context, cases: Sequence[Case]) -> Sequence[Case]:
+    """A generated model is too small to reach every device of a split, so each device gets it alone."""
+    names = [each.name for each in _devices(context)]
+    if len(names) == 1 and not splits_tensors(context.recipe.run):
+        return cases
+    return [case._replace(name=f"{case.name}-{_word(name)}", device=name) for case in cases for name in names]
+
+
+def _word(name: str) -> str:
+    return re.sub(r"\W", "_", name)
 
 
 def _quick_cases(recipe: Recipe) -> tuple[Case, ...]:
@@ -63,12 +76,14 @@ def _quick_cases(recipe: Recipe) -> tuple[Case, ...]:
 
 def _deep_cases(context: Context) -> Iterator[Case]:
     generated = plan.FOR_SOFTWARE if any(each.software for each in _devices(context)) else plan.FOR_A_GPU
-    yield from (*_quick_cases(context.recipe), *generated)
+    yield from _on_each_device(context, (*_quick_cases(context.recipe), *generated))
     run, model = context.recipe.run, context.model
     if not model.is_canary:
         trained = model.headers[0].number(f"{model.identity.architecture}.context_length")
         prompt = plan.DEEP if model.identity.bytes < _LARGE_BYTES else plan.SHALLOW
-        yield Case("model", None, max(1, min(prompt, plan.longest_prompt(trained))) if trained else prompt)
+        prompt = max(1, min(prompt, plan.longest_prompt(trained))) if trained else prompt
+        yield Case("model", None, prompt, is_unified=run.slots is None)
     elif any(types := (run.cache_type_k, run.cache_type_v)):
         # The canary's thresholds turn rounding into large differences on any text but its own.
-        yield generated[0]._replace(name="recipe", flash_attention=None, cache_types=types)
+        case = generated[0]._replace(name="recipe", flash_attention=None, cache_types=types)
+        yield from _on_each_device(context, [case])

@@ -1,15 +1,24 @@
 """Run one case of the arithmetic witness on both sides, and find where they part."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal
 
 from harness.analysis import plan
-from harness.analysis.logits import compare, first_divergence
+from harness.analysis.logits import compare, first_divergence, has_no_number
 from harness.analysis.plan import ATTENTION, LOGITS, Case
-from harness.checks.arithmetic import CPU, DEVICE, FP4_TYPES, check_sides, limits_of, process_name
+from harness.checks.arithmetic import (
+    CPU,
+    DEVICE,
+    ROUNDED_ACTIVATIONS,
+    check_sides,
+    limits_of,
+    process_name,
+    why_no_quick,
+)
 from harness.checks.canary import canary_recipe
 from harness.checks.evidence import process_of
 from harness.ggml_types import TENSOR_TYPES
@@ -21,7 +30,7 @@ from harness.programs import logits
 from harness.programs.logits import Computed, Request
 from harness.recipe.shipped import RECIPES
 from harness.schema.build import SERVER
-from harness.schema.logits import ComparedCase
+from harness.schema.logits import ComparedCase, Errors
 from harness.schema.observation import Observation
 from harness.schema.recipe import Recipe
 from harness.schema.server_settings import ServerSettings
@@ -40,14 +49,15 @@ _NEVER = re.compile(
     r"-md|-hfd|-hfrd|-bs|-np|-c|-b|--(spec|draft|backend-sampling|parallel|ctx-size|batch-size).*|.*-draft"
 )
 _PLACING = re.compile(r"-dev|-ot|-sm|-ts|-mg|--(device|override-tensor|split-mode|tensor-split|main-gpu)")
-_PLACING_VARIABLES = {f"LLAMA_ARG_{name}" for name in ("DEVICE", "OVERRIDE_TENSOR", "SPLIT_MODE", "TENSOR_SPLIT")}
+_PLACING_VARIABLES = {
+    f"LLAMA_ARG_{name}" for name in ("DEVICE", "OVERRIDE_TENSOR", "SPLIT_MODE", "TENSOR_SPLIT", "MAIN_GPU")
+}
 
 
 @dataclass
 class Comparer:
     context: Context
-    device: str | None
-    """Where a generated model's quantized embeddings are put, which llama.cpp would leave on the host."""
+    first_device: str
     method: Literal["probe", "server"] | None = "probe"
     why_no_probe: str = ""
 
@@ -58,9 +68,12 @@ class Comparer:
         device = self._compute(case, model, request, DEVICE)
         if isinstance(device, str) and (reduced := self._reduced(case)):
             return self.compare(reduced)
-        cpu = device if isinstance(device, str) else self._compute(case, model, request, CPU)
-        if isinstance(device, str) or isinstance(cpu, str):
-            return ComparedCase(name=case.name, method=self.method, gap=str(cpu))
+        if isinstance(device, str):
+            return ComparedCase(name=case.name, method=self.method, gap=device)
+        cpu = self._compute(case, model, request, CPU)
+        if isinstance(cpu, str) or has_no_number(cpu.logits):
+            gap = cpu if isinstance(cpu, str) else "the CPU's own logits hold NaN or infinity"
+            return ComparedCase(name=case.name, method=self.method, gap=gap, errors=_errors_alone(device))
         found = self._measure(case, model, cpu, device)
         if self.method == "probe" and (excess := limits_of(self.context.folder).first_excess(found)):
             return self._located(found, case, model, request._replace(watched=excess.scenario))
@@ -87,7 +100,7 @@ class Comparer:
             update={
                 "errors": tuple(compare(cpu.logits, device.logits, cpu.scenarios, parts)),
                 "on_host": parts_on_host(case.design, device.backends) if case.design else (),
-                "has_fp4": not types.isdisjoint(FP4_TYPES),
+                "rounding_types": tuple(kind for kind in ROUNDED_ACTIVATIONS if kind in types),
                 "has_experts": not case.design and has_experts(model),
             }
         )
@@ -104,23 +117,29 @@ class Comparer:
         return found.model_copy(update={"divergence": cpu and device and first_divergence(cpu.nodes, device.nodes)})
 
     def _reduced(self, case: Case) -> Case | None:
-        """Return the case without what kept it from loading: a type that is too new, or a long context."""
+        """Return the case without what kept it from loading: a new type, a buffer's name, or a long context."""
         name = process_name(case.name, DEVICE)
-        process = process_of(self.context.folder, name)
-        named = _UNKNOWN_TYPE.search(files.read_fact(self.context.folder.path(f"{name}.log")))
+        process, log = process_of(self.context.folder, name), files.read_fact(self.context.folder.path(f"{name}.log"))
+        named = _UNKNOWN_TYPE.search(log)
         if named and case.design and (unknown := TENSOR_TYPES[int(named[1])].name) in case.design.types[1:]:
             design = case.design._replace(types=tuple(kind for kind in case.design.types if kind != unknown))
             return case._replace(design=design, left_out=(*case.left_out, unknown))
+        if case.design and case.design.embeddings != "F32" and "unknown buffer type" in log:
+            design = case.design._replace(embeddings="F32")
+            return case._replace(design=design, left_out=(*case.left_out, "embeddings on the device"))
         lacks_memory = process and process.log.failure and process.log.failure.class_ == "allocation"
-        return case._replace(prompt=plan.SHALLOW) if lacks_memory and case.prompt > plan.SHALLOW else None
+        if lacks_memory and case.prompt > plan.SHALLOW:
+            lost = f"the prompt past {plan.SHALLOW} tokens, for lack of memory"
+            return case._replace(prompt=plan.SHALLOW, left_out=(*case.left_out, lost))
+        return None
 
     def _compute(self, case: Case, model: Model, request: Request, side: str) -> Computed | str:
         """Return the logits, or why there are none."""
         context, name = self._side(case, model, side), process_name(case.name, side)
         if self.method == "probe" and native.library(_PROBE):
             computed, seen = _with_probe(context, request, name), context.folder.read(name, Observation)
-            # Both sides must use one method, and a program that failed would fail as a server too.
-            if computed or side == CPU or (seen and seen.status != 0):
+            # Both sides must use one method. Where preloading works, a program that failed would fail as a server too.
+            if computed or side == CPU or (seen and seen.status != 0 and not why_no_quick(context.folder)):
                 return computed or f"the probe gave no logits; see {name}.log"
         if self.method == "probe":
             self._give_up_probe()
@@ -136,28 +155,38 @@ class Comparer:
     def _side(self, case: Case, model: Model, side: str) -> Context:
         context = self.context
         recipe = _generated_recipe(context.recipe, case) if case.design else context.recipe
+        is_placed_here = side == CPU or case.device
         groups = (each for each in context.flags.grouped(recipe.run.args) if not _NEVER.fullmatch(each[0]))
-        args = [
-            word
-            for flag, values in groups
-            if side == DEVICE or not _PLACING.fullmatch(flag)
-            for word in (flag, *values)
-        ]
-        args += ["--parallel", str(plan.SEQUENCES), *(["--no-warmup"] if "--no-warmup" in context.flags else [])]
-        has_quantized_embeddings = case.design and case.design.embeddings != "F32"
-        if side == DEVICE and self.device and has_quantized_embeddings and "-ot" in context.flags:
-            args += ["-ot", f"token_embd={self.device}"]
+        kept = ((flag, *values) for flag, values in groups if not (is_placed_here and _PLACING.fullmatch(flag)))
+        args = [*self._own_args(case, side), *(word for group in kept for word in group)]
         changes = {"args": tuple(args), "prompt": "Hi", "tokens": 1, "slots": None, "context": case.context}
         run = recipe.run.model_copy(update={**changes, "batch": max(plan.DEEP, recipe.run.micro_batch or 0)})
         recipe = recipe.model_copy(update={"run": run, "server": ServerSettings()})
-        return context.with_recipe(_on_the_cpu(recipe) if side == CPU else recipe, model)
+        return context.with_recipe(
+            _placed(recipe, None if side == CPU else case.device) if is_placed_here else recipe, model
+        )
+
+    def _own_args(self, case: Case, side: str) -> Iterator[str]:
+        flags = self.context.flags
+        yield from ("--parallel", str(plan.SEQUENCES))
+        yield from (flag for flag in ("--no-warmup", *(["-kvu"] if case.is_unified else [])) if flag in flags)
+        if side == DEVICE and case.design and case.design.embeddings != "F32" and "-ot" in flags:
+            yield from ("-ot", f"token_embd={case.device or self.first_device}")  # llama.cpp would leave it on the host
 
 
-def _on_the_cpu(recipe: Recipe) -> Recipe:
+def _placed(recipe: Recipe, device: str | None) -> Recipe:
+    """Return the recipe for this one device, or for the CPU."""
     env = {name: value for name, value in recipe.run.env.items() if name not in _PLACING_VARIABLES}
-    run = recipe.run.model_copy(update={"env": env, "devices": (), "tensor_split": (), "cpu_moe": None})
-    expect = recipe.expect.model_copy(update={"offload": "none"})
-    return recipe.model_copy(update={"backend": "cpu", "run": run, "expect": expect})
+    changes = {"env": env, "devices": (device,) if device else (), "tensor_split": (), "cpu_moe": None}
+    recipe = recipe.model_copy(update={"run": recipe.run.model_copy(update=changes)})
+    on_the_cpu = {"backend": "cpu", "expect": recipe.expect.model_copy(update={"offload": "none"})}
+    return recipe if device else recipe.model_copy(update=on_the_cpu)
+
+
+def _errors_alone(device: Computed) -> tuple[Errors, ...]:
+    """Return the errors that need no reference: logits that are NaN or infinite, or all equal."""
+    errors = compare(device.logits, device.logits, device.scenarios, {LOGITS: slice(None)})
+    return tuple(each for each in errors if each.mean is None)
 
 
 def _generated_recipe(recipe: Recipe, case: Case) -> Recipe:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from harness.analysis import plan
-from harness.analysis.logits import Node, compare, first_divergence
+from harness.analysis.logits import Node, compare, first_divergence, has_no_number
 from harness.checks.arithmetic import Limits, judge_cases
 from harness.checks.old_arithmetic import judge_arithmetic
 from harness.checks.outcome import unavailable, undecided
@@ -16,6 +16,7 @@ from harness.steps.logits import parts_on_host
 
 LOGITS = np.random.default_rng(0).normal(0, 3, (200, 500)).astype(np.float32)
 LIMITS = Limits(model=0.02)
+NATIVE = Limits(0.02, frozenset({"BLACKWELL_NATIVE_FP4", "NATIVE_FP8"}))
 
 
 def changed(index, value):
@@ -52,6 +53,12 @@ def test_a_models_logits(reference, candidate, expected):
     assert status(ComparedCase(name="model", errors=tuple(errors))) == expected
 
 
+def test_nan_shows_without_a_reference_and_only_in_its_own_scenario():
+    logits, scenarios = changed((199, 7), np.nan), ["prompt"] * 190 + ["decoding"] * 10
+    assert [each.mean for each in compare(logits, logits, scenarios, {plan.LOGITS: slice(None)})] == [0, None]
+    assert [has_no_number(changed((0, 0), value)) for value in (np.nan, np.inf, -np.inf)] == [True, True, False]
+
+
 def test_an_error_is_charged_to_its_own_scenario_and_part():
     scenarios, parts = ["prompt"] * 190 + ["decoding"] * 10, {"Q4_0": slice(250), "Q8_0": slice(250, 500)}
     errors = compare(LOGITS, changed(np.s_[190:, 250:], 0), scenarios, parts)
@@ -59,7 +66,7 @@ def test_an_error_is_charged_to_its_own_scenario_and_part():
 
 
 @pytest.mark.parametrize(
-    ("part", "error", "native_fp4", "expected"),
+    ("part", "error", "is_native", "expected"),
     [
         ("Q4_K", 0.001, False, "confirmed"),
         ("Q4_K", 0.002, False, "contradicted"),
@@ -70,13 +77,24 @@ def test_an_error_is_charged_to_its_own_scenario_and_part():
         ("attention", 0.004, False, "contradicted"),
     ],
 )
-def test_tolerances_follow_the_products_in_a_part(part, error, native_fp4, expected):
-    assert status(case_with(part, error), Limits(0.02, native_fp4)) == expected
+def test_tolerances_follow_the_products_in_a_part(part, error, is_native, expected):
+    assert status(case_with(part, error), NATIVE if is_native else LIMITS) == expected
+
+
+@pytest.mark.parametrize(("kind", "tolerance"), [("MXFP4", 0.2), ("F8_E4M3", 0.05), ("Q4_K", 0.02)])
+def test_a_model_is_allowed_more_where_the_device_rounds_its_activations(kind, tolerance):
+    case = case_with(plan.LOGITS, 0.0, rounding_types=(kind,))
+    assert (NATIVE.tolerance(case, plan.LOGITS), LIMITS.tolerance(case, plan.LOGITS)) == (tolerance, 0.02)
+
+
+@pytest.mark.parametrize(("tolerance", "expected"), [(0.001, 0.0015), (0.04, 0.003)])
+def test_the_recipes_tolerance_loosens_generated_cases_and_never_tightens_them(tolerance, expected):
+    assert Limits(tolerance).tolerance(case_with("Q4_K", 0.0), "Q4_K") == pytest.approx(expected)
 
 
 def test_no_allowance_accepts_unrelated_logits():
-    case = case_with(plan.LOGITS, 1.0, rows=1, has_fp4=True, has_experts=True)
-    assert status(case, Limits(0.02, native_fp4=True)) == "contradicted"
+    case = case_with(plan.LOGITS, 1.0, rows=1, rounding_types=("MXFP4",), has_experts=True)
+    assert status(case, NATIVE) == "contradicted"
 
 
 def test_the_host_agreeing_with_itself_confirms_nothing():

@@ -70,6 +70,7 @@ def test_a_server_that_answers_another_prompt_fails(harness, stand_ins, request_
         ("run.flash_attention=auto", "off", ["canary.no_flash_attention"]),
         ("run.flash_attention=on", "off", []),
         ("run.args=[-fa, 'on']", "off", []),
+        ("run.args=[-sm, tensor]", "off", []),
         ("run.env.LLAMA_ARG_FLASH_ATTN=0", "off", ["canary"]),
     ],
 )

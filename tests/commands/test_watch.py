@@ -13,7 +13,7 @@ from harness.records.find import gather
 from harness.records.history import entries_of
 from tests.records.test_audit_derives_every_check import assert_each_deleted_check_is_found, assert_each_loss_is_found
 from tests.support import traces
-from tests.support.command import COMMAND
+from tests.support.command import COMMAND, need_linux
 from tests.support.watching import watch
 
 REPLAY = """\
@@ -64,12 +64,14 @@ def test_a_record_is_audited_reported_and_compared_and_is_of_no_cell(harness, re
 
 
 def test_a_program_without_a_model_keeps_its_streams(harness):
+    need_linux("macOS preloads nothing into its own sh")
     result = harness("watch", "sh", "-c", 'cat; echo "$1" >&2', "sh", "--json", stdin=b"in\xc3\xa9", code=4)
     assert (result.stdout, result.stderr.split("\n")[0]) == ("iné", "--json")
     assert "loaded no model" in result.stderr
 
 
 def test_a_child_that_outlives_the_program_is_followed(harness, replay):
+    need_linux("macOS preloads nothing into its own sh")
     watch(harness, "sh", "-c", '(sleep 0.3; "$@") &', "sh", *replay(), code=0)
 
 

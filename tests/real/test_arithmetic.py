@@ -39,3 +39,10 @@ def test_a_bug_of_large_batches_needs_a_deep_run(harness, tmp_path):
     failure = harness.verify("vulkan-software", "--deep", settings=settings, code=1).failure
     assert failure["class"] == "output"
     assert "the first operation that diverges is " in failure["summary"]
+
+
+@pytest.mark.parametrize("mode", ["layer", "tensor"])
+def test_each_device_of_a_split_is_compared_alone(harness, mode):
+    settings = ["run.env.GGML_VK_VISIBLE_DEVICES='0,0'", f"run.args=[-sm, {mode}]"]
+    files = harness.verify("vulkan-software", settings=settings, code=0).json["files"]
+    assert {f"arithmetic-quick-Vulkan{number}-device.log" for number in (0, 1)} <= files.keys()
