@@ -101,7 +101,7 @@ def check_quick(evidence: Evidence) -> Iterator[Outcome]:
 def why_no_quick(evidence: Evidence) -> str | None:
     """The probe is preloaded as the tracer is, so it has no effect where the tracer had none."""
     run = process_of(evidence, RUN)
-    why = run and run.observation.why_untraced
+    why = run and not run.observation.can_preload and run.observation.why_untraced
     return f"it needs a preloaded library, and {why}. --deep works without" if why else None
 
 

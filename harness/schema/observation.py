@@ -53,6 +53,8 @@ class Observation(Frozen):
     """The model holds text that could pass for lines of this log."""
     traced: bool = False
     """NAME.trace.jsonl shows the model's load."""
+    can_preload: bool = False
+    """There is no trace, although the tracer did get between the program's libraries."""
     why_untraced: str | None = None
     """Null for a process that was traced, or was not meant to be."""
     listed_devices: dict[str, str] | None = None

@@ -17,10 +17,10 @@ from harness.checks.arithmetic import (
     check_sides,
     limits_of,
     process_name,
-    why_no_quick,
 )
 from harness.checks.canary import canary_recipe
 from harness.checks.evidence import process_of
+from harness.checks.process import RUN
 from harness.ggml_types import TENSOR_TYPES
 from harness.models.generated import generated_model
 from harness.models.gguf_file import Model, open_unhashed
@@ -138,8 +138,9 @@ class Comparer:
         context, name = self._side(case, model, side), process_name(case.name, side)
         if self.method == "probe" and native.library(_PROBE):
             computed, seen = _with_probe(context, request, name), context.folder.read(name, Observation)
-            # Both sides must use one method. Where preloading works, a program that failed would fail as a server too.
-            if computed or side == CPU or (seen and seen.status != 0 and not why_no_quick(context.folder)):
+            run = context.folder.read(RUN, Observation)
+            # Both sides must use one method. Where the tracer works, a program that failed would fail as a server too.
+            if computed or side == CPU or (seen and seen.status != 0 and run and run.traced):
                 return computed or f"the probe gave no logits; see {name}.log"
         if self.method == "probe":
             self._give_up_probe()

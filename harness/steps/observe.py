@@ -34,12 +34,12 @@ def about_trace(tracer: Tracer, model: Model, folder: Path) -> dict[str, Any]:
     """Copy the trace into the run's folder if it can be used, and return the fields of an `Observation` about it."""
     trace = tracer.read()
     if why := tracer.why_incomplete():
-        return {"why_untraced": why}
+        return {"why_untraced": why, "can_preload": bool(trace.loads or trace.unusable)}
     if not trace.loads:
         return {"why_untraced": "the tracer saw no model being loaded, as when ggml is linked into the program itself"}
     # A path that is not UTF-8 cannot be found in the trace. Any other missing path is for the check to report.
     if "\ufffd" in os.fsencode(model.path).decode(errors="replace"):
-        return {"why_untraced": "the model's path is not UTF-8"}
+        return {"why_untraced": "the model's path is not UTF-8", "can_preload": True}
     tracer.store(folder)
     return {"traced": True}
 
