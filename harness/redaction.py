@@ -29,6 +29,12 @@ _IN_URL_OR_FLAG = re.compile(
     r"|(?P<name>[?&]\w{0,20}(?:token|key|password|secret|signature)=|--(?:hf[_-]token|api[_-]key)=)[^&\s\"'\\]+",
     re.IGNORECASE,
 )
+# Any program's arguments can be code, JSON or settings of its own.
+_IN_ANY_ARGUMENT = re.compile(
+    rf"""(?:(?<![a-z])(?:{_SECRET_WORD}|key)["']?\s*[=:]|--[\w-]*key\s)\s*["']?([^\s"',;)}}$][^\s"',;)}}]*)"""
+    r"|\b((?:hf_|sk-)[\w-]{16,})",
+    re.IGNORECASE,
+)
 _SETTING = re.compile(r"(?<![^\r\n])([ \t;#]*([\w.-]+)[ \t]*=[ \t]*)([^\r\n]*)")
 _TAKES_SCRIPT = re.compile(r"-[a-z]*c")
 _COMMAND_LINES = ("args", "argv", "client", "command")
@@ -83,6 +89,11 @@ class Secrets:
         # In a script, a word that starts with $ only says where the secret is.
         inner = [value for value in inner if not re.match(r"(\w+ +)?\$", value)]
         return cls._of([*(part for value in named for part in _parts(value)), *logins, *inner])
+
+    @classmethod
+    def of_any_program(cls, argv: Sequence[str]) -> "Secrets":
+        guessed = (named or bare for named, bare in _IN_ANY_ARGUMENT.findall(" ".join(argv)))
+        return cls.among([], argv) | cls._of(guessed)
 
     @classmethod
     def _of(cls, values: Iterable[str]) -> "Secrets":

@@ -3,6 +3,7 @@
 //   trace       Lines are appended here, by every process.
 //   not-loaded  Removed when the tracer is loaded.
 //   complete    Removed when something could not be written. Removing needs no space and no descriptor.
+//   crashed     Gets a byte, the signal's number, when a process that `watch` has examined crashes.
 //   socket      Where `watch` listens.
 //
 // No descriptor is kept between calls, since the program may close or reuse any.
@@ -13,6 +14,7 @@
 #include <limits.h>
 #include <poll.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -24,7 +26,7 @@
 
 enum { LARGEST_TRACE = 64 << 20, LONGEST_WAIT_MS = 120 * 1000 };
 
-static char trace_path[PATH_MAX], complete_path[PATH_MAX];
+static char trace_path[PATH_MAX], complete_path[PATH_MAX], crashed_path[PATH_MAX];
 static struct sockaddr_un harness_address = {.sun_family = AF_UNIX};
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static _Thread_local bool is_inside, locked_for_fork;
@@ -59,6 +61,7 @@ __attribute__((constructor)) static void start(void) {
     unlink(trace_path);
     snprintf(trace_path, sizeof trace_path, "%s/trace", folder);
     snprintf(complete_path, sizeof complete_path, "%s/complete", folder);
+    snprintf(crashed_path, sizeof crashed_path, "%s/crashed", folder);
     snprintf(harness_address.sun_path, sizeof harness_address.sun_path, "%s/socket", folder);
     pthread_atfork(before_fork, after_fork, after_fork);
     errno = saved;
@@ -113,13 +116,33 @@ static int open_socket(void) {
 #endif
 }
 
+// The handler has been reset, so the signal ends the process as soon as this returns.
+static void report_crash(int number) {
+    unsigned char byte = (unsigned char)number;
+    int descriptor = open(crashed_path, O_WRONLY | O_APPEND | O_CLOEXEC);
+    if (descriptor < 0 || write(descriptor, &byte, 1) != 1) mark_incomplete();
+    raise(number);
+}
+
+// Only a process's parent learns how it ended, and a shell or a pool of workers may not tell. A handler that the
+// program has set is left alone.
+static void report_crashes(void) {
+    static const int crashes[] = {SIGSEGV, SIGABRT, SIGBUS, SIGILL, SIGFPE};
+    struct sigaction ours = {.sa_handler = report_crash, .sa_flags = SA_RESETHAND | SA_ONSTACK}, current;
+    for (size_t index = 0; index < sizeof crashes / sizeof *crashes; index++)
+        if (!sigaction(crashes[index], NULL, &current) && current.sa_handler == SIG_DFL)
+            sigaction(crashes[index], &ours, NULL);
+}
+
 // The harness answers by closing the connection, which also happens if it is killed.
 void wait_for_harness(const char *model) {
     struct pollfd answer = {.fd = open_socket(), .events = POLLIN};
     if (answer.fd < 0) return;
     if (connect(answer.fd, (struct sockaddr *)&harness_address, sizeof harness_address) == 0 &&
-        send(answer.fd, model, strlen(model) + 1, MSG_NOSIGNAL) > 0)
+        send(answer.fd, model, strlen(model) + 1, MSG_NOSIGNAL) > 0) {
+        report_crashes();
         while (poll(&answer, 1, LONGEST_WAIT_MS) < 0 && errno == EINTR) continue;
+    }
     close(answer.fd);
 }
 

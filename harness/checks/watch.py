@@ -91,15 +91,21 @@ def _is_crash(status: int) -> bool:
 
 
 def _judge_ending(seen: WatchObservation) -> Outcome:
+    if seen.crash and not _is_crash(seen.status):
+        return _death(f"a process of {seen.command} that had loaded a model", -seen.crash)
     if seen.stopped_by == "enforce":
         return passed(RUN, f"{seen.command} ran until --enforce stopped it")
     if seen.status == 0:
         return passed(RUN, f"{seen.command} ended with status 0")
     if seen.stopped_by and not _is_crash(seen.status):
         return passed(RUN, f"{seen.command} was stopped, and is judged on what it did until then")
-    failure = judge_death(seen.command, seen.status, _NO_LOG, 0).failure
+    return _death(seen.command, seen.status)
+
+
+def _death(program: str, status: int) -> Outcome:
+    failure = judge_death(program, status, _NO_LOG, 0).failure
     assert failure
-    is_explained = -seen.status in (signal.SIGKILL, signal.SIGILL)
+    is_explained = -status in (signal.SIGKILL, signal.SIGILL)
     return failed_with(RUN, failure if is_explained else failure.model_copy(update={"hint": "Read its last output."}))
 
 

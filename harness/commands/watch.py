@@ -36,7 +36,7 @@ def watch(
         hint = "Give a program and its arguments after `--`. For a line of shell, use: -- sh -c 'LINE'"
         raise UsageError(f"{argv[0]} is not a program that can be run", hint)
     asked = Asked(tuple(argv), expect or Expectations(software_device=True), backend, enforce, stdout_to_stderr)
-    recorder = Recorder("watch", None, logs, progress, secrets=Secrets.among([], argv))
+    recorder = Recorder("watch", None, logs, progress, secrets=Secrets.of_any_program(argv))
     steering = dict.fromkeys(environment.hidden_inputs({}), "")
 
     def work() -> None:

@@ -31,6 +31,8 @@ class LoadedFile:
         try:
             if not path:
                 raise HarnessError("it was not read from a named file")
+            if "\ufffd" in path:
+                raise HarnessError("its path is not UTF-8; give the program a link to the file")
             self._open(Path(path), opened, program_ended)
         except HarnessError as error:
             self.error = error.summary

@@ -35,12 +35,11 @@ def unloaded_backends(loaded: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted({each.name for each in found if is_gpu_backend(each.name) and each.resolve() not in paths}))
 
 
-def lacks_library(pid: int, name: str) -> bool:
-    """Whether a process has llama.cpp's libraries, but not the library of that name. Only /proc tells this cheaply."""
+def mapped_names(pid: int) -> set[str]:
+    """The names of a process's mapped files, or none where there is no /proc."""
     with suppress(OSError):
-        names = {Path(path).name.removesuffix(" (deleted)") for path in _from_proc(pid)}
-        return name not in names and any(each.startswith(("libllama.", "libllama-", "libggml")) for each in names)
-    return False
+        return {Path(path).name.removesuffix(" (deleted)") for path in _from_proc(pid)}
+    return set()
 
 
 def _injected(mapped: set[str], env: Mapping[str, str]) -> set[str]:

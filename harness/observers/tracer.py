@@ -9,6 +9,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import psutil
+
+from harness.observers.libraries import mapped_names
 from harness.parsers.trace import SUFFIX, Trace
 from harness.system import files, native
 
@@ -24,7 +27,7 @@ class Tracer:
         self.why_off = None if self.library else why_off or native.why_missing(LIBRARY)
         self._trace = Trace(f"{name}{SUFFIX}")
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        for filename in ("trace", "not-loaded", "complete"):
+        for filename in ("trace", "not-loaded", "complete", "crashed"):
             (folder / filename).touch()
         self._file = held.enter_context((folder / "trace").open("rb"))
 
@@ -36,6 +39,26 @@ class Tracer:
     @property
     def was_loaded(self) -> bool:
         return not (self.folder / "not-loaded").exists()
+
+    @property
+    def first_crash(self) -> int | None:
+        """The signal with which a process crashed after `watch` had examined it."""
+        return next(iter((self.folder / "crashed").read_bytes()), None)
+
+    def why_unreachable(self, process: psutil.Process) -> str | None:
+        """Return why a process that uses llama.cpp cannot report. Only /proc tells this cheaply."""
+        names = mapped_names(process.pid)
+        if not (self.library and any(each.startswith(("libllama.", "libllama-", "libggml")) for each in names)):
+            return None
+        if self.library.name not in names:
+            return "LD_PRELOAD was not passed on to it"
+        if process.uids().effective not in (0, os.geteuid()):
+            return "it runs as another user"
+        # A process that sets its title overwrites its environment, which then reads as empty.
+        if (env := process.environ()) and env.get(_FOLDER_VARIABLE) != str(self.folder):
+            return f"{_FOLDER_VARIABLE} was not passed on to it"
+        is_hidden = not os.access(f"/proc/{process.pid}/root{self.folder}", os.F_OK) and mapped_names(process.pid)
+        return "it has a temporary folder of its own" if is_hidden else None
 
     def read(self) -> Trace:
         """Return the trace so far."""

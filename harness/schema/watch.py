@@ -57,6 +57,8 @@ class WatchObservation(Frozen):
     expect: Expectations
     backend: str | None
     status: int
+    crash: int | None = None
+    """The signal with which any of its processes that had loaded a model crashed."""
     stopped_by: StoppedBy | None
     gap: str | None
     """Why the trace may lack something that the program did."""

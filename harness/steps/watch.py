@@ -15,7 +15,7 @@ from harness.checks.outcome import first_failure
 from harness.checks.watch import NAME, judge_load
 from harness.models.loaded_file import LoadedFile
 from harness.observers.gpu_memory import read_driver
-from harness.observers.libraries import lacks_library, loaded_files, unloaded_backends
+from harness.observers.libraries import loaded_files, unloaded_backends
 from harness.observers.tracer import Tracer, tracing
 from harness.observers.tracer_calls import Call, listening, next_call
 from harness.parsers.trace import TracedModel
@@ -46,7 +46,7 @@ def watch_program(asked: Asked, folder: RunFolder, progress: Progress) -> None:
         if tracer.why_off:
             progress.notice(f"The program cannot be judged, because {tracer.why_off}.")
         watcher = _Watcher(asked, tracer, progress)
-        with foreground.start(asked.argv, tracer.environment(os.environ), asked.stdout_to_stderr) as program:
+        with foreground.start(asked.argv, tracer.environment(_users_environment()), asked.stdout_to_stderr) as program:
             is_enforced = watcher.follow(program, listener)
         tracer.read()
         tracer.store(folder.root)
@@ -55,6 +55,7 @@ def watch_program(asked: Asked, folder: RunFolder, progress: Progress) -> None:
             expect=asked.expect,
             backend=asked.backend,
             status=program.child.returncode,
+            crash=tracer.first_crash,
             stopped_by="enforce" if is_enforced else "user" if program.was_stopped else None,
             gap=tracer.why_incomplete() or watcher.untraced,
             loads=watcher.hashed_loads(),
@@ -69,6 +70,7 @@ class _Watcher:
         self._loads: dict[str, ExaminedLoad] = {}
         self._files: dict[object, LoadedFile] = {}
         self._has_computed: set[str] = set()
+        self._callers: set[int] = set()
         self.untraced: str | None = None
         """Names a process that uses llama.cpp without the tracer."""
 
@@ -86,12 +88,14 @@ class _Watcher:
             if now - searched > min(max(_FIRST_SEARCH_SECONDS, (now - started) / 10), _RAREST_SEARCH_SECONDS):
                 searched = now
                 self._search_untraced(program.descendants())
+                self._warn_of_a_gap()
                 if program.rest:
                     self._progress.notice("The program has ended. Waiting for the processes that it left running.")
         return False
 
     def _examine(self, call: Call) -> list[TracedModel]:
         """Examine the caller if it has a new model, or has begun to compute. Return the models of its last graph."""
+        self._callers.add(call.pid)
         trace = self._tracer.read()
         if (model := trace.loads.get(call.load)) is None or model.is_adapter:
             return []
@@ -114,12 +118,16 @@ class _Watcher:
         return asked.enforce and any(map(first_failure, judged))
 
     def _search_untraced(self, processes: Iterable[psutil.Process]) -> None:
-        """A child that is given an environment of its own does not get the tracer."""
         for each in () if self.untraced else processes:
             with suppress(psutil.Error):
-                if self._tracer.library and lacks_library(each.pid, self._tracer.library.name):
+                if each.pid not in self._callers and (why := self._tracer.why_unreachable(each)):
                     name = each.name().encode(errors="replace").decode()
-                    self.untraced = f"{name} uses llama.cpp without the tracer, as LD_PRELOAD was not passed on to it"
+                    self.untraced = f"{name} uses llama.cpp without the tracer, as {why}"
+
+    def _warn_of_a_gap(self) -> None:
+        """A server may run for days, and --enforce cannot stop what it does not see."""
+        if gap := self.untraced or self._tracer.read().unusable:
+            self._progress.notice(f"This run cannot pass: {gap}.")
 
     def hashed_loads(self) -> dict[str, ExaminedLoad]:
         self._ended.set()
@@ -133,6 +141,12 @@ class _Watcher:
             load: examined.model_copy(update={"identity": found[load].identity, "error": found[load].error})
             for load, examined in self._loads.items()
         }
+
+
+def _users_environment() -> dict[str, str]:
+    """Python sets LC_CTYPE for itself in the C locale, which would change how the program reads text."""
+    given = {name: value for name, value in _environment_of(os.getpid()).items() if name == "LC_CTYPE"}
+    return {name: value for name, value in os.environ.items() if name != "LC_CTYPE"} | given
 
 
 def _environment_of(pid: int) -> dict[str, str]:

@@ -1,7 +1,10 @@
 """Run the user's own program as if the harness were not there: same terminal, descriptors and process group."""
 
+import ctypes
+import os
 import signal
 import subprocess
+import sys
 import termios
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,10 +12,13 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import psutil
 
-from harness.system import process
+from harness.errors import UsageError
+from harness.system import guardian_pipe, process
+from harness.system.process_tree import SHARED_DAEMONS
 
 _STOPS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 _PASSED_ON = (*_STOPS, signal.SIGUSR1, signal.SIGUSR2)
+_PR_SET_CHILD_SUBREAPER = 36
 _STOP_SECONDS = 60
 """A program that ends later than this after a signal did not end because of it."""
 
@@ -32,6 +38,10 @@ class _GroupListener:
             argv, env={}, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
         )
 
+    @property
+    def pid(self) -> int:
+        return self._shell.pid
+
     def was_signalled(self) -> bool:
         with suppress(subprocess.TimeoutExpired):
             self._shell.wait(0.2)
@@ -47,8 +57,16 @@ class _GroupListener:
 class Program:
     """The program, and what it has started."""
 
-    def __init__(self, child: subprocess.Popen[bytes], signals: list[int], group: _GroupListener) -> None:
+    def __init__(
+        self,
+        child: subprocess.Popen[bytes],
+        signals: list[int],
+        group: _GroupListener,
+        ignored: Sequence[int],
+        own_children: set[psutil.Process],
+    ) -> None:
         self.child, self._signals, self._group = child, signals, group
+        self._ignored, self._own_children = ignored, own_children
         self._last_stop = float("-inf")
         self._owed_to_the_rest: int | None = None
         self._was_stopped = False
@@ -70,7 +88,7 @@ class Program:
             return True
         if not had_ended:
             self._was_stopped = time.monotonic() - self._last_stop < _STOP_SECONDS
-        self.rest = process.members_of(self.child.pid)
+        self.rest = process.members_of(self.child.pid) | self._adopted()
         # A shell that is told to end leaves its children running.
         for member in self.rest if self._owed_to_the_rest else ():
             with suppress(psutil.Error):
@@ -85,7 +103,8 @@ class Program:
         numbers = dict.fromkeys(self._signals.pop(0) for _ in range(len(self._signals)))
         for number in numbers:
             if number in _STOPS:
-                self._last_stop = time.monotonic()
+                if number not in self._ignored:  # under nohup, a hangup explains no failure
+                    self._last_stop = time.monotonic()
                 # A daemon is in no group of ours, and a shell's background job ignores Ctrl-C.
                 self._owed_to_the_rest = number if not reached_the_group else signal.SIGTERM if has_ended else None
             if not (reached_the_group or has_ended):
@@ -95,8 +114,17 @@ class Program:
         with suppress(psutil.Error):
             if self.child.returncode is None:
                 leader = psutil.Process(self.child.pid)
-                return [leader, *leader.children(recursive=True)]
+                return [leader, *leader.children(recursive=True), *self._adopted()]
         return list(self.rest)
+
+    def _adopted(self) -> set[psutil.Process]:
+        """Return the orphans that Linux has made our children, with their descendants. Reap those that have ended."""
+        found: set[psutil.Process] = set()
+        for child in set(psutil.Process().children()) - self._own_children:
+            with suppress(psutil.Error, ChildProcessError):
+                if child.pid not in (self.child.pid, self._group.pid) and not os.waitpid(child.pid, os.WNOHANG)[0]:
+                    found |= set() if child.name() in SHARED_DAEMONS else {child, *child.children(recursive=True)}
+        return found
 
     def kill(self) -> None:
         """Kill all of them at once. A parent must not see its child die and start another."""
@@ -121,11 +149,19 @@ def start(argv: Sequence[str], env: Mapping[str, str], stdout_to_stderr: bool) -
         ignored = [number for number in _PASSED_ON if signal.getsignal(number) is signal.SIG_IGN]
         catch([number for number in _PASSED_ON if number not in ignored])
         terminal = _terminal_settings()
-        child = process.in_foreground(argv, env, stdout_to_stderr)
+        guardian_pipe.start()
+        own_children = {*psutil.Process().children()}
+        _adopt_orphans(True)
+        stack.callback(_adopt_orphans, False)
+        try:
+            child = process.in_foreground(argv, env, stdout_to_stderr)
+        except OSError as error:
+            hint = "A script needs a first line such as #!/bin/sh, which names a program that exists."
+            raise UsageError(f"{argv[0]} cannot be started: {error.strerror}", hint) from error
         stack.callback(process.release, child.pid)
         catch(ignored)
         stack.callback((group := _GroupListener()).close)
-        program = Program(child, signals, group)
+        program = Program(child, signals, group, ignored, own_children)
         try:
             yield program
         finally:
@@ -134,6 +170,12 @@ def start(argv: Sequence[str], env: Mapping[str, str], stdout_to_stderr: bool) -
             if terminal and child.returncode == -signal.SIGKILL and _terminal_settings() != terminal:
                 with suppress(termios.error):
                     termios.tcsetattr(0, termios.TCSANOW, terminal)
+
+
+def _adopt_orphans(is_on: bool) -> None:
+    """Otherwise a daemon that clears its environment could not be told from any other process."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(is_on))
 
 
 def _terminal_settings() -> "termios._AttrReturn | None":

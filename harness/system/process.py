@@ -155,7 +155,6 @@ def launch(argv: Argv, *, env: Mapping[str, str], cwd: Path, log: Path) -> subpr
 
 def in_foreground(argv: Sequence[str], env: Mapping[str, str], stdout_to_stderr: bool) -> subprocess.Popen[bytes]:
     """Like `launch`, but the child has the harness's own process group, and each descriptor that the harness got."""
-    guardian_pipe.start()
     stdout = 2 if stdout_to_stderr else None
     return _start_tree(lambda marked: _Child(argv, env=marked, stdout=stdout, close_fds=False), env)
 

@@ -11,7 +11,7 @@ MARK = "HARNESS_CHILD_MARK"
 """A variable with another value for each child. It identifies descendants that have left the child's session."""
 
 # These start on demand, detach, and then serve the user's other programs too.
-_SHARED_DAEMONS = ("sccache", "ssh", "gpg-agent")
+SHARED_DAEMONS = ("sccache", "ssh", "gpg-agent")
 _BUSY = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
 
 
@@ -53,7 +53,7 @@ class Tree:
         if not self.mark or pid in self.older:
             return False
         process = psutil.Process(pid)
-        return _environment_of(process).get(MARK) == self.mark and process.name() not in _SHARED_DAEMONS
+        return _environment_of(process).get(MARK) == self.mark and process.name() not in SHARED_DAEMONS
 
 
 def _environment_of(process: psutil.Process) -> dict[str, str]:

@@ -95,3 +95,34 @@ def test_a_crash_while_stopping_is_a_crash(replay):
 def test_bad_input_starts_nothing(harness, tmp_path, args):
     harness("watch", *args, code=2)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_daemon_without_an_environment_is_awaited(harness, replay, tmp_path):
+    need_linux("only Linux hands orphans to a process that asks")
+    watch(harness, "sh", "-c", '"$@"; setsid -f env -i sh -c "sleep 0.5; : > done" >&- 2>&-', "sh", *replay(), code=0)
+    assert (tmp_path / "done").exists()
+
+
+def test_a_signal_that_is_ignored_excuses_no_failure(replay):
+    program = replay("import time; os.kill(os.getppid(), 1); time.sleep(0.5); sys.exit(1)")
+    done = subprocess.run(["nohup", *COMMAND, "watch", "--json", "--", *program], capture_output=True, check=False)
+    assert json.loads(done.stdout)["failure"]["class"] == "crash"
+
+
+def test_secrets_in_any_programs_arguments_are_hidden(harness, replay):
+    words = ["api_key=planted-1", '{"apiKey": "planted-2"}', "--openai-key", "planted-3", "f(hf_planted0123456789)"]
+    result = watch(harness, *replay(), *words, "--max-tokens=12345678", code=0)
+    assert "planted" not in result.stdout
+    assert result.json["watch"]["argv"][-1] == "--max-tokens=12345678"
+
+
+def test_the_program_keeps_the_c_locale(harness):
+    need_linux("macOS sets a locale of its own")
+    env = {"LANG": "C", "LC_ALL": "", "LC_CTYPE": ""}
+    assert harness("watch", "printenv", "LC_CTYPE", env=env, code=4).stdout == "\n"
+
+
+def test_a_script_that_cannot_start_is_bad_input(harness, tmp_path):
+    (tmp_path / "script").write_text("#!/no/such/shell\n")
+    (tmp_path / "script").chmod(0o755)
+    assert "#!/bin/sh" in harness("watch", "./script", code=2).stderr

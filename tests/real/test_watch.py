@@ -50,6 +50,13 @@ def test_a_crash_after_a_full_offload(harness, app, canary):
     assert (result.failure["class"], placements(result)) == ("crash", [("canary.gguf", "full")])
 
 
+def test_a_crash_that_the_parent_hides(harness, cpu_app, canary):
+    script = '"$0" load "$1" 0 decode 1 1 crash; echo "status $?"'
+    result = watch(harness, "sh", "-c", script, cpu_app, canary, flags=NONE, code=1)
+    assert (result.failure["class"], result.json["watch"]["status"]) == ("crash", 0)
+    assert "status 139" in result.stderr
+
+
 def test_a_build_without_a_gpu_backend(harness, cpu_app, canary):
     failure = watch(harness, cpu_app, "load", canary, 99, "decode", 1, 1, code=1).failure
     assert "found none" in failure["summary"]
@@ -107,6 +114,7 @@ def test_a_model_that_is_deleted_after_loading_is_hashed(harness, cpu_app, canar
         ('"$0" load m.gguf 0', "trace", "computed nothing"),
         ('"$0" load m.gguf 0 decode 1 1 limit 10 decode 2 1', "trace", "could not write"),
         ('"$0" load m.gguf 0 decode 1 1; env -i "$0" load m.gguf 0 wait', "trace", "without the tracer"),
+        ('"$0" load m.gguf 0 decode 1 1; env -u HARNESS_TRACE_FOLDER "$0" wait', "trace", "FOLDER was not passed"),
         ('"$0" load m.gguf 0 decode 1 1; echo >> m.gguf', "model", "changed while it was in use"),
     ],
 )
