@@ -17,7 +17,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { MOST_TOKENS = 1 << 15, SKETCH = 128 };
+enum { MOST_TOKENS = 1 << 15, SKETCH = 128, MUST_BE_COMPUTED = 16 };
 
 struct batch {
     int32_t count, *tokens;
@@ -57,6 +57,7 @@ static struct { FUNCTIONS(DECLARE) } call;
 
 static FILE *backends, *nodes;
 static int is_watched;
+static bool marks_computed;  // Recent graphs hold branches that do not run, and mark the nodes that do.
 
 static bool find_functions(void) {
 #define FIND(result, name, parameters) \
@@ -96,6 +97,7 @@ static bool watch_node(struct tensor *node, bool is_asking, void *unused) {
     (void)unused;
     const char *operation = call.ggml_op_desc(node);
     bool is_view = node->view_src && strstr("VIEW RESHAPE PERMUTE TRANSPOSE", operation);
+    if (is_asking && marks_computed && !(node->flags & MUST_BE_COMPUTED)) return false;
     if (is_asking) return node->type <= 1 && !is_view && call.ggml_is_contiguous(node) && call.ggml_nbytes(node);
     double sums[SKETCH] = {0};
     if (!sketch(node, sums)) return true;
@@ -115,15 +117,17 @@ static bool watch_node(struct tensor *node, bool is_asking, void *unused) {
 
 WRAPPER(int, ggml_backend_sched_graph_compute_async, (void *scheduler, void *graph)) {
     if (!backends) return WRAPPED(ggml_backend_sched_graph_compute_async)(scheduler, graph);
+    const struct ggml *ggml = ggml_of(CALLER);
+    bool can_watch = is_watched && ggml && !ggml->unusable;
     for (int index = 0; index < call.ggml_graph_n_nodes(graph); index++) {
         struct tensor *node = call.ggml_graph_node(graph, index);
+        if (can_watch && node->flags & MUST_BE_COMPUTED) marks_computed = true;
         const char *operation = call.ggml_op_desc(node);
         void *backend = call.ggml_backend_sched_get_tensor_backend(scheduler, node);
         if (backend && (!strncmp(operation, "MUL_MAT", 7) || !strncmp(operation, "FLASH_ATTN", 10)))
             fprintf(backends, "%s\t%s\t%s\n", call.ggml_backend_name(backend), operation, call.ggml_get_name(node));
     }
-    const struct ggml *ggml = ggml_of(CALLER);
-    if (is_watched && ggml && !ggml->unusable) call.ggml_backend_sched_set_eval_callback(scheduler, watch_node, NULL);
+    if (can_watch) call.ggml_backend_sched_set_eval_callback(scheduler, watch_node, NULL);
     int status = WRAPPED(ggml_backend_sched_graph_compute_async)(scheduler, graph);
     call.ggml_backend_sched_set_eval_callback(scheduler, NULL, NULL);
     return status;

@@ -70,9 +70,9 @@ def first_divergence(reference: Iterable[Node], candidate: Iterable[Node]) -> Di
 
 
 def _numbered(nodes: Iterable[Node]) -> Iterator[tuple[tuple[str, str, int], Node]]:
-    """Give each node a key that it has on both sides, even if their graphs differ in places."""
+    """Give each node a key that it has on both sides, even if a backend has put its graph in another order."""
     seen: Counter[tuple[str, str]] = Counter()
     for node in nodes:
-        key = "" if node.name.startswith("node_") else node.name, node.description
+        key = node.name, node.description
         seen[key] += 1
         yield (*key, seen[key]), node

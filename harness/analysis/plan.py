@@ -1,5 +1,6 @@
 """What the device and the CPU are both asked to compute: the generated models, and the batches to decode."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -58,8 +59,9 @@ class Case(NamedTuple):
 
     @property
     def context(self) -> int:
-        """llama.cpp divides the context equally among the sequences."""
-        return SEQUENCES * -(-(self.prompt + _TOKENS_AFTER_PROMPT) // _CONTEXT_STEP) * _CONTEXT_STEP
+        """llama.cpp divides the context equally among the sequences. A full cache is contiguous, and would get other
+        kernels than a cache in real use, so one step of it stays empty."""
+        return SEQUENCES * (math.ceil((self.prompt + _TOKENS_AFTER_PROMPT) / _CONTEXT_STEP) + 1) * _CONTEXT_STEP
 
 
 # The fifth micro-batch puts enough positions past 2048 for the loss of them to show.

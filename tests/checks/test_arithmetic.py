@@ -134,7 +134,7 @@ def test_each_sequence_is_continued_in_order_and_fits_its_context(case):
     for sequence in range(plan.SEQUENCES):
         positions = [token.position for token in tokens if token.sequence == sequence]
         assert positions == list(range(len(positions)))
-        assert len(positions) <= case.context // plan.SEQUENCES
+        assert len(positions) + 256 <= case.context // plan.SEQUENCES
 
 
 @pytest.mark.parametrize(("error", "expected"), [(0.001, "confirmed"), (0.03, "contradicted"), (None, "contradicted")])

@@ -1,5 +1,7 @@
 """The device against the CPU, on lavapipe with and without planted bugs. benchmarks/driver_bugs.py tries them all."""
 
+import re
+
 import pytest
 
 from tests.records.test_audit_derives_every_check import assert_each_loss_is_found
@@ -33,16 +35,20 @@ def test_an_error_too_small_for_the_canary_is_found_and_named(harness, tmp_path)
     assert "the first operation that diverges is ROPE(f32[64," in result.failure["summary"]
 
 
+def test_neither_a_branch_that_does_not_run_nor_reordered_nodes_are_blamed(harness, tmp_path):
+    failure = harness.verify("vulkan-software", settings=[planted("glu-coarse-division", tmp_path)], code=1).failure
+    assert "the first operation that diverges is SWIGLU(" in failure["summary"]
+
+
 def test_a_bug_of_large_batches_needs_a_deep_run(harness, tmp_path):
     settings = [planted("norm-256-groups", tmp_path)]
     harness.verify("vulkan-software", settings=settings, code=0)
     failure = harness.verify("vulkan-software", "--deep", settings=settings, code=1).failure
     assert failure["class"] == "output"
-    assert "the first operation that diverges is " in failure["summary"]
+    assert re.search(r"the first operation that diverges is (RMS_NORM|MUL)\(f32\[256,512,", failure["summary"])
 
 
-@pytest.mark.parametrize("mode", ["layer", "tensor"])
-def test_each_device_of_a_split_is_compared_alone(harness, mode):
-    settings = ["run.env.GGML_VK_VISIBLE_DEVICES='0,0'", f"run.args=[-sm, {mode}]"]
+def test_each_device_of_a_split_is_compared_alone(harness):
+    settings = ["run.env.GGML_VK_VISIBLE_DEVICES='0,0'"]
     files = harness.verify("vulkan-software", settings=settings, code=0).json["files"]
     assert {f"arithmetic-quick-Vulkan{number}-device.log" for number in (0, 1)} <= files.keys()

@@ -53,6 +53,13 @@ def test_tensor_parallel_buffers_are_their_devices(harness, b9222, canary):
     ]
 
 
+def test_a_tensor_parallel_run_has_each_device_compared_alone(harness, b9222):
+    """The default pin crashes with this split on lavapipe."""
+    settings = ["run.env.GGML_VK_VISIBLE_DEVICES='0,0'", "run.args=[-sm, tensor]"]
+    files = harness.verify("vulkan-software", "--bin-dir", b9222, settings=settings, code=0).json["files"]
+    assert "arithmetic-quick-Vulkan1-device.log" in files
+
+
 def test_the_main_model_on_the_cpu_and_the_draft_on_the_device(harness, b9222, canary, tmp_path):
     argv = [b9222 / "llama-speculative-simple", "-m", canary, "-md", shutil.copy(canary, tmp_path / "draft.gguf")]
     result = watch(harness, *argv, "-dev", "none", "-devd", "Vulkan0", "-ngld", 99, "-p", "Hi", "-n", 8, code=1)
