@@ -151,7 +151,7 @@ _BY_TYPE = [
     Bug("kv-q8_0-magnitude", "A block's scale ignores negative values", "^set_rows.*q8_0", Work(cache="q8_0"),
         "a Q8_0 cache", shader="skip(GLSL(FAbs))"),
     Bug("flash-q4_0-offset", "The offset is 7, not 8", FLASH, Work(cache="q4_0"), "a Q4_0 cache", _of_type("q4_0"),
-        shader="swap_constant(bits(8), bits(7))"),
+        shader="swap_constant(bits(8), bits(7)); swap_constant(0x4800, 0x4700)"),  # in 32 and in 16 bits
     Bug("routing-reversed", "The comparison that picks experts is reversed", "^(topk_moe|argsort)", EXPERTS, "experts",
         shader="swap(OP(FOrdGreaterThan), OP(FOrdLessThan))"),
     Bug("routing-exp2", "The experts' weights use exp2", "^(topk_moe|soft_max)", EXPERTS, "experts",
