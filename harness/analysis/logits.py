@@ -13,7 +13,8 @@ Logits = NDArray[np.float32]
 """A row for each token."""
 
 _ONE_OPERATION = 5e-4
-_JUMP = 10
+_JUMPS = (10, 3)
+"""How many times larger than every earlier error. A smaller jump counts only if there is no large one."""
 
 
 class Node(NamedTuple):
@@ -58,15 +59,22 @@ def row_errors(reference: Logits, candidate: Logits) -> NDArray[np.float64]:
 
 def first_divergence(reference: Iterable[Node], candidate: Iterable[Node]) -> Divergence | None:
     """Return the first operation whose error is past a product's tolerance, and far above every error before it."""
-    ours, before = dict(_numbered(reference)), 0.0
-    for key, node in _numbered(candidate):
-        if key not in ours or not np.isfinite(expected := ours[key].sketch).all():
-            continue
-        error = float(np.square(node.sketch - expected).sum() / max(np.square(expected).sum(), 1e-30))
-        if not error <= max(_ONE_OPERATION, _JUMP * before):
-            return Divergence(tensor=node.name, operation=node.description, error=error if np.isfinite(error) else None)
-        before = max(before, error)
+    errors = list(_node_errors(reference, candidate))
+    for jump in _JUMPS:
+        before = 0.0
+        for node, error in errors:
+            if not error <= max(_ONE_OPERATION, jump * before):
+                size = error if np.isfinite(error) else None
+                return Divergence(tensor=node.name, operation=node.description, error=size)
+            before = max(before, error)
     return None
+
+
+def _node_errors(reference: Iterable[Node], candidate: Iterable[Node]) -> Iterator[tuple[Node, float]]:
+    ours = dict(_numbered(reference))
+    for key, node in _numbered(candidate):
+        if key in ours and np.isfinite(expected := ours[key].sketch).all():
+            yield node, float(np.square(node.sketch - expected).sum() / max(np.square(expected).sum(), 1e-30))
 
 
 def _numbered(nodes: Iterable[Node]) -> Iterator[tuple[tuple[str, str, int], Node]]:

@@ -193,7 +193,7 @@ def _contradiction(case: ComparedCase, errors: Errors, limits: Limits) -> Outcom
         summary += f"; the first operation that diverges is {found.operation}, in {found.tensor}, with {size}"
         advice = "Report the operation with your driver's version, and try another driver or commit."
     elif case.method == "probe":
-        advice = "No single operation was found to diverge, so the fault may be in a fused kernel. Try another driver."
+        advice = "No single operation stands out: the fault is small, or in a fused kernel. Try another driver."
     else:
         advice = "Without the probe the operation cannot be named. witnesses.backend_ops may find the kernel."
     hint = f"{advice} {process_name(case.name, DEVICE)}.log has the device and the settings."

@@ -118,7 +118,13 @@ def test_a_failure_names_the_operation():
 
 
 @pytest.mark.parametrize(
-    ("factors", "first"), [((1, 1.001, 1.5, 3), "c"), ((1, np.nan, 1, 1), "b"), ((1.01, 1.02, 1.03, 1.04), None)]
+    ("factors", "first"),
+    [
+        ((1, 1.001, 1.5, 3), "c"),
+        ((1, np.nan, 1, 1), "b"),
+        ((1.02, 1.02, 1.05, 1.05), "c"),
+        ((1.01, 1.02, 1.03, 1.04), None),
+    ],
 )
 def test_the_first_divergence_is_a_jump_not_rounding_that_adds_up(factors, first):
     def nodes(scales):

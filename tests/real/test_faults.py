@@ -45,7 +45,7 @@ def test_a_build_in_such_a_path(harness, source_tree):
 
 @pytest.mark.parametrize(
     ("settings", "moment"),
-    [([], "help.log"), (["witnesses.operations=on"], "operations.log"), (["server={}"], "server.observed.json")],
+    [([], "help.log"), ([], "canary.log"), (["server={}"], "server.observed.json")],
 )
 def test_a_model_that_is_replaced_during_the_run_fails(harness, canary, tmp_path, settings, moment):
     model, other = shutil.copy(canary, tmp_path / "m.gguf"), models.variant(tmp_path / "o.gguf", {"general.name": "x"})
