@@ -119,8 +119,11 @@ class Token(NamedTuple):
     has_logits: bool
 
 
-def longest_prompt(context_length: int) -> int:
-    return context_length - _TOKENS_AFTER_PROMPT
+def prompt_for(model_bytes: int, context_length: int | None, is_software: bool) -> int:
+    """Return the prompt's length for the user's model. From these sizes on, a long one takes many minutes."""
+    large, shorter = (20 << 20, QUICK.prompt) if is_software else (10 << 30, SHALLOW)
+    prompt = DEEP if model_bytes < large else shorter
+    return max(1, min(prompt, context_length - _TOKENS_AFTER_PROMPT)) if context_length else prompt
 
 
 def batches(case: Case) -> list[Batch]:

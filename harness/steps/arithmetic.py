@@ -16,9 +16,6 @@ from harness.schema.offload import Device
 from harness.schema.recipe import Recipe
 from harness.steps.base import Context, Parts, Step
 
-# From this size on, the CPU needs many minutes for a long prompt.
-_LARGE_BYTES = 10 << 30
-
 
 def compare_logits(recipe: Recipe) -> Step:
     compares = recipe.witnesses.arithmetic != "off" and recipe.expected_offload != "none"
@@ -75,13 +72,13 @@ def _quick_cases(recipe: Recipe) -> tuple[Case, ...]:
 
 
 def _deep_cases(context: Context) -> Iterator[Case]:
-    generated = plan.FOR_SOFTWARE if any(each.software for each in _devices(context)) else plan.FOR_A_GPU
+    is_software = any(each.software for each in _devices(context))
+    generated = plan.FOR_SOFTWARE if is_software else plan.FOR_A_GPU
     yield from _on_each_device(context, (*_quick_cases(context.recipe), *generated))
     run, model = context.recipe.run, context.model
     if not model.is_canary:
         trained = model.headers[0].number(f"{model.identity.architecture}.context_length")
-        prompt = plan.DEEP if model.identity.bytes < _LARGE_BYTES else plan.SHALLOW
-        prompt = max(1, min(prompt, plan.longest_prompt(trained))) if trained else prompt
+        prompt = plan.prompt_for(model.identity.bytes, trained, is_software)
         yield Case("model", None, prompt, is_unified=run.slots is None)
     elif any(types := (run.cache_type_k, run.cache_type_v)):
         # The canary's thresholds turn rounding into large differences on any text but its own.

@@ -143,6 +143,14 @@ def test_each_sequence_is_continued_in_order_and_fits_its_context(case):
         assert len(positions) + 256 <= case.context // plan.SEQUENCES
 
 
+@pytest.mark.parametrize(
+    ("mib", "trained", "is_software", "prompt"),
+    [(5000, 8192, False, 2176), (40000, None, False, 512), (5000, 512, False, 416), (145, 8192, True, 128)],
+)
+def test_the_users_model_gets_a_prompt_that_it_can_finish(mib, trained, is_software, prompt):
+    assert plan.prompt_for(mib << 20, trained, is_software) == prompt
+
+
 @pytest.mark.parametrize(("error", "expected"), [(0.001, "confirmed"), (0.03, "contradicted"), (None, "contradicted")])
 def test_the_distances_of_earlier_records(error, expected):
     assert judge_arithmetic(Distances(tokens=8, phases={"prompt": 0, "decode": error}), 0.02).check.status == expected
