@@ -23,8 +23,9 @@ def compare_logits(recipe: Recipe) -> Step:
 
 
 def _run_quick(context: Context) -> Parts:
-    cases = () if why_no_quick(context.folder) else _on_each_device(context, _quick_cases(context.recipe))
-    context.folder.write(QUICK, ComparedLogits(cases=tuple(_compared(context, cases))))
+    devices = _devices(context)
+    cases = () if why_no_quick(context.folder) else _on_each(devices, context.recipe, _quick_cases(context.recipe))
+    context.folder.write(QUICK, ComparedLogits(cases=tuple(_compared(context, devices, cases))))
     yield None
 
 
@@ -32,7 +33,9 @@ COMPARE_QUICKLY = Step((QUICK,), _run_quick)
 
 
 def _run_deep(context: Context) -> Parts:
-    context.folder.write(OBSERVED, ComparedLogits(cases=tuple(_compared(context, list(_deep_cases(context))))))
+    devices = _devices(context)
+    cases = list(_deep_cases(context, devices))
+    context.folder.write(OBSERVED, ComparedLogits(cases=tuple(_compared(context, devices, cases))))
     yield None
 
 
@@ -41,8 +44,8 @@ def _devices(context: Context) -> Sequence[Device]:
     return offload_of(run).devices if run else ()
 
 
-def _compared(context: Context, cases: Sequence[Case]) -> Iterator[ComparedCase]:
-    if not (cases and (devices := _devices(context))):
+def _compared(context: Context, devices: Sequence[Device], cases: Sequence[Case]) -> Iterator[ComparedCase]:
+    if not (cases and devices):
         return
     from harness.steps.logits import Comparer  # imports numpy
 
@@ -55,10 +58,10 @@ def _compared(context: Context, cases: Sequence[Case]) -> Iterator[ComparedCase]
             return
 
 
-def _on_each_device(context: Context, cases: Sequence[Case]) -> Sequence[Case]:
+def _on_each(devices: Sequence[Device], recipe: Recipe, cases: Sequence[Case]) -> Sequence[Case]:
     """A generated model is too small to reach every device of a split, so each device gets it alone."""
-    names = [each.name for each in _devices(context)]
-    if len(names) == 1 and not splits_tensors(context.recipe.run):
+    names = [each.name for each in devices]
+    if len(names) == 1 and not splits_tensors(recipe.run):
         return cases
     return [case._replace(name=f"{case.name}-{_word(name)}", device=name) for case in cases for name in names]
 
@@ -71,10 +74,10 @@ def _quick_cases(recipe: Recipe) -> tuple[Case, ...]:
     return (plan.QUICK, plan.QUICK_UNFUSED) if may_change_attention(recipe) else (plan.QUICK,)
 
 
-def _deep_cases(context: Context) -> Iterator[Case]:
-    is_software = any(each.software for each in _devices(context))
+def _deep_cases(context: Context, devices: Sequence[Device]) -> Iterator[Case]:
+    is_software = any(each.software for each in devices)
     generated = plan.FOR_SOFTWARE if is_software else plan.FOR_A_GPU
-    yield from _on_each_device(context, (*_quick_cases(context.recipe), *generated))
+    yield from _on_each(devices, context.recipe, (*_quick_cases(context.recipe), *generated))
     run, model = context.recipe.run, context.model
     if not model.is_canary:
         trained = model.headers[0].number(f"{model.identity.architecture}.context_length")
@@ -83,4 +86,4 @@ def _deep_cases(context: Context) -> Iterator[Case]:
     elif any(types := (run.cache_type_k, run.cache_type_v)):
         # The canary's thresholds turn rounding into large differences on any text but its own.
         case = generated[0]._replace(name="recipe", flash_attention=None, cache_types=types)
-        yield from _on_each_device(context, [case])
+        yield from _on_each(devices, context.recipe, [case])

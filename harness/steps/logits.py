@@ -66,10 +66,9 @@ class Comparer:
         text = (RECIPES / "sets/prose.txt").read_text(encoding="utf-8")
         request = Request(text, plan.batches(case), 1 if case.design else _MODEL_STRIDE)
         device = self._compute(case, model, request, DEVICE)
-        if isinstance(device, str) and (reduced := self._reduced(case)):
-            return self.compare(reduced)
         if isinstance(device, str):
-            return ComparedCase(name=case.name, method=self.method, gap=device)
+            reduced = self._reduced(case)
+            return self.compare(reduced) if reduced else ComparedCase(name=case.name, method=self.method, gap=device)
         cpu = self._compute(case, model, request, CPU)
         if isinstance(cpu, str) or has_no_number(cpu.logits):
             gap = cpu if isinstance(cpu, str) else "the CPU's own logits hold NaN or infinity"
@@ -170,7 +169,10 @@ class Comparer:
     def _own_args(self, case: Case, side: str) -> Iterator[str]:
         flags = self.context.flags
         yield from ("--parallel", str(plan.SEQUENCES))
-        yield from (flag for flag in ("--no-warmup", *(["-kvu"] if case.is_unified else [])) if flag in flags)
+        if "--no-warmup" in flags:
+            yield "--no-warmup"
+        if case.is_unified and "-kvu" in flags:
+            yield "-kvu"
         if side == DEVICE and case.design and case.design.embeddings != "F32" and "-ot" in flags:
             yield from ("-ot", f"token_embd={case.device or self.first_device}")  # llama.cpp would leave it on the host
 

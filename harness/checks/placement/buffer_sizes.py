@@ -15,6 +15,7 @@ from harness.schema.offload import Placement
 INPUT = re.compile(
     r"(token_embd|position_embd|token_types|value_embd|per_layer_token_embd|mask_embd|masked_embd_\w+)(\.\w+)?"
 )
+BLOCK = re.compile(r"(?:^|\.)blk\.(\d{1,9})\.")
 EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"
 _LARGE_INPUTS = re.compile(r"gemma3n|gemma4|qwen4|deepseek41")
 _ALIGNMENT = 256
@@ -47,7 +48,7 @@ def _mib(size: float) -> str:
 
 
 def layer_of(tensor: str, output_layer: int) -> int:
-    if block := re.search(r"(?:^|\.)blk\.(\d{1,9})\.", tensor):
+    if block := BLOCK.search(tensor):
         return int(block[1])
     # The rest, such as rope_freqs and Gemma's per-layer projection, are made with the first block.
     return output_layer if tensor.startswith(("output", "cls")) else 0

@@ -1,17 +1,15 @@
 """Where the model ran, by the buffer that the tracer saw each tensor in."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from harness.checks.placement.buffer_sizes import EMBEDDING, INPUT, OUTPUT, layer_of
+from harness.checks.placement.buffer_sizes import BLOCK, EMBEDDING, INPUT, OUTPUT, layer_of
 from harness.checks.placement.from_log import side_of
 from harness.parsers import device_names
 from harness.parsers.log_facts import LogFacts
 from harness.parsers.trace import Graph, TracedModel, Weights
 from harness.schema.offload import Device, Layers, Offload, Placement
 
-_BLOCK = re.compile(r"(?:^|\.)blk\.(\d{1,9})\.")
 _NAMED = 3
 
 
@@ -21,7 +19,7 @@ def offload_from_trace(model: TracedModel, total: int | None = None) -> Offload:
     host = [each for each in weights if device_names.is_host(each.facts.weights)]
     held = [each for each in weights if not device_names.is_host(each.facts.weights)]
     moved, left = _sides(model, host, held)
-    last = max((int(block[1]) for name in (*moved, *left) if (block := _BLOCK.search(name))), default=-1)
+    last = max((int(block[1]) for name in (*moved, *left) if (block := BLOCK.search(name))), default=-1)
     total = total or last + 2
     placed = len({layer_of(name, total - 1) for name in moved} - {layer_of(name, total - 1) for name in left})
     devices = _devices(held) if moved else ()
