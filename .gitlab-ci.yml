@@ -1,7 +1,11 @@
 # A scheduled pipeline is the nightly. One started by hand with PIN set ends in the release gate.
+# To use this file in another repository, set LLAMA_HARNESS_PACKAGE to a git URL or a wheel of llama-harness.
 workflow:
   rules:
     - if: $CI_PIPELINE_SOURCE == "schedule" || $CI_PIPELINE_SOURCE == "web"
+
+variables:
+  LLAMA_HARNESS_PACKAGE: "."
 
 stages: [plan, cells]
 
@@ -9,8 +13,8 @@ plan:
   stage: plan
   image: python:3.12
   script:
-    - make setup
-    - .venv/bin/llama-harness matrix --emit gitlab --pin="$PIN" -- "$MATRIX" > cells.yml
+    - python3 -m pip install --quiet "$LLAMA_HARNESS_PACKAGE"
+    - llama-harness matrix --emit gitlab --pin="$PIN" -- "$MATRIX" > cells.yml
   artifacts:
     paths: [cells.yml]
 

@@ -43,3 +43,10 @@ endfunction()
 
 preloaded_library(trace trace_output.c trace_models.c trace_graphs.c)
 preloaded_library(probe probe.c)
+
+# `llama-harness bundle` packs these, so that another platform can build the libraries for itself.
+install(FILES pyproject.toml CMakeLists.txt README.md constraints.txt DESTINATION harness/project)
+install(DIRECTORY native DESTINATION harness/project)
+
+# Hints name these pages.
+install(DIRECTORY docs DESTINATION harness/project FILES_MATCHING PATTERN "*.md")

@@ -16,13 +16,16 @@ export LLAMA_HARNESS_INSTALL_CONVERTER = $(MAKE) -C $(call quote,$(CURDIR)) conv
 # A value reaches the shell as one word, whatever it holds.
 quote = '$(subst ','\'',$(1))'
 
-.PHONY: help verify nightly release-check setup converter test test-real test-long fuzz lint schemas benchmark
+.PHONY: help verify self-test nightly release-check setup converter test test-real test-long fuzz lint schemas benchmark
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile
 
 verify: $(INSTALLED) ## Build, run and judge a recipe: [RECIPE=cpu] [MODEL=file.gguf] [ARGS='--json']
 	@$(BIN)/llama-harness verify $(call quote,$(value RECIPE)) $(if $(value MODEL),--model $(call quote,$(value MODEL))) $(ARGS)
+
+self-test: $(INSTALLED) ## Prove the harness on this host: [RECIPE=cpu] [MODEL=file.gguf] [ARGS='--deep']
+	@$(BIN)/llama-harness self-test $(call quote,$(value RECIPE)) $(if $(value MODEL),--model $(call quote,$(value MODEL))) $(ARGS)
 
 nightly: $(INSTALLED) ## Run every cell of a matrix that this host can: [MATRIX=file.yaml] [ARGS='--slurm']
 	@$(BIN)/llama-harness matrix $(if $(value MATRIX),$(call quote,$(value MATRIX))) $(ARGS)

@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import building, driver_bugs, explain, gating, measuring, overhead, reporting, watching
+from benchmarks import building, driver_bugs, explain, gating, kills, measuring, overhead, reporting, watching
 
 ROWS = {
     "build": building.build,
@@ -19,6 +19,7 @@ ROWS = {
     "compare": measuring.compare,
     "report": reporting.html,
     "gate": gating.gate,
+    "kills": kills.kills,
     "bugs": driver_bugs.bugs,
 }
 
@@ -36,4 +37,5 @@ def main():
     return int(not all(held))
 
 
-sys.exit(main())
+if __name__ == "__main__":
+    sys.exit(main())

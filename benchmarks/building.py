@@ -1,8 +1,11 @@
-"""Builds from empty caches, beside the two commands of llama.cpp's own guide."""
+"""Builds from empty caches, beside CMake and Ninja by hand."""
 
 import os
 import re
 import subprocess
+from pathlib import Path
+
+import ninja
 
 from benchmarks.common import harness, report, source_tree, timed
 from harness import load_recipe
@@ -36,14 +39,15 @@ def build(folder):
     found = f"{seconds:.0f} s, {seconds / cold:.3f} of the cold build's {cold:.0f} s"
     yield report("the next commit", found, "at most 0.1", seconds <= 0.1 * cold)
 
-    plain, _ = timed(by_the_guide, clone)
-    found = f"{cold:.0f} s, {cold / plain:.3f} of plain CMake's {plain:.0f} s"
-    yield report("a cold build, to the verdict", found, "at most 0.30", cold <= 0.3 * plain)
+    plain, _ = timed(by_hand, clone)
+    found = f"{cold:.0f} s, {cold / plain:.3f} times the {plain:.0f} s by hand"
+    yield report("a cold build, to the verdict", found, "at most 1.05 times", cold <= 1.05 * plain)
 
 
-def by_the_guide(tree):
-    cmake = find_toolchain(load_recipe("cpu")).cmake
+def by_hand(tree):
+    cmake, jobs = find_toolchain(load_recipe("cpu")).cmake, str(len(os.sched_getaffinity(0)))
     # The web UI would be downloaded, and the harness builds none either.
     options = ["-DGGML_CCACHE=OFF", "-DLLAMA_USE_PREBUILT_UI=OFF", "-DLLAMA_BUILD_UI=OFF"]
-    for args in (["-B", "build", *options], ["--build", "build", "--config", "Release"]):
+    options += ["-GNinja", f"-DCMAKE_MAKE_PROGRAM={Path(ninja.BIN_DIR, 'ninja')}", "-DCMAKE_BUILD_TYPE=Release"]
+    for args in (["-B", "build", *options], ["--build", "build", "--target", "llama-cli", "--parallel", jobs]):
         subprocess.run([cmake, *args], cwd=tree, check=True, capture_output=True)

@@ -1,9 +1,10 @@
 """How well `tune` and `compare` do on SmolLM2."""
 
+import statistics
 import time
 from collections import Counter
 
-from benchmarks.common import harness, report, smollm2, source_tree
+from benchmarks.common import harness, report, smollm2, source_tree, timed
 from tests.support.history import plant, slowed_to
 
 GRID = {"threads": "1,2,3,4", "micro_batch": "16,32,64,128,256,512", "flash_attention": "on,off"}
@@ -41,10 +42,14 @@ def compare(folder):
     flags = ["--model", smollm2(folder), "--set", workload, "--source", folder / "clone"]
 
     def outcomes(other, times):
-        records = (harness(folder, "compare", "default", other, *flags) for _ in range(times))
-        return Counter(record["comparison"]["ratios"][0]["change"] for record in records)
+        """How often each result came, and the seconds that each comparison took."""
+        runs = [timed(harness, folder, "compare", "default", other, *flags) for _ in range(times)]
+        return Counter(record["comparison"]["ratios"][0]["change"] for _, record in runs), [each for each, _ in runs]
 
-    same = outcomes("default", 20)
-    yield report("a build with itself", dict(same), "at most 1 false alarm", same["faster"] + same["slower"] <= 1)
-    slowed = outcomes(slow, 10)
+    harness(folder, "build", "cpu", *flags[2:])
+    same, seconds = outcomes("default", 20)
+    found = f"{dict(same)}, in {statistics.median(seconds):.0f} s each, and at most {max(seconds):.0f} s"
+    holds = same["faster"] + same["slower"] <= 1 and same["no change"] >= 15 and max(seconds) <= 300
+    yield report("a build with itself", found, "at most 1 false alarm, 15 times no change, 300 s each", holds)
+    slowed, _ = outcomes(slow, 10)
     yield report("a slowdown of 15%", dict(slowed), "slower at least 9 times", slowed["slower"] >= 9)

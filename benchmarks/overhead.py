@@ -31,7 +31,7 @@ def verify(folder):
     assert b"READY" in run(folder, *alone).stdout
     ours, theirs = in_turns(30, partial(run, folder, *COMMAND, "verify", "cpu"), partial(run, folder, *alone))
     found = f"{ours:.2f} s, {ours - theirs:.2f} s more than llama-cli's {theirs:.2f} s"
-    yield report("a warm verify", found, "at most 0.6 s more", ours - theirs <= 0.6)
+    yield report("a warm verify", found, "at most 0.5 s more", ours - theirs <= 0.5)
 
 
 def usage(folder):

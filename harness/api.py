@@ -1,14 +1,17 @@
 """The functions that `harness` offers to other programs. Each imports what only it needs, so `explain` starts fast."""
 
+import gzip
 import os
 from collections.abc import Iterable
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 from harness.commands.explain import explain_log
 from harness.errors import UsageError
 from harness.recipe.expectations import load_expectations
-from harness.recipe.load import StrPath
+from harness.recipe.load import StrPath, artifact_overrides, load_recipe, with_bin_dir
 from harness.schema.explanation import Explanation
 from harness.schema.model import ModelIdentity
 from harness.schema.recipe import Recipe
@@ -24,7 +27,11 @@ def verify(recipe: Recipe | StrPath = "cpu", *, bin_dir: StrPath | None = None, 
     """
     from harness.commands.verify import verify as run_verify
 
-    return run_verify(recipe, Path(logs), SILENT, bin_dir=None if bin_dir is None else Path(bin_dir))
+    if bin_dir is not None and isinstance(recipe, Recipe):
+        recipe = with_bin_dir(recipe, bin_dir)
+    return run_verify(
+        recipe, Path(logs), SILENT, load=partial(load_recipe, overrides=artifact_overrides(bin_dir=bin_dir))
+    )
 
 
 def explain(
@@ -33,10 +40,13 @@ def explain(
     """The `offload`, `failure` and `verdict` that a log shows. The keywords are --expect, --backend and --set."""
     backend = backend and backend.lower()
     expectations = load_expectations(expect, backend, overrides)
-    if not isinstance(log, str | os.PathLike):
-        return explain_log(logfile.from_stream(log, "-"), expectations, backend)
+    is_path = isinstance(log, str | os.PathLike)
     try:
-        return explain_log(logfile.from_file(Path(log)), expectations, backend)
+        with Path(log).open("rb") if isinstance(log, str | os.PathLike) else nullcontext(log) as stream:
+            name = Path(stream.name).name if is_path else "-"
+            return explain_log(logfile.from_any_stream(stream, name), expectations, backend)
+    except gzip.BadGzipFile as error:
+        raise UsageError(f"the gzipped log is damaged: {error}", "Copy it again: its end may hold a failure.") from None
     except OSError as error:
         raise UsageError(f"{log}: {error.strerror}", "Give a log file, or - for standard input.") from None
 

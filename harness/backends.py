@@ -90,6 +90,14 @@ class Backend:
     example_architecture: str = ""
     device_nodes: tuple[str, ...] = ()
     """One of these exists on a host with such a GPU."""
+    hiding: Mapping[str, str] = field(default_factory=dict)
+    """Environment variables with which the driver shows no device."""
+    container_options: tuple[str, ...] = ()
+    """The options of `docker run` that pass its devices in."""
+    nvidia_capabilities: str = ""
+    """The parts of NVIDIA's driver that a container needs, if the backend can use such a card."""
+    debian_packages: tuple[str, ...] = ()
+    """What a CI job installs to build it. A vendor's toolkit comes with the job's image."""
     device_prefix: str = ""
     """A regular expression for how its devices and their buffers are named in logs."""
     build_variables: tuple[str, ...] = ()
@@ -163,6 +171,9 @@ _ROWS = (
         architecture_options=("CMAKE_CUDA_ARCHITECTURES",),
         example_architecture="90",
         device_nodes=("/dev/nvidiactl", "/dev/nvmap", "/dev/dxg"),
+        hiding={"CUDA_VISIBLE_DEVICES": "-1"},
+        container_options=("--gpus", "all"),
+        nvidia_capabilities="compute,utility",
         device_prefix="CUDA",
         build_variables=(
             *("CUDACXX", "CUDAHOSTCXX", "CUDAFLAGS", "CUDAARCHS", "CUDA_PATH", "CUDAToolkit_ROOT"),
@@ -203,6 +214,10 @@ _ROWS = (
                 mark="LayerSettingEXT",
             ),
         ),
+        hiding={"VK_DRIVER_FILES": "/dev/null", "VK_ICD_FILENAMES": "/dev/null"},
+        container_options=("--device", "/dev/dri"),
+        nvidia_capabilities="graphics,utility",
+        debian_packages=("glslc", "libvulkan-dev", "mesa-vulkan-drivers", "spirv-headers"),
         device_prefix="Vulkan",
         build_variables=("VULKAN_SDK",),
         driver_variables=(
@@ -237,6 +252,8 @@ _ROWS = (
         architecture_options=("GPU_TARGETS", "AMDGPU_TARGETS", "CMAKE_HIP_ARCHITECTURES"),
         example_architecture="gfx1100",
         device_nodes=("/dev/kfd", "/dev/dxg"),
+        hiding={"HIP_VISIBLE_DEVICES": "-1"},
+        container_options=("--device", "/dev/kfd", "--device", "/dev/dri"),
         device_prefix="ROCm",
         build_variables=("HIPCXX", "HIPFLAGS", "HIP_PATH", "ROCM_PATH", "HIP_DEVICE_LIB_PATH"),
         driver_variables=(
@@ -268,6 +285,8 @@ _ROWS = (
                 option="GGML_SYCL_DNN",
             ),
         ),
+        hiding={"ONEAPI_DEVICE_SELECTOR": "!*:gpu"},
+        container_options=("--device", "/dev/dri"),
         device_prefix="SYCL",
         build_variables=("ONEAPI_ROOT", "MKLROOT", "DNNLROOT"),
         driver_variables=("ONEAPI_DEVICE_SELECTOR", "ZE_AFFINITY_MASK", "ZES_ENABLE_SYSMAN"),
@@ -285,6 +304,13 @@ DEVICE_SWITCHES = (
     *("GGML_RPC", "GGML_CANN", "GGML_ET", "GGML_HEXAGON", "GGML_KOMPUTE", "GGML_MUSA", "GGML_OPENCL"),
     *("GGML_OPENVINO", "GGML_VIRTGPU", "GGML_WEBGPU", "GGML_ZDNN", "GGML_ZENDNN"),
 )
+
+FURTHER_SWITCHES: Mapping[str, str] = {
+    "cpu-variants": "GGML_CPU_ALL_VARIANTS",
+    "rpc": "GGML_RPC",
+    **{str(row.name): row.switch for row in _ROWS if row.has_devices},
+}
+"""What build.backends can name."""
 
 OLD_SWITCHES = {
     "LLAMA_CUDA": "GGML_CUDA",

@@ -33,6 +33,7 @@ class Reason(StrEnum):
     PREEMPTED = "preempted"
     NEWER_FORMAT = "newer-format"
     UNKNOWN_BUILD_ERROR = "unknown-build-error"
+    BROKEN_COMPILER = "broken-compiler"
     NO_DRIVER_LIBRARY = "no-driver-library"
     NO_ARCHITECTURE = "no-architecture"
 

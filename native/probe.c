@@ -4,6 +4,7 @@
 //   text      in   What to tokenize.
 //   plan      in   For each batch "TOKENS WATCHED", then for each token "PLACE_IN_TEXT SEQUENCE POSITION HAS_LOGITS".
 //   logits    out  32-bit floats, a row for each token that has logits.
+//   tokens    out  32-bit integers, the id of each token that was decoded.
 //   backends  out  "BACKEND OPERATION NAME" for each matrix product and attention.
 //   nodes     out  For each operation of a watched batch: its name, a description and a sketch of its result.
 //   done      out  The size of the vocabulary. Written last, and only if all went well.
@@ -17,7 +18,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { MOST_TOKENS = 1 << 15, SKETCH = 128, MUST_BE_COMPUTED = 16 };
+enum { MOST_TOKENS = 1 << 15, SKETCH = 128, MUST_BE_COMPUTED = 16, ENCODE = 0 };
 
 struct batch {
     int32_t count, *tokens;
@@ -133,7 +134,7 @@ WRAPPER(int, ggml_backend_sched_graph_compute_async, (void *scheduler, void *gra
     return status;
 }
 
-static bool decode_plan(void *context, FILE *plan, FILE *text_file, FILE *logits, int32_t *width) {
+static bool decode_plan(void *context, FILE *plan, FILE *text_file, FILE *logits, FILE *ids, int32_t *width) {
     static char text[MOST_TOKENS / 4];
     static int32_t words[MOST_TOKENS], tokens[MOST_TOKENS], positions[MOST_TOKENS], ones[MOST_TOKENS];
     static int32_t sequence_ids[MOST_TOKENS], *sequences[MOST_TOKENS];
@@ -149,7 +150,7 @@ static bool decode_plan(void *context, FILE *plan, FILE *text_file, FILE *logits
             tokens[index] = words[place ? 1 + (place - 1) % (word_count - 1) : 0];
             ones[index] = 1, sequences[index] = &sequence_ids[index], has_logits[index] = (int8_t)wanted;
         }
-        if (call.llama_decode(context, batch)) return false;
+        if (!fwrite(tokens, sizeof *tokens * batch.count, 1, ids) || call.llama_decode(context, batch)) return false;
         for (int index = 0; index < batch.count; index++) {
             const float *row = has_logits[index] ? call.llama_get_logits_ith(context, index) : NULL;
             if (has_logits[index] && !(row && fwrite(row, sizeof *row * *width, 1, logits))) return false;
@@ -163,8 +164,10 @@ static void probe(void *context) {
     if (atomic_flag_test_and_set(&has_run) || !getenv("HARNESS_PROBE_FOLDER") || !find_functions()) return;
     FILE *plan = open_file("plan", "r"), *text = open_file("text", "r"), *logits = open_file("logits", "w");
     nodes = open_file("nodes", "w"), backends = open_file("backends", "w");
+    FILE *ids = open_file("tokens", "w");
     int32_t width = 0;
-    bool is_whole = plan && text && logits && nodes && backends && decode_plan(context, plan, text, logits, &width);
+    bool are_open = plan && text && logits && ids && nodes && backends;
+    bool is_whole = are_open && decode_plan(context, plan, text, logits, ids, &width);
     FILE *done = is_whole && !fflush(NULL) ? open_file("done", "w") : NULL;
     if (done) fprintf(done, "%d\n", width);
     // The program's own batches would only compile more kernels. Another thread is still writing its log.
@@ -179,7 +182,7 @@ WRAPPER(int32_t, llama_decode, (void *context, struct batch batch)) {
 }
 
 WRAPPER(int32_t, llama_process, (void *context, int type, void *batch)) {
-    probe(context);
+    if (type != ENCODE) probe(context);  // a decoder needs its encoder's results
     return WRAPPED(llama_process)(context, type, batch);
 }
 

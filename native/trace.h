@@ -1,4 +1,5 @@
-// The tracer: it reports each model that a program loads, and where each graph runs. docs/tracer.md has the format.
+// The tracer: it reports each model that a program loads, and where each graph runs.
+// docs/explanation/placement.md has the format.
 // It only reads, after ggml's own function has returned, and it prints nothing.
 #pragma once
 

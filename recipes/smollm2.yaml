@@ -1,4 +1,4 @@
-# From the hub's safetensors to a checked llama-server. docs/serving.md walks through it.
+# From the hub's safetensors to a checked llama-server. docs/how-to/check-a-server.md walks through it.
 source: default
 backend: cpu
 model:

@@ -15,11 +15,13 @@ import harness as api
 from harness.cli.main import app
 from harness.errors import Exit
 from harness.schema.audit import Audit
+from harness.schema.bundle import Bundle
 from harness.schema.cache import Entry
 from harness.schema.doctor import Diagnosis
 from harness.schema.explanation import Explanation
 from harness.schema.gate import Gate
 from harness.schema.matrix import Matrix
+from harness.schema.self_test import SelfTest
 from tests.support.command import FIXTURES, ROOT, need
 from tests.support.records import captured
 
@@ -70,6 +72,7 @@ def keys_in(schema, path, definitions):
 def keys_of_models():
     shared = set()
     models = {"record": api.Record, "matrix file": Matrix, "explain": Explanation, "doctor": Diagnosis}
+    models |= {"self-test": SelfTest, "bundle": Bundle}
     for name, model in (models | {"audit": Audit, "gate": Gate, "clean.entries": Entry}).items():
         schema = model.model_json_schema(mode="serialization")
         definitions = {key: value for key, value in schema.get("$defs", {}).items() if key not in shared}
@@ -82,6 +85,7 @@ def keys_of_commands(folder, project):
     subprocess.run([need("openssl"), "genpkey", "-algorithm", "ed25519", "-out", "key.pem"], check=True)
     for name, args in {
         "attest": ["attest", runs[0], "--key", "key.pem"],
+        "audit of several": ["audit", *runs],
         "diff": ["diff", *runs],
         "report": ["report"],
         "matrix --list": ["matrix", "--list"],

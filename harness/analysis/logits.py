@@ -37,6 +37,19 @@ def compare(
             yield Errors(scenario=scenario, part=part, rows=len(rows), mean=mean, worst=worst)
 
 
+def divergence_from(reference: Logits, candidate: Logits) -> tuple[float, float]:
+    """Return the mean KL divergence of the rows, and the share of rows with the same likeliest token."""
+    width = min(reference.shape[1], candidate.shape[1])  # either side may pad its vocabulary
+    total, same = 0.0, 0
+    for ours, theirs in zip(reference[:, :width], candidate[:, :width], strict=True):
+        with np.errstate(all="ignore"):
+            p, q = (
+                np.maximum(row - np.logaddexp.reduce(row), -100) for row in (ours.astype(float), theirs.astype(float))
+            )
+        total, same = total + float(np.exp(p) @ (p - q)), same + int(p.argmax() == q.argmax())
+    return max(total / len(reference), 0) if np.isfinite(total) else total, same / len(reference)
+
+
 def has_no_number(logits: Logits) -> bool:
     """Whether a logit is NaN or +inf. A model may rule out a token with -inf."""
     return not (logits < np.inf).all()

@@ -59,6 +59,6 @@ def _change(ratio: float, low: float, high: float, threshold: float) -> Change:
     return "no change" if 1 - threshold <= low and high <= 1 + threshold else "inconclusive"
 
 
-def needs_another_look(ratios: Sequence[Ratio], threshold: float) -> bool:
-    is_unproven = any(each.change == "inconclusive" and abs(each.ratio - 1) > threshold for each in ratios)
-    return is_unproven and not any(each.change == "slower" for each in ratios)
+def needs_another_look(ratios: Sequence[Ratio]) -> bool:
+    changes = {each.change for each in ratios}
+    return "inconclusive" in changes and "slower" not in changes

@@ -3,9 +3,10 @@
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 
-from harness.schema.bench_settings import BenchSettings
+from harness.schema.bench_settings import BenchSettings, Decode, Prefill
 from harness.schema.recipe import Recipe
 from harness.schema.speed import Percentiles, Row, SpeedTest
+from harness.schema.workload import Workload
 
 
 def speed_tests(bench: BenchSettings) -> list[SpeedTest]:
@@ -15,6 +16,19 @@ def speed_tests(bench: BenchSettings) -> list[SpeedTest]:
         *(SpeedTest(test="prefill", tokens=bench.prefill.tokens, depth=depth) for depth in bench.prefill.depths),
         *(SpeedTest(test="decode", tokens=bench.decode.tokens, depth=depth) for depth in bench.decode.depths),
     ]
+
+
+def fitted_to(bench: BenchSettings, workload: Workload, longest: int) -> BenchSettings:
+    """An encoder reads one whole input of at most `longest` tokens, so its tests have no depth.
+
+    Beside a decoder, the encoder is not timed: the time that llama-completion prints for the prompt leaves it out.
+    """
+    if workload.generates and workload is not Workload.ENCODER_DECODER:
+        return bench
+    has_prefill = bench.prefill.depths and not workload.generates
+    prefill = Prefill(tokens=min(bench.prefill.tokens, longest), depths=(0,) if has_prefill else ())
+    decode = Decode(tokens=bench.decode.tokens, depths=(0,) if bench.decode.depths and workload.generates else ())
+    return bench.model_copy(update={"prefill": prefill, "decode": decode})
 
 
 def hardware_of(rows: Sequence[Row]) -> str:

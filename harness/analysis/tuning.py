@@ -1,6 +1,7 @@
 """What `tune` tries, and what its trials show."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from harness.redaction import HIDDEN
@@ -59,6 +60,20 @@ def without_hidden(data: Any) -> Any:
 
 def _is_hidden(value: object) -> bool:
     return isinstance(value, str) and HIDDEN in value
+
+
+def speeds_of_both(rows: Sequence[Row], settings: Mapping[str, str]) -> tuple[float | None, float | None]:
+    """Return the speeds of the winner and of the defaults: from the rounds in turns, or else from the search."""
+
+    def median(*choices: Callable[[Row], bool]) -> float | None:
+        found = ([row.tokens_per_second for row in rows if row.tokens_per_second and fits(row)] for fits in choices)
+        return next((statistics.median(speeds) for speeds in found if speeds), None)
+
+    def is_winner(row: Row) -> bool:
+        return {name: value for name, value in row.varied.items() if name != "side"} == settings
+
+    defaults = median(lambda row: row.varied.get("side") == "defaults", lambda row: row.varied.get("side") == "first")
+    return median(lambda row: is_winner(row) and row.varied.get("side") in ("tuned", "defaults"), is_winner), defaults
 
 
 def about_gain(gain: Ratio | None) -> Iterator[str]:

@@ -1,29 +1,71 @@
 """The executables and libraries of a build, and their hashes."""
 
+import hashlib
+import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from harness.errors import PrerequisiteError
+from harness.launchers.base import LOCAL, Launcher
 from harness.schema.build import (
+    BENCH,
+    BINDING,
+    CLI,
+    SERVER,
     Build,
     Source,
 )
 from harness.system import files
 from harness.system.progress import Progress
 
-_PART_OF_A_BUILD = re.compile(r"(llama|test)-[\w-]+|lib.+\.(so|dylib)(\.\d+)*|.+\.(metallib|metal)")
+_PROGRAM = r"(llama|test|ggml|rpc)-[\w-]+|llama"
+_PART_OF_A_BUILD = re.compile(rf"{_PROGRAM}|lib.+\.(so|dylib)(\.\d+)*|.+\.(metallib|metal|whl)")
+_INSTEAD = {BENCH: "Use binaries that have it, or measure llama-server with --server."}
 
 
 @dataclass(frozen=True)
 class Binaries:
     source: Source | None
     build: Build
+    launcher: Launcher = LOCAL
+    paths: Mapping[str, Path] | None = None
+    """Where each program is, if not in `build.bin_dir` under its own name."""
+    library_path: tuple[Path, ...] = ()
+    """Folders with their libraries, which the loader would not search."""
+
+    @property
+    def main(self) -> str:
+        """The program that answers the prompt."""
+        return next(filter(self.has, (BINDING, CLI, SERVER)), CLI)
+
+    @property
+    def wheel(self) -> Path:
+        """What a build with `build.wheel` made."""
+        return next(Path(self.build.bin_dir, name) for name in self.build.files if name.endswith(".whl"))
+
+    def has(self, name: str) -> bool:
+        return name in (self.paths or self.build.files)
 
     def program(self, name: str) -> Path:
-        if name not in self.build.files:
-            raise PrerequisiteError(f"{self.build.bin_dir} has no {name}", "Use a llama.cpp that has it.")
-        return Path(self.build.bin_dir) / name
+        if self.has(BINDING) and not self.has(name):
+            hint = "Start `python -m llama_cpp.server` yourself and use check-server, or give binaries with --bin-dir."
+            raise PrerequisiteError(f"this needs {name}, which {BINDING} does not have", hint)
+        if not self.has(name):
+            hint = _INSTEAD.get(name, "Use a llama.cpp that has it.")
+            raise PrerequisiteError(f"{self.build.bin_dir} has no {name}", hint)
+        return self.paths[name] if self.paths else Path(self.build.bin_dir) / name
+
+
+def is_program(name: str) -> bool:
+    return bool(re.fullmatch(_PROGRAM, name))
+
+
+def digest_of(hashes: Mapping[str, str]) -> str:
+    """Return one hash for several files: that of what sha256sum prints for them. One file keeps its own."""
+    lines = "".join(f"{digest}  {name}\n" for name, digest in sorted(hashes.items()))
+    return hashlib.sha256(os.fsencode(lines)).hexdigest() if len(hashes) != 1 else lines[:64]
 
 
 def hash_folder(folder: Path, progress: Progress) -> dict[str, str]:

@@ -7,23 +7,28 @@ import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from harness.backends import is_on
-from harness.builds.binaries import Binaries, hash_folder
+from harness.builds.binaries import Binaries, hash_folder, is_program
 from harness.builds.cleanup import remove_but_models
 from harness.builds.cmake import Configured, Project
+from harness.builds.cpu_features import cpu_features
 from harness.builds.options import cmake_options, targets_this_hosts_gpus
+from harness.builds.patches import ReadPatch, copy_and_patch, read_patches
 from harness.builds.preflight import preflight
 from harness.builds.source import check_tree, confirmed_tag, ensure_source, origin_of, tree_for
 from harness.builds.toolchain import Toolchain, find_toolchain
+from harness.builds.wheel import build_wheel
 from harness.errors import PrerequisiteError, StageError
 from harness.recipe.inputs import build_files, is_file
+from harness.recipe.validation import nearest
 from harness.schema.base import Frozen
-from harness.schema.build import CLI, Build, Compiler, Source
-from harness.schema.recipe import Recipe
+from harness.schema.build import CLI, SERVER, Build, Compiler, HostNeeds, Source
+from harness.schema.recipe import Recipe, Sdist
 from harness.system import cache, files, host, locks
 from harness.system.gpus import find_gpus
 from harness.system.progress import Progress
@@ -44,15 +49,18 @@ class Stamp(Frozen):
     programs: tuple[str, ...]
     files: dict[str, str]
     architectures: tuple[str, ...] | None
+    needs: HostNeeds | None = None
+    cpu_features: dict[str, tuple[str, ...]] | None = None
+    """Null in a stamp from before these two were noted."""
 
 
 @contextmanager
 def built(
     recipe: Recipe, extras: Sequence[str], logs: Path, progress: Progress, *, will_run: bool = False
 ) -> Iterator[Binaries]:
-    """Yield llama-cli and those of `extras` that the commit has. `clean` leaves them alone until the block ends."""
-    toolchain = find_toolchain(recipe)
-    key = _key(recipe, toolchain)
+    """Yield the recipe's targets, and those of `extras` that the commit has. `clean` leaves them alone meanwhile."""
+    toolchain, patches = find_toolchain(recipe), read_patches(recipe.source)
+    key = _key(recipe, toolchain, patches)
     folder = cache.folder("builds") / f"{recipe.backend}-{recipe.source.commit[:12]}-{key[:12]}"
     with cache.using(folder):
         with cache.making(folder, progress), ThreadPoolExecutor() as pool:
@@ -60,24 +68,37 @@ def built(
             checking = pool.submit(_check_any_tree, recipe.source.commit)
             proven = _proven_stamp(folder, key, progress)
             checking.result()
+            project = Project(folder, recipe, toolchain, logs)
             if proven and all(name in proven.files for name in extras if name in proven.programs):
-                stamp = proven
+                stamp, is_reused = proven if proven.cpu_features is not None else _described(proven, project), True
             else:
                 with locks.share_host(progress):
-                    stamp = _build(Project(folder, recipe, toolchain, logs), key, extras, proven, will_run, progress)
+                    stamp, is_reused = _build(project, key, patches, extras, proven, will_run, progress), False
         tag = stamp.tag if stamp.tag == recipe.source.tag else None
+        wanted = {*recipe.build.targets, *extras}
+        unwanted = {name for name in stamp.files if recipe.build.targets and is_program(name) and name not in wanted}
         yield Binaries(
-            Source(commit=recipe.source.commit, tag=tag, origin=stamp.origin),
+            Source(commit=recipe.source.commit, tag=tag, origin=stamp.origin, patches=tuple(p.named for p in patches)),
             Build(
                 backend=recipe.backend,
                 options=stamp.options,
                 compilers=stamp.compilers,
-                files=stamp.files,
-                reused=stamp is proven,
+                files={name: digest for name, digest in stamp.files.items() if name not in unwanted},
+                reused=is_reused,
                 bin_dir=str(folder / "build/bin"),
                 architectures=stamp.architectures,
+                needs=stamp.needs,
+                cpu_features=stamp.cpu_features or {},
             ),
         )
+
+
+def _described(stamp: Stamp, project: Project) -> Stamp:
+    from harness.builds.host_needs import needs_of  # imports pyelftools
+
+    build = project.folder / "build"
+    needs = needs_of(build / "bin" / name for name in stamp.files if not name.endswith(".whl"))
+    return stamp.model_copy(update={"needs": needs, "cpu_features": cpu_features(build, project.toolchain.env)})
 
 
 def _check_any_tree(commit: str) -> None:
@@ -86,11 +107,11 @@ def _check_any_tree(commit: str) -> None:
             check_tree(tree, commit)
 
 
-def _key(recipe: Recipe, toolchain: Toolchain) -> str:
+def _key(recipe: Recipe, toolchain: Toolchain, patches: Sequence[ReadPatch]) -> str:
     options = cmake_options(recipe, toolchain)
     flags = [*options.values(), *toolchain.identity.values()]
     native = is_on(options["GGML_NATIVE"]) or any("=native" in value for value in flags)
-    inputs = {
+    inputs: dict[str, object] = {
         "commit": recipe.source.commit,
         "options": options,
         # Our own defaults may go unused; the recipe's may not. Asking for one must not reuse an unchecked build.
@@ -99,8 +120,13 @@ def _key(recipe: Recipe, toolchain: Toolchain) -> str:
         "cpu": host.cpu_identity() if native else None,
         "gpus": _gpu_identity(toolchain) if targets_this_hosts_gpus(recipe, toolchain) else [],
     }
-    if named := _hash_named_files(recipe, toolchain):
-        inputs["files"] = named
+    optional = {
+        "files": _hash_named_files(recipe, toolchain),
+        "patches": [each.named.sha256 for each in patches],
+        "targets": sorted(recipe.build.targets),
+        "wheel": [each.sha256 for each in recipe.source.from_ if isinstance(each, Sdist) and recipe.build.wheel],
+    }
+    inputs |= {name: value for name, value in optional.items() if value}
     return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
 
 
@@ -130,7 +156,13 @@ def _proven_stamp(folder: Path, key: str, progress: Progress) -> Stamp | None:
 
 
 def _build(
-    project: Project, key: str, extras: Sequence[str], proven: Stamp | None, will_run: bool, progress: Progress
+    project: Project,
+    key: str,
+    patches: Sequence[ReadPatch],
+    extras: Sequence[str],
+    proven: Stamp | None,
+    will_run: bool,
+    progress: Progress,
 ) -> Stamp:
     """Build from scratch or, in a folder with a valid stamp, add the missing programs."""
     folder, pin = project.folder, project.recipe.source
@@ -140,17 +172,15 @@ def _build(
     with cache.using(tree_for(pin.commit)):
         tree = ensure_source(pin, progress, project.logs / "source.log")
         (folder / _STAMP).unlink(missing_ok=True)
-        if proven:
-            configured = Configured(proven.options, proven.compilers, proven.programs)
-        else:
+        if not proven:
             preflight(project.recipe, project.toolchain, tree, project.logs / "probe.log", will_run, progress)
-            configured = _configure_afresh(project, tree, progress)
-        if CLI not in configured.programs:
-            hint = "It needs LLAMA_BUILD_TOOLS, LLAMA_BUILD_COMMON and LLAMA_BUILD_SERVER."
-            raise StageError("build-environment", "build", f"with these options there is no {CLI} to build", hint)
-        targets = [CLI, *(name for name in extras if name in configured.programs)]
-        with progress.step(f"Building {', '.join(targets)} for {project.recipe.backend}") as advance:
-            project.compile(targets, advance)
+            remove_but_models(folder)
+            folder.mkdir(exist_ok=True)
+        if patches:  # also to add a program, since nothing guards the copy against edits
+            copy_and_patch(tree, patches, folder / "source", project.logs / "source.log")
+        elif not proven:
+            (folder / "source").symlink_to(Path("../../sources") / tree.name)
+        configured, targets = _compile(project, extras, proven, progress)
         check_tree(tree, pin.commit)
         origin, tag = origin_of(tree), confirmed_tag(tree)
     binaries, nvcc = folder / "build/bin", project.toolchain.compilers.get("CUDA")
@@ -166,13 +196,29 @@ def _build(
     )
     if missing := [target for target in targets if target not in stamp.files]:
         raise StageError("build-environment", "build", f"the build made no bin/{missing[0]}", "Check build.options.")
+    stamp = _described(stamp, project)
     files.write_text(folder / _STAMP, stamp.model_dump_json(indent=2))
     return stamp
 
 
-def _configure_afresh(project: Project, tree: Path, progress: Progress) -> Configured:
-    remove_but_models(project.folder)
-    project.folder.mkdir(exist_ok=True)
-    (project.folder / "source").symlink_to(Path("../../sources") / tree.name)
-    with progress.step("Configuring"):
-        return project.configure(cmake_options(project.recipe, project.toolchain))
+def _compile(
+    project: Project, extras: Sequence[str], proven: Stamp | None, progress: Progress
+) -> tuple[Configured, list[str]]:
+    """Return what CMake reports, and the programs that were built."""
+    recipe, options = project.recipe, cmake_options(project.recipe, project.toolchain)
+    if recipe.build.wheel:
+        return replace(build_wheel(project, options, progress), programs=()), []
+    if proven:
+        configured = Configured(proven.options, proven.compilers, proven.programs)
+    else:
+        with progress.step("Configuring"):
+            configured = project.configure(options)
+    for name in (own := recipe.build.targets or (CLI,)):
+        if name not in configured.programs:
+            needs = "It needs LLAMA_BUILD_TOOLS, LLAMA_BUILD_COMMON and LLAMA_BUILD_SERVER."
+            hint = needs if name in (CLI, SERVER) else f"Check build.targets; {nearest(name, configured.programs)}"
+            raise StageError("build-environment", "build", f"with these options there is no {name} to build", hint)
+    targets = list(dict.fromkeys([*own, *(name for name in extras if name in configured.programs)]))
+    with progress.step(f"Building {', '.join(targets)} for {recipe.backend}") as advance:
+        project.compile(targets, advance)
+    return configured, targets

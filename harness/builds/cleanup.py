@@ -2,6 +2,7 @@
 
 import os
 import re
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -18,7 +19,7 @@ from harness.system import cache
 _OUR_NAMES: dict[Kind, str] = {
     "build": rf"({'|'.join(BACKENDS)})-[0-9a-f]{{12}}-[0-9a-f]{{12}}",
     "source": r"[0-9a-f]{40}",
-    "derived": r"(download|unpack|convert|quantize)-[0-9a-f]{24}",
+    "derived": r"(download|unpack|convert|imatrix|quantize)-[0-9a-f]{24}",
     "pack": r"pack-[0-9a-f]{12}",
     "history": r"history-[0-9a-f]{12}",
 }
@@ -29,6 +30,7 @@ _FOLDERS: dict[Kind, str] = {
     "history": "histories",
     "pack": "packs",
 }
+_REMOVING = ".removing-"
 _MODEL_SUFFIXES = (".gguf", ".safetensors")
 _MODEL_MAGIC = (b"GGUF", b"tjgg", b"lmgg", b"fmgg")
 
@@ -46,7 +48,7 @@ def entries(describe: Callable[[Path], str | None]) -> list[Entry]:
         )
         for kind, pattern in _OUR_NAMES.items()
         for path in sorted((cache.root() / _FOLDERS[kind]).glob("*"))
-        if re.fullmatch(pattern, path.name) and path.is_dir() and not path.is_symlink()
+        if re.fullmatch(pattern, path.name) and _is_folder(path)
     ]
 
 
@@ -63,29 +65,47 @@ def remove(entry: Entry, own_files: Callable[[Path], set[Path]]) -> Entry:
     with cache.unused(path) as free:
         if not free:
             return entry.model_copy(update={"state": "in use"})
-        if entry.kind == "derived":
-            own = own_files(path)
-            left = _remove(path, keep=lambda file: file not in own)
-        else:
-            left = _remove_source(path) if entry.kind == "source" else remove_but_models(path)
-        if left:
-            # Move the kept files away, so that the next fetch or build starts from nothing.
-            aside = path.rename(path.with_name(f"kept-from-{path.name}-{datetime.now(UTC):%Y%m%d%H%M%S}"))
-            left = [aside / kept.relative_to(path) for kept in left]
+        keep = _what_to_keep(entry, own_files)
+        kept = [file for file in _walk(path) if not _is_folder(file) and keep(file)]
+        name = f"{path.name}-{datetime.now(UTC):%Y%m%d%H%M%S}"
+        left = [path.with_name(f"kept-from-{name}") / file.relative_to(path) for file in kept]
+        for file, aside in zip(kept, left, strict=True):
+            aside.parent.mkdir(parents=True, exist_ok=True)
+            file.rename(aside)
+        # The rename comes first, so that a kill leaves no half of an entry for the next run to find.
+        path.rename(path.with_name(f"{_REMOVING}{uuid.uuid4().hex}"))
+    finish_removals()
     return entry.model_copy(update={"state": "removed", "set_aside": tuple(map(str, left))})
 
 
-def remove_but_models(folder: Path) -> list[Path]:
-    return _remove(folder, keep=_is_model)
+def finish_removals() -> None:
+    """Delete the entries that were renamed for removal, also by a `clean` that was killed."""
+    for folder in _FOLDERS.values():
+        for path in (cache.root() / folder).glob(f"{_REMOVING}*"):
+            _remove(path, keep=lambda _: False)
 
 
-def _remove_source(tree: Path) -> list[Path]:
-    """Remove the commit's own files, including its vocabulary files. Keep those that were edited or added."""
+def remove_but_models(folder: Path) -> None:
+    _remove(folder, keep=_is_model)
+
+
+def _what_to_keep(entry: Entry, own_files: Callable[[Path], set[Path]]) -> Callable[[Path], bool]:
+    """Of a source tree, keep the files that were edited or added, and not the commit's own vocabulary files."""
+    folder = Path(entry.path)
+    if entry.kind == "derived":
+        own = own_files(folder)
+        return lambda path: path not in own
+    if entry.kind != "source":
+        return _is_model
     try:
-        changed = {tree / name for name in changed_files(tree, tree.name)}
+        changed = {folder / name for name in changed_files(folder, folder.name)}
     except UnavailableError:
-        return _remove(tree, keep=lambda path: _is_model(path) and not path.name.startswith("ggml-vocab-"))
-    return _remove(tree, keep=lambda path: path in changed)
+        return lambda path: _is_model(path) and not path.name.startswith("ggml-vocab-")
+    return lambda path: path in changed
+
+
+def _is_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
 
 
 def _is_model(path: Path) -> bool:
@@ -97,20 +117,16 @@ def _is_model(path: Path) -> bool:
         return file.read(4) in _MODEL_MAGIC
 
 
-def _remove(folder: Path, keep: Callable[[Path], bool]) -> list[Path]:
-    """Remove a folder, except for the files to keep, and return those."""
-    left = []
+def _remove(folder: Path, keep: Callable[[Path], bool]) -> None:
+    """Remove a folder, except for the files to keep."""
     for path in _walk(folder):
-        if path.is_dir() and not path.is_symlink():
+        if _is_folder(path):
             with suppress(OSError):  # not empty
                 path.rmdir()
-        elif keep(path):
-            left.append(path)
-        else:
-            path.unlink()
+        elif not keep(path):
+            path.unlink(missing_ok=True)
     with suppress(OSError):
         folder.rmdir()
-    return left
 
 
 def _walk(folder: Path) -> Iterator[Path]:

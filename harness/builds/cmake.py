@@ -8,7 +8,8 @@ from pathlib import Path
 
 from harness.backends import BACKENDS, DEVICE_SWITCHES, is_on
 from harness.builds.git import build_environment
-from harness.builds.toolchain import Toolchain
+from harness.builds.options import further_switches
+from harness.builds.toolchain import Toolchain, backends_of
 from harness.errors import StageError
 from harness.parsers.build_failures import diagnose_build
 from harness.schema.build import Compiler
@@ -18,6 +19,7 @@ from harness.system import host, logfile, process
 from harness.system.files import raise_if_full, read_fact
 from harness.system.progress import Advance
 
+_STEERS_A_WHEEL = re.compile(r"CMAKE_ARGS$|SKBUILD_")
 _REPORTED = re.compile(r"(GGML|LLAMA)_|BUILD_SHARED_LIBS$|CMAKE_((C|CXX|CUDA|HIP)_(FLAGS(_RELEASE)?|ARCHITECTURES))$")
 
 
@@ -38,26 +40,38 @@ class Project:
     toolchain: Toolchain
     logs: Path
 
+    @property
+    def jobs(self) -> int:
+        gib = max(backend.gib_per_job for backend in backends_of(self.recipe))
+        return self.recipe.build.jobs or job_count(host.usable_cores(), host.usable_memory(), gib)
+
     def configure(self, options: Mapping[str, str]) -> Configured:
+        source, log = self.folder / "source", self.logs / "configure.log"
+        defines = [f"-D{name}={value}" for name, value in self.with_tools(options).items()]
+        self.ask_for_reply()
+        self.run([self.toolchain.cmake, "-S", source, "-B", self.folder / "build", "-G", "Ninja", *defines], log)
+        return self.read_reply(options, log, source)
+
+    def ask_for_reply(self) -> Path:
+        """Have the next configure describe itself through CMake's File API, and return where."""
         from scikit_build_core.file_api.query import stateless_query
+
+        return stateless_query(self.folder / "build")
+
+    def read_reply(self, options: Mapping[str, str], log: Path, source: Path) -> Configured:
         from scikit_build_core.file_api.reply import load_reply_dir
 
-        build, log = self.folder / "build", self.logs / "configure.log"
-        reply_folder = stateless_query(build)
-        defines = [f"-D{name}={value}" for name, value in {**self._tool_options(), **options}.items()]
-        self._cmake(["-S", self.folder / "source", "-B", build, "-G", "Ninja", *defines], log)
-
         try:
-            reply = load_reply_dir(reply_folder).reply
+            reply = load_reply_dir(self.ask_for_reply()).reply
         except (IndexError, ValueError):  # CMake succeeds even if it cannot write its reply
-            raise_if_full(build)
+            raise_if_full(self.folder / "build")
             raise
         assert reply.cache_v2
         assert reply.toolchains_v1
         assert reply.cmakefiles_v1
         assert reply.codemodel_v2
         undeclared = [entry.name for entry in reply.cache_v2.entries if entry.type == "UNINITIALIZED"]
-        scripts = [self.folder / "source" / each.path for each in reply.cmakefiles_v1.inputs if not each.isGenerated]
+        scripts = [source / each.path for each in reply.cmakefiles_v1.inputs if not each.isGenerated]
         ignored = dict.fromkeys(_never_named(undeclared, scripts)) | _ignored_options(log)
         effective = {
             entry.name: entry.value
@@ -77,27 +91,24 @@ class Project:
         )
 
     def compile(self, targets: Sequence[str], advance: Advance) -> None:
-        def watch(output: str) -> None:
-            for done, total in re.findall(r"^\[step (\d+)/(\d+)\]", output, re.MULTILINE)[-1:]:
-                advance(int(done), int(total))
+        args = ["--build", str(self.folder / "build"), "--parallel", str(self.jobs), "--target", *targets]
+        self.run([self.toolchain.cmake, *args], self.logs / "build.log", watcher(advance))
 
-        jobs = self.recipe.build.jobs or job_count(
-            host.usable_cores(), host.usable_memory(), BACKENDS[self.recipe.backend].gib_per_job
-        )
-        args = ["--build", str(self.folder / "build"), "--parallel", str(jobs), "--target", *targets]
-        self._cmake(args, self.logs / "build.log", watch)
-
-    def _tool_options(self) -> dict[str, str]:
+    def with_tools(self, given: Mapping[str, str]) -> dict[str, str]:
         options = {"CMAKE_MAKE_PROGRAM": str(self.toolchain.ninja)}
         if self.toolchain.ccache and is_on(self.recipe.build.options.get("GGML_CCACHE", "ON")):
             options |= {
                 f"CMAKE_{name}_COMPILER_LAUNCHER": self.toolchain.ccache for name in ("C", "CXX", "CUDA", "HIP")
             }
-        return options
+        return {**options, **given}
 
-    def _cmake(self, args: process.Argv, log: Path, watch: process.Watch | None = None) -> None:
+    def run(
+        self, argv: process.Argv, log: Path, watch: process.Watch | None = None, variables: Mapping[str, str] = {}
+    ) -> None:
+        inherited = build_environment(self.toolchain.env, self.folder / "source")
         env = {
-            **build_environment(self.toolchain.env, self.folder / "source"),
+            **{name: value for name, value in inherited.items() if not _STEERS_A_WHEEL.match(name)},
+            **variables,
             **{name: value for name, value in self.recipe.build.env.items() if name.startswith("GIT_")},
             # Vulkan's shader generator is a project of its own, which looks for Ninja on the PATH.
             "PATH": f"{self.toolchain.env.get('PATH', '')}:{self.toolchain.ninja.parent}",
@@ -105,9 +116,7 @@ class Project:
             "NINJA_STATUS": "[step %f/%t] ",
         }
         timeout = self.recipe.build.timeout
-        done = process.run(
-            [self.toolchain.cmake, *args], env=env, cwd=self.folder, timeout=timeout, log=log, watch=watch
-        )
+        done = process.run(argv, env=env, cwd=self.folder, timeout=timeout, log=log, watch=watch)
         if done.stopped:
             raise StageError("timeout", "build", f"the build did not end within {timeout} s", "Raise build.timeout.")
         if not done.ok:
@@ -115,6 +124,14 @@ class Project:
             if found:
                 raise StageError.from_failure(found, "build")
             raise StageError("build-environment", "build", f"CMake failed: {done.last_line}", f"Read {log.name}.")
+
+
+def watcher(advance: Advance) -> process.Watch:
+    def watch(output: str) -> None:
+        for done, total in re.findall(r"^ *\[step (\d+)/(\d+)\]", output, re.MULTILINE)[-1:]:
+            advance(int(done), int(total))
+
+    return watch
 
 
 def job_count(cores: int, memory_bytes: int, gib_per_job: float) -> int:
@@ -128,7 +145,7 @@ def _ignored_options(log: Path) -> dict[str, Citation]:
         name = re.fullmatch(r"\s+(\S+)" if listing else r"\s+(\S+) is deprecated and will be ignored", text)
         if name:
             ignored[name[1]] = Citation(file=log.name, line=number, text=text.strip())
-        listing = "Manually-specified variables were not used" in text or (listing and bool(name or not text))
+        listing = "Manually-specified variables were not used" in text or (listing and bool(name or not text.strip()))
     return ignored
 
 
@@ -144,7 +161,8 @@ def _never_named(undeclared: Iterable[str], scripts: Iterable[Path]) -> list[str
 
 def _check_options(recipe: Recipe, effective: Mapping[str, str], ignored: Mapping[str, Citation | None]) -> None:
     switch = BACKENDS[recipe.backend].switch
-    wanted = {**({switch: "ON"} if BACKENDS[recipe.backend].has_devices else {}), **recipe.build.options}
+    wanted = {**({switch: "ON"} if BACKENDS[recipe.backend].has_devices else {}), **further_switches(recipe)}
+    wanted |= recipe.build.options
     if unused := [name for name in wanted if name in ignored]:
         raise StageError(
             "build-environment",
@@ -153,7 +171,7 @@ def _check_options(recipe: Recipe, effective: Mapping[str, str], ignored: Mappin
             f"Remove it from build.options{_spelling(unused[0], effective)}.",
             filter(None, (ignored[name] for name in unused)),
         )
-    wanted |= {name: "OFF" for name in DEVICE_SWITCHES if name != switch and name in effective}
+    wanted |= {name: "OFF" for name in DEVICE_SWITCHES if name not in wanted and name in effective}
     for name, value in wanted.items():
         if not _same(value, effective.get(name)):
             raise StageError(

@@ -10,6 +10,7 @@ import shlex
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from harness.errors import PrerequisiteError
@@ -18,6 +19,7 @@ from harness.system.files import raise_if_full
 from harness.system.progress import Advance
 
 PROBE_SECONDS = 8
+_NO_REF = "refs/llama-harness/none"
 
 _NO_PROMPTS = {
     "GIT_TERMINAL_PROMPT": "0",
@@ -52,6 +54,10 @@ class UnavailableError(Exception):
     """A place cannot supply what was asked for. The pin's next place may."""
 
 
+class _NoSuchRefError(UnavailableError):
+    """The place answered, and does not have the ref."""
+
+
 def git(*args: str | Path, cwd: Path, log: Path | None = None) -> str:
     """Run git without the user's settings, and return its stdout."""
     return _run(args, _without_user_settings(environment.for_child({})), cwd, 3600, log, None)
@@ -74,11 +80,44 @@ def build_environment(env: Mapping[str, str], tree: Path) -> dict[str, str]:
     return result
 
 
-def list_refs(place: str, *patterns: str, cwd: Path, log: Path | None = None) -> dict[str, str]:
-    """Return the commit of each matching ref. This is also the quick test of whether a place can be reached."""
-    output = git_as_user("ls-remote", *_remote(place, cwd), *patterns, cwd=cwd, timeout=PROBE_SECONDS, log=log)
-    refs = {name: commit for commit, name in re.findall(r"^([0-9a-f]{40})\t(\S+)$", output, re.MULTILINE)}
-    return {name: refs.get(f"{name}^{{}}", commit) for name, commit in refs.items() if not name.endswith("^{}")}
+def check_reachable(place: str, *, cwd: Path, log: Path | None = None) -> None:
+    """Raise `UnavailableError` within seconds if a place does not answer. `cwd` is a repository."""
+    if _is_on_this_host(place, cwd):
+        git_as_user("ls-remote", *_remote(place, cwd), "HEAD", cwd=cwd, timeout=PROBE_SECONDS, log=log)
+    else:
+        # ls-remote downloads every ref and filters them here. Only fetch tells the server which refs it wants.
+        with suppress(_NoSuchRefError):
+            git_as_user("fetch", "--no-tags", "--", place, _NO_REF, cwd=cwd, timeout=PROBE_SECONDS, log=log)
+
+
+def find_ref(place: str, names: Sequence[str], log: Path | None = None) -> tuple[str, str] | None:
+    """Return the first of these refs that a place has, with its commit. Raises `UnavailableError`."""
+    with tempfile.TemporaryDirectory(prefix="llama-harness-") as folder:
+        scratch = Path(folder)
+        git("init", "--quiet", "--bare", "--template=", cwd=scratch)
+        check_reachable(place, cwd=scratch, log=log)
+        look_up = _list_ref if _is_on_this_host(place, scratch) else _fetch_ref
+        return next(((name, commit) for name in names if (commit := look_up(place, name, scratch, log))), None)
+
+
+def _list_ref(place: str, name: str, cwd: Path, log: Path | None) -> str | None:
+    """An annotated tag is listed twice, and the second entry has the commit."""
+    output = git_as_user("ls-remote", *_remote(place, cwd), name, f"{name}^{{}}", cwd=cwd, log=log)
+    refs = {ref: commit for commit, ref in re.findall(r"^([0-9a-f]{40})\t(\S+)$", output, re.MULTILINE)}
+    return refs.get(f"{name}^{{}}") or refs.get(name)
+
+
+def _fetch_ref(place: str, name: str, cwd: Path, log: Path | None) -> str | None:
+    """Fetch the ref's commit without its files, where the server allows that."""
+    try:
+        git_as_user("fetch", "--no-tags", "--depth=1", "--filter=tree:0", "--", place, name, cwd=cwd, log=log)
+    except _NoSuchRefError:
+        return None
+    except UnavailableError as error:
+        if "shallow" not in str(error):
+            raise
+        return _list_ref(place, name, cwd, log)  # a plain HTTP server
+    return git("rev-parse", "--verify", "FETCH_HEAD^{commit}", cwd=cwd).strip()
 
 
 def fetch(place: str, refs: Sequence[str], *options: str, cwd: Path, advance: Advance, log: Path | None = None) -> None:
@@ -87,14 +126,17 @@ def fetch(place: str, refs: Sequence[str], *options: str, cwd: Path, advance: Ad
     git_as_user(*args, cwd=cwd, log=log, advance=advance)
 
 
-def tag_patterns(tag: str) -> tuple[str, str]:
-    """Return the patterns that list a tag. An annotated tag is listed twice; the second entry has the commit."""
-    return f"refs/tags/{tag}", f"refs/tags/{tag}^{{}}"
+def _url_of(place: str, cwd: Path) -> str:
+    return git_as_user("ls-remote", "--get-url", "--", place, cwd=cwd, timeout=60).rstrip("\n")
+
+
+def _is_on_this_host(place: str, cwd: Path) -> bool:
+    return _url_of(place, cwd).startswith(("file://", "/"))
 
 
 def _remote(place: str, cwd: Path) -> list[str]:
     """Return the arguments for a place. A local clone is served by a second git, which needs `_SETTINGS` too."""
-    url = git_as_user("ls-remote", "--get-url", "--", place, cwd=cwd, timeout=60).rstrip("\n")
+    url = _url_of(place, cwd)
     is_local = url.startswith("file://") or (url.startswith("/") and Path(url).is_dir())
     return [f"--upload-pack={shlex.join(_LOCAL_SERVER)}", "--", place] if is_local else ["--", place]
 
@@ -128,7 +170,7 @@ def _run(
     if not done.ok:
         text = done.output + messages.decode(errors="replace")
         raise_if_full(cwd, text)
-        raise UnavailableError(_first_error(text))
+        raise (_NoSuchRefError if "couldn't find remote ref" in text else UnavailableError)(_first_error(text))
     return done.output
 
 

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.builds.git import UnavailableError, fetch, git, list_refs
+from harness.builds.git import UnavailableError, check_reachable, fetch, git
 from harness.errors import StageError
 from harness.redaction import hide_logins
 from harness.system import cache
@@ -57,7 +57,7 @@ def _fetch(place: str, clone: Path, progress: Progress) -> None:
     refs = ("+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*", "+HEAD:refs/theirs/HEAD")
     try:
         git("init", "--quiet", "--bare", "--template=", "--object-format=sha1", clone, cwd=clone.parent)
-        list_refs(place, "HEAD", cwd=clone)
+        check_reachable(place, cwd=clone)
         with progress.step(f"Fetching the history from {hide_logins(place)}") as advance:
             fetch(place, refs, "--prune", "--update-shallow", cwd=clone, advance=advance)
         _git_in(clone, "symbolic-ref", "HEAD", "refs/theirs/HEAD")

@@ -3,8 +3,8 @@
 import platform
 from collections.abc import Mapping
 
-from harness.backends import BACKENDS, DEVICE_SWITCHES, Backend
-from harness.builds.toolchain import Toolchain
+from harness.backends import BACKENDS, DEVICE_SWITCHES, FURTHER_SWITCHES, Backend
+from harness.builds.toolchain import Toolchain, backends_of
 from harness.schema.recipe import Recipe
 from harness.toolkits.table import toolkit_for
 
@@ -29,10 +29,17 @@ def cmake_options(recipe: Recipe, toolchain: Toolchain) -> dict[str, str]:
         "CMAKE_INSTALL_RPATH_USE_LINK_PATH": "ON",
         # Generated sources then hold no absolute path, and ccache can share their objects between folders.
         "CMAKE_UNITY_BUILD_RELOCATABLE": "ON",
-        **backend.options,
+        **{name: value for each in backends_of(recipe) for name, value in each.options.items()},
+        **further_switches(recipe),
         **toolchain.options,
         **recipe.build.options,
     }
+
+
+def further_switches(recipe: Recipe) -> dict[str, str]:
+    """Each backend becomes a library that is loaded at the start, so a host without its driver can still run."""
+    switches = {FURTHER_SWITCHES[name]: "ON" for name in recipe.build.backends}
+    return switches and {**switches, "GGML_BACKEND_DL": "ON", "GGML_NATIVE": "OFF"}
 
 
 def named_architectures(backend: Backend, options: Mapping[str, str]) -> str | None:

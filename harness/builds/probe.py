@@ -14,6 +14,7 @@ from harness.parsers.build_failures import diagnose_build
 from harness.schema.doctor import Finding
 from harness.schema.recipe import Recipe
 from harness.schema.results import FailureClass
+from harness.schema.run_settings import RunSettings
 from harness.system import environment, host, logfile, process
 from harness.system.files import read_fact
 from harness.toolkits.table import toolkit_for
@@ -103,8 +104,12 @@ def _from_log(name: str, log: Path, reason: Reason | None = None) -> Finding:
     failure = diagnose_build(logfile.from_file(log))
     detail, hint = (failure.summary, failure.hint) if failure else ("it does not work", "Try it on a small file.")
     # Where CMake says only that its test of the compiler failed, the compiler's own words come further down.
-    if failure and failure.reason is Reason.UNKNOWN_BUILD_ERROR and (said := _COMPILER_ERROR.search(read_fact(log))):
-        detail, hint = f"it does not work: {said[0].strip()[:200]}", "Try it on a small file, with the same flags."
+    is_vague = failure is None or failure.reason in (Reason.UNKNOWN_BUILD_ERROR, Reason.BROKEN_COMPILER)
+    if is_vague and (said := _COMPILER_ERROR.search(read_fact(log))):
+        detail, hint = (
+            f"it does not work: {' '.join(said[0].split())[:300]}",
+            "Try it on a small file, with the same flags.",
+        )
     return Finding(name=name, needed_to="build", status="missing", detail=detail, hint=hint, reason=reason)
 
 
@@ -129,10 +134,12 @@ def _device_findings(program: Path, recipe: Recipe, log: Path) -> list[Finding]:
 
 
 def judge_devices(output: str, recipe: Recipe) -> list[Finding]:
-    """Read the probe's output. Each line has gpu, software, broken or error, then a name and a detail."""
+    """Read the probe's output. Each line has gpu, software, unused, broken or error, then a name and a detail."""
     backend = BACKENDS[recipe.backend]
-    rows = re.findall(r"^(gpu|software|broken|error)\t(.*)\t(.*)$", output, re.MULTILINE)
+    rows = re.findall(r"^(gpu|software|unused|broken|error)\t(.*)\t(.*)$", output, re.MULTILINE)
     usable = {"gpu", "software"} if recipe.expect.software_device else {"gpu"}
+    if _names_devices(recipe.run):  # which may be an integrated GPU beside a card
+        usable.add("unused")
 
     def gap(name: str, detail: str, hint: str = backend.no_device_hint) -> Finding:
         return Finding(name=name, needed_to="run", status="missing", detail=detail, hint=hint)
@@ -149,5 +156,9 @@ def judge_devices(output: str, recipe: Recipe) -> list[Finding]:
     count, least = sum(row[0] in usable for row in rows), recipe.expect.min_devices or 0
     if 0 < count < least:
         findings.append(gap("devices", f"{count} can be used, and expect.min_devices is {least}"))
-    software = ", ".join(row[1] for row in rows)
+    software = ", ".join(row[1] for row in rows if row[0] == "software")
     return findings or [gap("device", only_software(software) if software else f"no {backend.name} device was found")]
+
+
+def _names_devices(run: RunSettings) -> bool:
+    return bool(run.devices or {"-dev", "--device"} & set(run.args) or "LLAMA_ARG_DEVICE" in run.env)

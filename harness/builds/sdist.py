@@ -8,7 +8,7 @@ from harness.builds.git import UnavailableError, git
 from harness.schema.recipe import Sdist
 from harness.system import environment, process, tar_files
 
-_MAX_MEMBERS = 500_000
+MAX_MEMBERS = 500_000
 # Only the objects are taken: the archive's git config and hooks are untrusted.
 _WANTED = re.compile(
     r"[^/]+/\.git/modules/vendor/llama\.cpp/(shallow|objects/(?:[0-9a-f]{2}/[0-9a-f]{38}|pack/pack-\w+\.(?:pack|idx)))"
@@ -36,7 +36,7 @@ def unpack(archive: Path, scratch: Path) -> Path:
     """Return a bare repository with the archive's llama.cpp objects."""
     repository = scratch / "sdist.git"
     try:
-        tar_files.extract(archive, repository, max_members=_MAX_MEMBERS, rename=_path_in_repository)
+        tar_files.extract(archive, repository, max_members=MAX_MEMBERS, rename=_path_in_repository)
     except tar_files.ArchiveError as error:
         raise UnavailableError(f"not a readable archive: {error}") from None
     git("init", "--quiet", "--bare", "--template=", repository, cwd=scratch)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from harness.builds import sdist
-from harness.builds.git import UnavailableError, fetch, git, git_as_user, list_refs, tag_patterns
+from harness.builds.git import UnavailableError, check_reachable, fetch, find_ref, git, git_as_user
 from harness.builds.tree_changes import changed_files
 from harness.errors import StageError
 from harness.recipe.pins import is_url
@@ -22,7 +22,7 @@ _NO_CONVERSIONS = "* -text -eol -ident -filter -working-tree-encoding\n"
 
 
 def tree_for(commit: str) -> Path:
-    return cache.folder("sources") / commit
+    return cache.root() / "sources" / commit
 
 
 def origin_of(tree: Path) -> str:
@@ -71,7 +71,7 @@ def moved_tag(tag: str, pinned: str, found: str, place: str) -> StageError:
 
 
 def _fetch_from_any(pin: Pin, tree: Path, progress: Progress, log: Path | None) -> None:
-    for leftover in tree.parent.glob(f".{tree.name}.*"):
+    for leftover in cache.folder("sources").glob(f".{tree.name}.*"):
         shutil.rmtree(leftover)
     reasons = []
     for place in pin.from_:
@@ -116,10 +116,11 @@ def _checkout(pin: Pin, place: Place, scratch: Path, log: Path | None, advance: 
 
 
 def _check_tag(pin: Pin, remote: str, tree: Path, log: Path | None) -> None:
-    refs = list_refs(remote, *(tag_patterns(pin.tag) if pin.tag else ["HEAD"]), cwd=tree, log=log)
-    if pin.tag and (found := refs.get(f"refs/tags/{pin.tag}", pin.commit)) != pin.commit:
-        raise moved_tag(pin.tag, pin.commit, found, remote)
-    if pin.tag and f"refs/tags/{pin.tag}" in refs:
+    if not pin.tag:
+        check_reachable(remote, cwd=tree, log=log)
+    elif found := find_ref(remote, [f"refs/tags/{pin.tag}"], log):
+        if found[1] != pin.commit:
+            raise moved_tag(pin.tag, pin.commit, found[1], remote)
         (tree / _TAG_FILE).write_text(pin.tag)
 
 

@@ -9,12 +9,12 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib.metadata import distribution
 from pathlib import Path
 
-import cmake
 import ninja
 
-from harness.backends import BACKENDS, Compiler
+from harness.backends import BACKENDS, Backend, Compiler
 from harness.errors import PrerequisiteError
 from harness.schema.recipe import Recipe
 from harness.system import environment, host, process
@@ -42,30 +42,39 @@ class Toolchain:
     """The tool versions and variables that affect the result. They are part of a cached build's key."""
 
 
+def backends_of(recipe: Recipe) -> list[Backend]:
+    """Return the backends that are built. The recipe's own is last, so that its choices win."""
+    further = (name for name in dict.fromkeys(recipe.build.backends) if name in BACKENDS and name != recipe.backend)
+    return [BACKENDS[name] for name in (*further, recipe.backend)]
+
+
 def find_toolchain(recipe: Recipe) -> Toolchain:
-    backend = BACKENDS[recipe.backend]
-    if platform.system() not in backend.systems:
-        where = " or ".join(backend.systems).replace("Darwin", "macOS")
-        raise PrerequisiteError(f"{backend.name} builds only on {where}", "Use such a host, or another backend")
-    env = environment.for_backend(backend.name, recipe.build.env)
-    toolkit = toolkit_for(backend.name)
-    commands = {each.language: _find(each, toolkit, recipe.build.options, env) for each in backend.compilers}
-    compilers = {language: Path(command[0]) for language, command in commands.items()}
-    setup = toolkit.set_up(commands, env)
-    env |= setup.env
-    variables = (*_BUILD_VARIABLES, *backend.build_variables, *recipe.build.env)
+    env, options = dict(recipe.build.env), dict[str, str]()
+    commands, folders = dict[str, list[str]](), list[Path]()
+    # A backend with compilers of its own, as SYCL has, needs them for the whole build.
+    for backend in sorted(backends_of(recipe), key=lambda each: each.setup_script is not None):
+        if platform.system() not in backend.systems:
+            where = " or ".join(backend.systems).replace("Darwin", "macOS")
+            raise PrerequisiteError(f"{backend.name} builds only on {where}", "Use such a host, or another backend")
+        env, toolkit = environment.for_backend(backend.name, env), toolkit_for(backend.name)
+        commands |= {each.language: _find(each, toolkit, recipe.build.options, env) for each in backend.compilers}
+        setup = toolkit.set_up(commands, env)
+        env, options, folders = {**env, **setup.env}, {**options, **setup.options}, [*folders, *setup.library_folders]
+    of_backends = (name for backend in backends_of(recipe) for name in backend.build_variables)
+    variables = (*_BUILD_VARIABLES, *of_backends, *recipe.build.env)
+    cmake = distribution("cmake")  # importing it would list its thousands of files
     return Toolchain(
-        cmake=Path(cmake.CMAKE_BIN_DIR) / "cmake",
+        cmake=Path(str(cmake.locate_file("cmake/data/bin/cmake"))).resolve(),
         ninja=Path(ninja.BIN_DIR) / "ninja",
         ccache=shutil.which("ccache", path=env.get("PATH")),
-        compilers=compilers,
+        compilers={language: Path(command[0]) for language, command in commands.items()},
         env=env,
-        options=setup.options,
-        library_folders=setup.library_folders,
+        options=options,
+        library_folders=tuple(folders),
         identity={
             **{f"${name}": env[name] for name in variables if name in env},
             **{language: _identify(command, env) for language, command in commands.items()},
-            "cmake": cmake.__version__,
+            "cmake": cmake.version,
             "system": f"{platform.system()} {platform.machine()}",
         },
     )

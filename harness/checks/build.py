@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 
+from harness.backends import BACKENDS
 from harness.checks.evidence import Evidence, recipe_of
 from harness.checks.outcome import Outcome, failed, passed
+from harness.parsers.library_names import is_gpu_backend
 from harness.schema.build import Build
 
-NAME = "build"
+NAME, ARTIFACT = "build", "artifact"
 
 
 def check_build(evidence: Evidence) -> Iterator[Outcome]:
@@ -15,7 +17,9 @@ def check_build(evidence: Evidence) -> Iterator[Outcome]:
         return
     # A run that expects an offload shows a missing backend by itself, with its log as evidence.
     will_show = record.kind != "build" and recipe_of(evidence).expected_offload != "none"
-    if build.pack:
+    if record.artifact and record.artifact.kind in ("wheel", "python") and _lacks_backend(build):
+        yield _wheel_without_backend(record.artifact.name, build)
+    elif build.pack:
         yield passed(NAME, f"the pack's {len(build.files)} files have their build's hashes")
     elif record.source:
         yield passed(NAME, "reused: its files have their hashes" if build.reused else "built")
@@ -24,6 +28,25 @@ def check_build(evidence: Evidence) -> Iterator[Outcome]:
         yield failed(NAME, "device", f"these binaries have no {build.backend} backend", hint)
     else:
         yield passed(NAME, f"hashed {len(build.files)} files that were built elsewhere")
+
+
+def check_artifact(evidence: Evidence) -> Iterator[Outcome]:
+    found, named = evidence.record.artifact, recipe_of(evidence).artifact
+    if found and named and found.sha256 != named.sha256:
+        summary = f"{found.name} has the hash {found.sha256}, and artifact.sha256 is {named.sha256}"
+        yield failed(ARTIFACT, "source", summary, "Get the right file, or change artifact.sha256.")
+    elif found:
+        yield passed(ARTIFACT, f"{found.name} has the recipe's hash")
+
+
+def _wheel_without_backend(name: str, build: Build) -> Outcome:
+    others = sorted({each.partition(".")[0] for each in build.files if is_gpu_backend(each)})
+    summary = f"{name} has no {build.backend} backend: it {f'has {others[0]}' if others else 'is CPU-only'}"
+    hint = (
+        f'Build it with CMAKE_ARGS="-D{BACKENDS[build.backend].switch}=ON" and pip\'s --no-cache-dir, since pip '
+        "otherwise reuses a wheel that it built before. A recipe with `build.wheel: true` does that."
+    )
+    return failed(NAME, "device", summary, hint)
 
 
 def _lacks_backend(build: Build) -> bool:

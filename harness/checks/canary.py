@@ -1,6 +1,6 @@
 """The canary's runs beside the recipe's own: what they take over from the recipe, and their verdicts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from itertools import pairwise
 
 from harness.checks.evidence import Evidence, process_of, recipe_of
@@ -13,18 +13,8 @@ from harness.schema.run_settings import RunSettings, Switch
 NO_FLASH_ATTENTION = "canary.no_flash_attention"
 
 # Flags, each with one value, that choose devices or kernels. Others, such as a LoRA or a grammar, suit one model only.
-_SHARED_FLAGS = {
-    "-dev",
-    "--device",
-    "-sm",
-    "--split-mode",
-    "-ts",
-    "--tensor-split",
-    "-mg",
-    "--main-gpu",
-    "-t",
-    "--threads",
-}
+_PLACING_FLAGS = {"-dev", "--device", "-sm", "--split-mode", "-ts", "--tensor-split", "-mg", "--main-gpu"}
+_SHARED_FLAGS = {*_PLACING_FLAGS, "-t", "--threads"}
 _SHARED_VARIABLES = {"LLAMA_ARG_DEVICE", "LLAMA_ARG_SPLIT_MODE", "LLAMA_ARG_TENSOR_SPLIT", "LLAMA_ARG_MAIN_GPU"}
 _SWITCH_WORDS: dict[str, Switch] = {
     **dict.fromkeys(("off", "disabled", "false", "0"), "off"),
@@ -37,10 +27,10 @@ def canary_recipe(recipe: Recipe) -> Recipe:
     env = {k: v for k, v in recipe.run.env.items() if k in _SHARED_VARIABLES or not k.startswith("LLAMA_ARG_")}
     run = RunSettings(
         gpu_layers="all" if on_device else 0,
-        args=tuple(_shared(recipe.run.args)),
+        args=tuple(_only(_SHARED_FLAGS, recipe.run.args)),
         env=env,
         flash_attention=_flash_attention(recipe.run),
-        **{name: getattr(recipe.run, name) for name in ("timeout", "devices", "tensor_split", "threads")},
+        **{name: getattr(recipe.run, name) for name in ("timeout", "devices", "tensor_split", "threads", "emulate")},
     )
     expect = Expectations(
         offload="full" if on_device else "none",
@@ -53,6 +43,27 @@ def canary_recipe(recipe: Recipe) -> Recipe:
 def without_flash_attention(recipe: Recipe) -> Recipe:
     canary = canary_recipe(recipe)
     return canary.model_copy(update={"run": canary.run.changed({"flash_attention": "off"})})
+
+
+def without_placing(recipe: Recipe) -> Recipe:
+    """Return the canary's recipe, with the choice of devices and their split left to llama.cpp."""
+    canary = canary_recipe(recipe)
+    args = tuple(_only(_SHARED_FLAGS - _PLACING_FLAGS, canary.run.args))
+    env = {name: value for name, value in canary.run.env.items() if name not in _SHARED_VARIABLES}
+    run = canary.run.model_copy(update={"args": args, "env": env, "devices": (), "tensor_split": ()})
+    return canary.model_copy(update={"run": run})
+
+
+def on_one_device(recipe: Recipe, device: str) -> Recipe:
+    canary = without_placing(recipe)
+    return canary.model_copy(update={"run": canary.run.model_copy(update={"devices": (device,)})})
+
+
+def has_own_split(run: RunSettings) -> bool:
+    """Whether the recipe says which share of the weights each device gets."""
+    flags = {"-ts", "--tensor-split", "-ot", "--override-tensor"}
+    variables = {"LLAMA_ARG_TENSOR_SPLIT", "LLAMA_ARG_OVERRIDE_TENSOR"}
+    return bool(run.tensor_split or any(_only(flags, run.args)) or variables & run.env.keys())
 
 
 def may_change_attention(recipe: Recipe) -> bool:
@@ -74,27 +85,27 @@ def _flash_attention(run: RunSettings) -> Switch | None:
     return _SWITCH_WORDS.get(last, "on") if last else None
 
 
-def _shared(args: Sequence[str]) -> Iterator[str]:
+def _only(flags: Container[str], args: Sequence[str]) -> Iterator[str]:
     for flag, value in pairwise(args):
-        if flag.replace("_", "-") in _SHARED_FLAGS:
+        if flag.replace("_", "-") in flags:
             yield from (flag, value)
 
 
-def check_canary(evidence: Evidence) -> Iterator[Outcome]:
-    return _check(evidence, CANARY, canary_recipe(recipe_of(evidence)), "with the canary")
+def check_canary(evidence: Evidence) -> Iterable[Outcome]:
+    return filter(None, [check_canary_run(evidence, CANARY, canary_recipe(recipe_of(evidence)), "with the canary")])
 
 
-def check_without_flash_attention(evidence: Evidence) -> Iterator[Outcome]:
-    return _check(evidence, NO_FLASH_ATTENTION, without_flash_attention(recipe_of(evidence)), "without flash attention")
+def check_without_flash_attention(evidence: Evidence) -> Iterable[Outcome]:
+    recipe = without_flash_attention(recipe_of(evidence))
+    return filter(None, [check_canary_run(evidence, NO_FLASH_ATTENTION, recipe, "without flash attention")])
 
 
-def _check(evidence: Evidence, name: str, recipe: Recipe, when: str) -> Iterator[Outcome]:
+def check_canary_run(evidence: Evidence, name: str, recipe: Recipe, when: str) -> Outcome | None:
     if (process := process_of(evidence, name)) is None:
-        return
-    outcomes = list(check_process(evidence, name, recipe))
+        return None
+    outcomes = list(check_process(evidence, name, recipe, is_canary=True))
     if failure := first_failure(outcomes):
-        yield failed_with(name, failure.model_copy(update={"summary": f"{when}: {failure.summary}"}))
-    elif doubts := [each.check.detail for each in outcomes if each.check.status == "inconclusive"]:
-        yield undecided(name, doubts[0])
-    else:
-        yield passed(name, f"it said {CANARY_REPLY}, with placement {offload_of(process).placement}")
+        return failed_with(name, failure.model_copy(update={"summary": f"{when}: {failure.summary}"}))
+    if doubts := [each.check.detail for each in outcomes if each.check.status == "inconclusive"]:
+        return undecided(name, doubts[0])
+    return passed(name, f"it said {CANARY_REPLY}, with placement {offload_of(process).placement}")

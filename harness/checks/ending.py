@@ -7,9 +7,16 @@ from harness.checks.outcome import Outcome, failed, failed_with, passed
 from harness.errors import Reason
 from harness.parsers import device_names
 from harness.parsers.log_facts import LogFacts
+from harness.parsers.wording import worded
 from harness.schema.results import Failure
 
 _SENT_FROM_OUTSIDE = (signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGTERM)
+ILLEGAL_INSTRUCTION = Failure(
+    class_="runtime-environment",
+    stage="run",
+    summary="the build uses instructions that this CPU lacks",
+    hint=worded("{any_cpu}.", "harness"),
+)
 
 
 def check_ending(process: Process) -> Outcome:
@@ -27,8 +34,7 @@ def judge_death(program: str, status: int, facts: LogFacts, memory_bytes: int) -
     if facts.failure:
         return failed_with("run", facts.failure)
     if status == -signal.SIGILL:
-        summary = "the build uses instructions that this CPU lacks"
-        return failed("run", "runtime-environment", summary, "Build on this host, or with GGML_NATIVE=OFF.")
+        return failed_with("run", ILLEGAL_INSTRUCTION)
     on_host = [buffer for name, buffer in facts.load.kv_cache.items() if device_names.is_host(name)]
     if status == -signal.SIGKILL and sum(buffer.bytes for buffer in on_host) > 0.9 * memory_bytes:
         summary = f"the KV cache did not fit in memory, and the system killed {program}"

@@ -12,6 +12,7 @@ from harness.schema.observation import Observation
 from harness.schema.recipe import Recipe
 from harness.schema.record import Record
 from harness.schema.server_observations import ServerTarget
+from harness.schema.workload import Workload
 
 T = TypeVar("T")
 Observed = TypeVar("Observed", bound=BaseModel)
@@ -36,6 +37,8 @@ class Process(NamedTuple):
     observation: Observation
     log: LogFacts
     traced: TracedModel | None = None
+    beside: tuple[TracedModel, ...] = ()
+    """The other files whose weights the trace shows, such as a projector."""
 
 
 def process_of(evidence: Evidence, name: str) -> Process | None:
@@ -46,7 +49,10 @@ def process_of(evidence: Evidence, name: str) -> Process | None:
 def process_from(evidence: Evidence, name: str, seen: Observation) -> Process:
     trace = evidence.parse(f"{name}{SUFFIX}", read_trace) if seen.traced else None
     traced = trace.model_at(seen.model_path) if trace and not trace.damage else None
-    return Process(seen, evidence.parse(f"{name}.log", read_facts, seen.log_format), traced)
+    beside = (
+        tuple(each for each in trace.loads.values() if each.weights and each is not traced) if trace and traced else ()
+    )
+    return Process(seen, evidence.parse(f"{name}.log", read_facts, seen.log_format), traced, beside)
 
 
 def target_of(evidence: Evidence) -> ServerTarget | None:
@@ -60,3 +66,7 @@ def recipe_of(evidence: Evidence) -> Recipe:
     if recipe := evidence.record.recipe or (target and target.recipe):
         return recipe
     raise LookupError("the record has no recipe")
+
+
+def workload_of(evidence: Evidence) -> Workload:
+    return evidence.record.workload or Workload.CHAT

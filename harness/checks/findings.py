@@ -4,12 +4,13 @@ from typing import Any
 
 from harness.checks import speed
 from harness.checks.evidence import Evidence, process_of
+from harness.checks.extra_models import with_offloads
 from harness.checks.placement.check import offload_of
 from harness.checks.process import RUN
 from harness.checks.reply import tokens_of
 from harness.checks.rows import judged_rows
 from harness.checks.server import adapters, client, identity, score
-from harness.checks.server.placement import server_offload
+from harness.checks.server.placement import counting_process, server_offload
 from harness.checks.watch import found_by_watch
 from harness.schema.offload import Offload
 from harness.schema.record import Record
@@ -25,11 +26,15 @@ def with_findings(evidence: Evidence) -> Record:
         seen = process.observation
         said = {"reply": seen.reply, "thinking": seen.thinking, "tokens": tokens_of(process)}
         found["offload"] = offload_of(process)
-        found["run"] = record.run and record.run.model_copy(update={**said, "timings": process.log.timings})
+        timings = {} if record.recipe and record.recipe.run.emulate else process.log.timings
+        found["run"] = record.run and record.run.model_copy(update={**said, "timings": timings})
     if record.server:
         found["server"] = _server(evidence, record.server)
         if record.kind == "check-server":
             found["offload"] = server_offload(evidence) or Offload()
+    if record.extra_models:
+        ran = process_of(evidence, RUN) if record.kind != "check-server" else counting_process(evidence)
+        found["extra_models"] = with_offloads(record.extra_models, ran)
     if record.kind == "watch" and record.watch:
         found["watch"] = watch = found_by_watch(evidence, record.watch)
         first = watch.models[0] if watch.models else None

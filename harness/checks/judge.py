@@ -31,7 +31,9 @@ class Judgement:
         """Return the first failure or, if a later check shows its cause, that check's failure."""
         failures = {each.check.name: each.failure for each in reversed(self.judged) if each.failure}
         first = next((each for each in self.judged if each.failure), None)
-        return failures.get(_explainer(first) or "", first.failure) if first else None
+        return (
+            next((failures[name] for name in _explainers(first) if name in failures), first.failure) if first else None
+        )
 
     def allows(self, checks: Collection[str]) -> bool:
         """Whether to do the work for `checks`: nothing has failed, or each failure still wants one of them."""
@@ -51,16 +53,16 @@ def judge(evidence: Evidence) -> Judgement:
         need = rule.need(evidence)
         outcomes = [] if need == "off" else [outcome.at(rule.stage) for outcome in rule.judge(evidence)]
         judged += outcomes
-        if need == "required" and not outcomes:
+        if need == "required" and not outcomes and evidence.record.evidence_format >= rule.since:
             missing.append(rule.name)
     return Judgement(tuple(judged), tuple(missing))
 
 
-def _explainer(outcome: Outcome) -> str | None:
+def _explainers(outcome: Outcome) -> tuple[str, ...]:
     rule = RULES.get(outcome.check.name)
-    return rule.explained_by if rule else None
+    return rule.explained_by if rule else ()
 
 
-def _wanted_after(failure: Outcome) -> set[str | None]:
+def _wanted_after(failure: Outcome) -> set[str]:
     rule = RULES.get(failure.check.name)
-    return {rule.explained_by, *rule.followed_by} if rule else set()
+    return {*rule.explained_by, *rule.followed_by} if rule else set()

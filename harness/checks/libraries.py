@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import PurePath
 
 from harness.checks.outcome import Outcome, failed, passed, undecided
+from harness.schema.record import Record
 
 _NAME = "libraries"
 _HINT = "Remove the other build from LD_LIBRARY_PATH, LD_PRELOAD, DYLD_LIBRARY_PATH and GGML_BACKEND_PATH."
@@ -22,3 +23,14 @@ def judge_libraries(loaded: Mapping[str, str] | None, hashed: Mapping[str, str],
         if any(name.startswith(core) for name in hashed) and not any(PurePath(p).name.startswith(core) for p in loaded):
             return failed(_NAME, "runtime-environment", f"the run did not load this build's {core.rstrip('.')}", _HINT)
     return passed(_NAME, f"the {len(loaded)} llama.cpp files in the process are the hashed ones")
+
+
+def judge_own_libraries(loaded: Mapping[str, str] | None, record: Record, backend: str | None) -> Outcome:
+    """For a process that the harness started. An archive must not lean on equal files elsewhere on this host."""
+    outcome, artifact = judge_libraries(loaded, record.build.files if record.build else {}, backend), record.artifact
+    if outcome.check.status == "pass" and loaded and artifact and artifact.kind in ("archive", "wheel"):
+        for outside in (path for path in loaded if artifact.cache_name not in PurePath(path).parts):
+            summary = f"the run loaded {outside} from outside {artifact.name}, which another host would not have"
+            hint = "Build with CMAKE_INSTALL_RPATH=$ORIGIN and CMAKE_BUILD_WITH_INSTALL_RPATH=ON."
+            return failed(_NAME, "runtime-environment", summary, hint)
+    return outcome

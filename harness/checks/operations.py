@@ -44,7 +44,7 @@ def check_second_run(evidence: Evidence) -> Iterator[Outcome]:
     seen, recipe = process.observation, recipe_of(evidence)
     if crash := judge_crash(NAME, seen.program, seen.status or 0, process.log):
         outcome = crash
-    elif seen.status != 0 or tokens_of(process) < 2:
+    elif seen.status != 0 or (tokens_of(process) < 2 and not seen.answers.results):
         outcome = unavailable(NAME, f"the second run decoded no token; see {NAME}.log")
     else:
         outcome = judge_operations(evidence.parse(f"{NAME}.log", last_graph, seen.log_format), expectations_of(recipe))

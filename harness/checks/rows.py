@@ -9,9 +9,11 @@ from harness.checks.evidence import Evidence, Process
 from harness.checks.outcome import Outcome, failed, failed_with, verdict_of
 from harness.checks.placement.check import check_placement
 from harness.checks.server.requests import explain_request
+from harness.parsers.lines import Log
 from harness.parsers.llama_bench import read_result
 from harness.parsers.llama_log import read_facts
-from harness.schema.build import BENCH
+from harness.parsers.server_log import read_timings
+from harness.schema.build import BENCH, SERVER
 from harness.schema.speed import Row
 from harness.schema.speed_observations import RowObservation
 
@@ -66,14 +68,21 @@ def _why_no_speed(evidence: Evidence, process: Process, seen: RowObservation) ->
         return failed_with(NAME, seen.not_started)
     if seen.failed_request:
         return explain_request(evidence, seen.failed_request, seen.log)
-    return check_ending(process) if seen.program == BENCH and seen.status != 0 else None
+    return check_ending(process) if seen.program != SERVER and seen.status != 0 else None
 
 
 def _samples(evidence: Evidence, seen: RowObservation) -> list[float]:
     """Return the tokens per second of each repetition."""
     tokens = seen.test.tokens
-    if seen.program != BENCH:
+    if seen.program not in (BENCH, SERVER):
+        speeds = evidence.parse(seen.log, logged_speeds)
+        return speeds if len(speeds) == seen.repetitions else []
+    if seen.program == SERVER:
         return [len(each) * tokens / (max(r.done for r in each) - min(r.sent for r in each)) for each in seen.rounds]
     printed = evidence.parse(output_name(seen.log), read_result)
     is_asked_for = printed and printed.is_of(seen.test, seen.repetitions)
     return [tokens * 1e9 / nanoseconds for nanoseconds in printed.samples_ns] if printed and is_asked_for else []
+
+
+def logged_speeds(log: Log) -> list[float]:
+    return [1000 * each.tokens / each.ms for each in read_timings(log) if each.phase == "eval" and each.ms]

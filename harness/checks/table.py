@@ -1,29 +1,49 @@
 """Every check, in the order of the report. A new check is a row here."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Literal, NamedTuple
 
 from harness.checks import (
+    answers,
     arithmetic,
     backend_ops,
     bisection,
     build,
     canary,
+    each_device,
+    extra_models,
     operations,
+    outputs,
+    portability,
     reference_speeds,
     speed,
     tokenizer,
     trace,
+    warnings,
+    weights,
 )
-from harness.checks.evidence import Evidence, process_of, recipe_of
+from harness.checks.evidence import Evidence, process_of, recipe_of, workload_of
 from harness.checks.outcome import Outcome
 from harness.checks.process import RUN, check_process
-from harness.checks.server import adapters, callers, chat, client, identity, placement, requests, score, template
+from harness.checks.server import (
+    adapters,
+    callers,
+    chat,
+    client,
+    identity,
+    placement,
+    requests,
+    score,
+    template,
+    workloads,
+)
 from harness.checks.watch import check_watch
 from harness.schema.logits import ComparedLogits
 from harness.schema.recipe import CANARY, Recipe
 from harness.schema.results import Stage
 from harness.schema.server_observations import FailedRequest
+from harness.schema.workload import Workload
 
 Need = Literal["off", "optional", "required"]
 Condition = Callable[[Evidence], object]
@@ -36,10 +56,12 @@ class CheckRule(NamedTuple):
     need: Callable[[Evidence], Need]
     judge: Judge
     """Yields nothing until there is evidence. A few checks yield one outcome for each device or reference."""
-    explained_by: str | None = None
-    """A later check that may show the cause of this one's failure."""
+    explained_by: tuple[str, ...] = ()
+    """Later checks that may show the cause of this one's failure. The first of them that fails is reported."""
     followed_by: tuple[str, ...] = ()
     """Other later checks that still run if this one fails."""
+    since: int = 1
+    """The first evidence format whose records must have this check."""
 
 
 def _need(*conditions: Condition, optional: Condition = lambda _: False) -> Callable[[Evidence], Need]:
@@ -64,9 +86,37 @@ def _has_original(evidence: Evidence) -> bool:
     return bool(recipe_of(evidence).model.original or (model and any(s.step == "convert" for s in model.lineage)))
 
 
+def _has_own_model(evidence: Evidence) -> bool:
+    """`check-server` reads the weights of a model that it is given."""
+    if not (_runs(evidence) or _kind("check-server")(evidence)):
+        return False
+    return recipe_of(evidence).model.path != CANARY or bool(evidence.record.extra_models)
+
+
+def is_deep(recipe: Recipe) -> bool:
+    return recipe.witnesses.arithmetic != "off"
+
+
+def _workload(workload: Workload) -> Condition:
+    return lambda evidence: workload_of(evidence) is workload
+
+
+def _chats(evidence: Evidence) -> bool:
+    return workload_of(evidence).uses_template
+
+
+def _generates(evidence: Evidence) -> bool:
+    return workload_of(evidence).generates
+
+
 def _serves(evidence: Evidence) -> bool:
     kind = evidence.record.kind
     return kind == "check-server" or (kind == "verify" and recipe_of(evidence).server is not None)
+
+
+def _has_binaries(evidence: Evidence) -> bool:
+    kind = evidence.record.kind
+    return kind in ("build", "verify", "bench", "tune") or bool(kind == "check-server" and recipe_of(evidence).artifact)
 
 
 def _is_deep(evidence: Evidence) -> bool:
@@ -89,7 +139,7 @@ _watches = _kind("watch")
 _runs_or_watches = _kind("verify", "bench", "tune", "watch")
 
 
-def _of_the_run(name: str, stage: Stage = "run", explained_by: str | None = None) -> CheckRule:
+def _of_the_run(name: str, stage: Stage = "run", explained_by: tuple[str, ...] = ()) -> CheckRule:
     def judge(evidence: Evidence) -> Iterator[Outcome]:
         found = check_watch(evidence) if _watches(evidence) else check_process(evidence, RUN, recipe_of(evidence))
         return (each for each in found if each.check.name == name)
@@ -103,6 +153,21 @@ def _of_the_server(name: str, own: Judge, *conditions: Condition, optional: Cond
         return [requests.explain_request(evidence, request)] if request and request.check == name else own(evidence)
 
     return CheckRule(name, "server", _need(_serves, *conditions, optional=optional), judge)
+
+
+def _of_a_workload(workload: Workload) -> CheckRule:
+    """A chat server is sent images if it says that it takes them."""
+    name, judge, is_chosen = (
+        workloads.name_of(workload),
+        partial(workloads.check_workload, workload),
+        _workload(workload),
+    )
+    return _of_the_server(
+        name,
+        judge,
+        _chats if workload is Workload.VISION else is_chosen,
+        optional=lambda evidence: not is_chosen(evidence),
+    )
 
 
 def _of_a_witness(name: str, judge: Judge, *followed_by: str) -> CheckRule:
@@ -122,15 +187,43 @@ def _check_operations(evidence: Evidence) -> Iterable[Outcome]:
 
 CHECKS: tuple[CheckRule, ...] = (
     CheckRule(build.NAME, "build", _need(_kind("build", "verify", "bench", "tune")), build.check_build),
+    CheckRule(
+        build.ARTIFACT,
+        "build",
+        _need(_has_binaries, _recipe(lambda recipe: recipe.artifact and recipe.artifact.sha256)),
+        build.check_artifact,
+    ),
+    CheckRule(
+        portability.NAME, "build", _need(_has_binaries, _recipe(portability.has_limits)), portability.check_portability
+    ),
+    CheckRule(weights.NAME, "model", _need(_has_own_model), weights.check_weights, since=4),
     CheckRule(tokenizer.NAME, "model", _need(_runs, _has_original), tokenizer.check_tokenizer),
-    _of_the_run(RUN),
+    _of_the_run(RUN, explained_by=(each_device.NAME,)),
     _of_the_run("libraries"),
     _of_the_run("model"),
-    _of_the_run("placement"),
-    _of_the_run("reply", explained_by=template.NAME)._replace(need=_need(_runs)),
+    _of_the_run("placement", explained_by=(each_device.NAME,)),
+    _of_the_run(extra_models.NAME)._replace(
+        need=_need(_runs, optional=lambda evidence: not evidence.record.extra_models)
+    ),
+    _of_the_run(warnings.NAME)._replace(need=_need(_runs, optional=_runs)),
+    _of_the_run("reply", explained_by=(each_device.NAME, template.NAME))._replace(need=_need(_runs)),
+    _of_the_run(answers.VISION)._replace(need=_need(_runs, _workload(Workload.VISION))),
     _of_the_run("driver", "witness"),
     _of_the_run(trace.NAME, "witness")._replace(need=_need(_runs_or_watches, optional=_runs)),
-    CheckRule(CANARY, "canary", _need(_runs, _recipe(lambda recipe: recipe.model.path != CANARY)), canary.check_canary),
+    CheckRule(
+        CANARY,
+        "canary",
+        _need(_runs, _recipe(lambda recipe: recipe.model.path != CANARY)),
+        canary.check_canary,
+        explained_by=(each_device.NAME,),
+    ),
+    CheckRule(
+        each_device.NAME,
+        "canary",
+        _need(_runs, each_device.has_several_devices),
+        each_device.check_each_device,
+        since=3,
+    ),
     CheckRule(
         canary.NO_FLASH_ATTENTION,
         "canary",
@@ -152,6 +245,9 @@ CHECKS: tuple[CheckRule, ...] = (
         followed_by=(backend_ops.NAME,),
     ),
     _of_a_witness(arithmetic.NAME, arithmetic.check_arithmetic, backend_ops.NAME),
+    CheckRule(
+        outputs.NAME, "witness", _need(_kind("verify"), _has_original, _recipe(is_deep)), outputs.check_outputs, since=4
+    ),
     _of_a_witness(backend_ops.NAME, backend_ops.check_backend_ops),
     # `tune` may try settings that fail. It has this check only if no settings gave a speed.
     CheckRule(speed.BENCH, "bench", _need(_measures, optional=_kind("tune")), speed.check_bench),
@@ -167,13 +263,21 @@ CHECKS: tuple[CheckRule, ...] = (
     _of_the_server(requests.HEALTH, requests.check_health),
     _of_the_server(identity.NAME, identity.check_identity),
     _of_the_server(adapters.NAME, adapters.check_adapters, optional=adapters.has_no_adapters),
+    _of_the_server(
+        workloads.EXTRAS,
+        workloads.check_extras,
+        _kind("check-server"),
+        optional=lambda evidence: not workloads.named_extras(evidence),
+    ),
     _of_the_server(placement.NAME, placement.check_server_placement),
-    _of_the_server(placement.LIBRARIES, placement.check_server_libraries, _kind("verify")),
+    _of_the_server(warnings.OF_SERVER, placement.check_server_warnings, optional=_serves),
+    _of_the_server(placement.LIBRARIES, placement.check_server_libraries, _has_binaries),
     _of_the_server(tokenizer.OF_SERVER, tokenizer.check_server_tokenizer, _has_original),
-    _of_the_server(template.NAME, template.check_template),
-    _of_the_server(chat.NAME, chat.check_chat),
-    _of_the_server(callers.CALLERS, callers.check_callers, _is_deep),
-    _of_the_server(callers.CACHE, callers.check_cache, _is_deep),
+    _of_the_server(template.NAME, template.check_template, _chats),
+    _of_the_server(chat.NAME, chat.check_chat, _chats),
+    *map(_of_a_workload, workloads.CHECKED),
+    _of_the_server(callers.CALLERS, callers.check_callers, _is_deep, _generates),
+    _of_the_server(callers.CACHE, callers.check_cache, _is_deep, _generates),
     _of_the_server(client.NAME, client.check_client, _recipe(lambda recipe: recipe.server and recipe.server.client)),
     _of_the_server(score.NAME, score.check_score, _recipe(lambda recipe: recipe.server and recipe.server.held_out)),
 )

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from typer import Argument
+from typer import Argument, Option
 
 from harness.cli import options
 from harness.cli.options import RUN_HELP
 from harness.cli.output import print_json, print_screen, reporting_errors
-from harness.errors import Exit, HarnessError, Reason, UsageError
+from harness.errors import HarnessError, Reason, UsageError
 
 if TYPE_CHECKING:
     from securesystemslib.signer import Key
@@ -28,23 +28,30 @@ def trusted_keys(paths: list[Path] | None) -> list[Key]:
 
 
 def audit(
-    run: Annotated[Path, Argument(metavar="RUN", help=RUN_HELP)],
+    run: Annotated[list[Path], Argument(metavar="RUN...", help=RUN_HELP)],
     trust: options.Trust = None,
+    artifact: Annotated[
+        Path | None, Option(metavar="FILE", help="Exit 0 only if this archive, wheel or model is the file that passed.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Check a record's hashes, and derive its verdict again from the stored evidence. It needs no model or build.
+    """Check records' hashes, and derive each verdict again from the stored evidence. It needs no model or build.
 
-    Example: llama-harness audit logs/20261226T041010Z-cuda-350a09 --trust release.pub
+    Example: llama-harness audit logs/20261226T041010Z-cuda-350a09 --trust release.pub --artifact llama.tar.gz
     """
-    from harness.records import audit as auditing
+    from harness.commands.audit import audit_runs, exit_code
+    from harness.records.gate import hardware_of
     from harness.reports.screens import release
+    from harness.schema.audit import Audits
 
     with reporting_errors(as_json):
-        found = auditing.audit(read_for_audit(run), trusted_keys(trust))
-    print_screen(release.of_audit(found), as_json)
+        records = [read_for_audit(each) for each in run]
+        found = audit_runs(records, trusted_keys(trust), artifact)
+    for each, stored in zip(found, records, strict=True):
+        print_screen(release.of_audit(each, hardware_of(stored.record)), as_json)
     if as_json:
-        print_json(found.model_dump(mode="json"))
-    raise typer.Exit(auditing.EXITS.get(found.result, Exit.INCONCLUSIVE))
+        print_json((found[0] if len(found) == 1 else Audits(runs=tuple(found))).model_dump(mode="json"))
+    raise typer.Exit(exit_code(found))
 
 
 def read_for_audit(run: Path) -> Stored:

@@ -31,6 +31,9 @@ def bench(
     pin: options.Pin = None,
     source: options.Source = None,
     bin_dir: options.BinDir = None,
+    image: options.Image = None,
+    wheel: options.Wheel = None,
+    python: options.Python = None,
     overrides: options.Overrides = None,
     csv: options.Csv = None,
     logs: options.Logs = Path("logs"),
@@ -42,14 +45,14 @@ def bench(
     """
     from harness.commands.bench import bench as run
     from harness.recipe.for_bench import load_for_measuring
+    from harness.recipe.load import artifact_overrides
 
+    overrides = [*artifact_overrides(bin_dir=bin_dir, image=image, wheel=wheel, python=python), *(overrides or ())]
     with reporting_errors(as_json):
-        changes = [*(overrides or ()), *_swept(sweep or []), *([f"bench.quants={quants}"] if quants else ())]
+        changes = [*overrides, *_swept(sweep or []), *([f"bench.quants={quants}"] if quants else ())]
         load = partial(load_for_measuring, server=server or None, callers=callers)
         resolved = load(recipe, model=model, pin=pin, source=source, overrides=changes)
-        conclude(
-            partial(run, resolved, logs, progress.for_stderr(), bin_dir=bin_dir), logs, as_json, {"bench.csv": csv}
-        )
+        conclude(partial(run, resolved, logs, progress.for_stderr()), logs, as_json, {"bench.csv": csv})
 
 
 def _swept(sweeps: list[str]) -> Iterator[str]:

@@ -31,6 +31,7 @@ def bisect(
     model: options.Model = None,
     source: options.Source = None,
     overrides: options.Overrides = None,
+    trust_record: options.TrustRecord = False,
     csv: options.Csv = None,
     logs: options.Logs = Path("logs"),
     as_json: options.Json = False,
@@ -45,7 +46,9 @@ def bisect(
     from harness.recipe.for_bench import BRIEF, load_for_measuring
 
     with reporting_errors(as_json):
-        resolved = load_for_measuring(recipe, defaults=BRIEF, model=model, source=source, overrides=overrides or ())
+        resolved = load_for_measuring(
+            recipe, defaults=BRIEF, model=model, source=source, overrides=overrides or (), trust_record=trust_record
+        )
         asked, settings = (
             Range(good, bad, on.value if on else None),
             CompareSettings((rounds or LOOKS[0],), threshold / 100),

@@ -26,6 +26,10 @@ def check_server(
     expect: Annotated[Placement | None, Option(case_sensitive=False, help="Fail on any other placement.")] = None,
     api_key: Annotated[str | None, Option(metavar="KEY", envvar="LLAMA_API_KEY", help="The server's API key.")] = None,
     pin: options.Pin = None,
+    bin_dir: options.BinDir = None,
+    image: options.Image = None,
+    wheel: options.Wheel = None,
+    python: options.Python = None,
     overrides: options.Overrides = None,
     logs: options.Logs = Path("logs"),
     as_json: options.Json = False,
@@ -36,7 +40,9 @@ def check_server(
     """
     from harness.commands.check_server import Asked
     from harness.commands.check_server import check_server as run
+    from harness.recipe.load import artifact_overrides
 
-    asked = Asked(url, recipe, model, pin, expect and expect.value, overrides or (), log, no_placement, api_key)
+    overrides = [*artifact_overrides(bin_dir=bin_dir, image=image, wheel=wheel, python=python), *(overrides or ())]
+    asked = Asked(url, recipe, model, pin, expect and expect.value, overrides, log, no_placement, api_key)
     with reporting_errors(as_json):
         conclude(partial(run, asked, logs, progress.for_stderr()), logs, as_json)

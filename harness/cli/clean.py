@@ -32,6 +32,7 @@ def clean(
     with reporting_errors(as_json):
         entries = cleanup.entries(describe)
         if names or everything:
+            cleanup.finish_removals()
             chosen = cleanup.select(entries, names) if names else [each for each in entries if each.kind != "derived"]
             entries = [cleanup.remove(entry, own_files) for entry in chosen]
     out = sys.stderr if as_json else sys.stdout

@@ -25,6 +25,9 @@ def compare(
     pin: options.Pin = None,
     source: options.Source = None,
     bin_dir: options.BinDir = None,
+    image: options.Image = None,
+    wheel: options.Wheel = None,
+    python: options.Python = None,
     overrides: options.Overrides = None,
     csv: options.Csv = None,
     logs: options.Logs = Path("logs"),
@@ -37,7 +40,9 @@ def compare(
     from harness.commands.compare import CompareSettings
     from harness.commands.compare import compare as run
     from harness.recipe.for_bench import BRIEF, load_for_measuring, names_a_pin
+    from harness.recipe.load import artifact_overrides
 
+    overrides = [*artifact_overrides(bin_dir=bin_dir, image=image, wheel=wheel, python=python), *(overrides or ())]
     with reporting_errors(as_json):
         recipes = [
             load_for_measuring(
@@ -46,10 +51,10 @@ def compare(
                 model=model,
                 pin=name if names_a_pin(name) else pin,
                 source=source,
-                overrides=[*(overrides or ()), *(own or ())],
+                overrides=[*overrides, *(own or ())],
             )
-            for name, own in ((a, set_a), (b, set_b))
+            for name, own in ((a, set_a), (b, [*artifact_overrides(bin_dir=bin_dir_b), *(set_b or ())]))
         ]
         settings = CompareSettings((rounds,) if rounds else LOOKS, threshold / 100)
-        command = partial(run, recipes, logs, progress.for_stderr(), (bin_dir, bin_dir_b or bin_dir), settings)
+        command = partial(run, recipes, logs, progress.for_stderr(), settings)
         conclude(command, logs, as_json, {"compare.csv": csv})

@@ -17,7 +17,7 @@ def gate(
     pin: MatrixPin = None,
     at: At = "",
     source: options.Source = None,
-    max_age: Annotated[float | None, Option(metavar="DAYS", min=0, max=36500, help="In place of max_age_days.")] = None,
+    max_age: options.MaxAge = None,
     trust: options.Trust = None,
     summary: Annotated[Path | None, Option(metavar="FILE", help="Append the grid here, as Markdown.")] = None,
     logs: options.RecordFolders = None,

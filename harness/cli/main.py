@@ -4,9 +4,12 @@ import gc
 import signal
 import sys
 import traceback
-from typing import Annotated
+from collections.abc import Callable
+from itertools import chain
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from harness import __version__
 from harness.cli import (
@@ -15,6 +18,7 @@ from harness.cli import (
     bench,
     bisect,
     build,
+    bundle,
     check_server,
     clean,
     compare,
@@ -26,6 +30,7 @@ from harness.cli import (
     model,
     pin,
     report,
+    self_test,
     tune,
     verify,
     watch,
@@ -34,29 +39,30 @@ from harness.cli.output import print_error
 from harness.cli.streams import guard_streams
 from harness.errors import Exit, PrerequisiteError, host_error
 from harness.redaction import hide_logins
+from harness.system import interrupts
 
-app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
-for command in (
-    verify.verify,
-    build.build,
-    watch.watch,
-    check_server.check_server,
-    bench.bench,
-    tune.tune,
-    compare.compare,
-    bisect.bisect,
-    matrix.matrix,
-    gate.gate,
-    report.report,
-    diff.diff,
-    audit.audit,
-    attest.attest,
-    doctor.doctor,
-    explain.explain,
-    model.model,
-    pin.pin,
-    clean.clean,
-):
+_JOBS: dict[str, tuple[Callable[..., None], ...]] = {
+    "Set up": (doctor.doctor, pin.pin, model.model, build.build, bundle.bundle, clean.clean),
+    "Verify": (verify.verify, self_test.self_test, check_server.check_server, watch.watch),
+    "Find a cause": (explain.explain, diff.diff, bisect.bisect),
+    "Measure": (bench.bench, tune.tune, compare.compare),
+    "Run every night, and release": (matrix.matrix, report.report, gate.gate, audit.audit, attest.attest),
+}
+
+
+class _ByJob(TyperGroup):
+    """typer groups commands only in its rich help, which takes longer to import than all the rest."""
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, self.commands))
+        for job, functions in _JOBS.items():
+            names = [each.__name__.replace("_", "-") for each in functions]
+            with formatter.section(job):
+                formatter.write_dl([(name.ljust(width), self.commands[name].get_short_help_str(200)) for name in names])
+
+
+app = typer.Typer(cls=_ByJob, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+for command in chain.from_iterable(_JOBS.values()):
     # All that follows the name of a watched program is that program's.
     app.command(context_settings={"allow_interspersed_args": command is not watch.watch})(command)
 
@@ -81,10 +87,6 @@ def _root(
 
 def main() -> None:
     gc.set_threshold(200_000)  # most of a short run is imports, which make no garbage
-    # A cancelled CI job or a closed terminal must end our children and leave a record, as Ctrl-C does.
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is not signal.SIG_IGN:
-            signal.signal(number, signal.default_int_handler)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, the system discards children's exit statuses
     stdout = guard_streams()
     status = _run_command()
@@ -100,13 +102,16 @@ def main() -> None:
 def _run_command() -> int | str | None:
     """Run the command that the arguments name, and return its exit status."""
     try:
+        interrupts.raise_on_signals()
         app(prog_name="llama-harness")
     except SystemExit as ending:
         return ending.code
     except OSError as error:
         print_error(host_error(error))
         return Exit.PREREQUISITE
-    except Exception:
+    except (Exception, KeyboardInterrupt) as error:
+        if interrupts.is_interrupt(error):
+            return Exit.INTERRUPTED
         trace = hide_logins(traceback.format_exc())
         print(f"{trace}This is a bug in llama-harness. Please report it.", file=sys.stderr)
         return Exit.BUG

@@ -68,4 +68,9 @@ def matrix(
 def _print_jobs(jobs: dict[str, object], as_json: bool) -> None:
     import yaml
 
-    print(json.dumps(jobs) if as_json else yaml.safe_dump(jobs, sort_keys=False, width=1000))
+    class Dumper(yaml.SafeDumper):
+        def represent_text(self, text: str) -> yaml.ScalarNode:
+            return self.represent_scalar("tag:yaml.org,2002:str", text, style="|" if "\n" in text else None)
+
+    Dumper.add_representer(str, Dumper.represent_text)
+    print(json.dumps(jobs) if as_json else yaml.dump(jobs, Dumper=Dumper, sort_keys=False, width=1000))

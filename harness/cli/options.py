@@ -36,13 +36,18 @@ Source = Annotated[
     str | None, Option("--source", metavar="URL|PATH", help="A git URL, clone, bundle or sdist with the commit.")
 ]
 BinDir = Annotated[
-    Path | None, Option("--bin-dir", metavar="DIR", help="Use binaries that were built elsewhere, or a pack.")
+    Path | None,
+    Option("--bin-dir", metavar="PATH", help="Binaries built elsewhere: a folder, a program, or a tar or zip archive."),
 ]
+Image = Annotated[str | None, Option("--image", metavar="NAME", help="A container image that Podman or Docker has.")]
+Wheel = Annotated[Path | None, Option("--wheel", metavar="FILE", help="A wheel of llama-cpp-python.")]
+Python = Annotated[str | None, Option("--python", metavar="PATH", help="A Python that has llama-cpp-python.")]
 Overrides = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change one key of the recipe. Repeatable.")
 ]
 Deep = Annotated[bool, Option("--deep", help="Compare the device with the CPU on long prompts and every weight type.")]
 KeepServing = Annotated[bool, Option("--keep-serving", help="Check llama-server too, and leave it up if all passes.")]
+TrustRecord = Annotated[bool, Option("--trust-record", help="Repeat even a record that can run programs.")]
 Logs = Annotated[Path, Option("--logs", metavar="DIR", help="Where each run gets its folder.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document on stdout, and all else on stderr.")]
 Csv = Annotated[Path | None, Option("--csv", metavar="FILE", help="Copy the results here, as CSV.")]
@@ -58,11 +63,11 @@ Trust = Annotated[
 RUN_HELP = "A run's folder, or its record.json."
 
 
-LOOKS = (10, 30)
+LOOKS = (10, 30, 100)
 
 Rounds = Annotated[
     int | None,
-    Option(metavar="N", min=6, max=100, help="Processes for each side and workload. By default 10, or 30 in doubt."),
+    Option(metavar="N", min=6, max=100, help="Processes for each side and workload. By default 10, 30 or 100."),
 ]
 Threshold = Annotated[float, Option(metavar="PERCENT", min=0, max=50, help="The least change of speed that counts.")]
 
@@ -76,8 +81,7 @@ class Placement(StrEnum):
 Callers = Annotated[int | None, Option(metavar="N", min=1, max=256, help="The most callers at once. The default is 4.")]
 
 
-MatrixName = Annotated[
-    str | None, Argument(metavar="[FILE]", help="A matrix. By default, recipes/matrices/default.yaml.")
-]
+MatrixName = Annotated[str | None, Argument(metavar="[FILE]", help="A matrix. By default, the one named `default`.")]
 MatrixPin = Annotated[str | None, Option("--pin", metavar="NAME|COMMIT", help="This pin in place of all the matrix's.")]
 At = Annotated[str, Option(metavar="BRANCH=COMMIT,...", help="Where the matrix's branches were.", show_default=False)]
+MaxAge = Annotated[float | None, Option(metavar="DAYS", min=0, max=36500, help="In place of max_age_days.")]

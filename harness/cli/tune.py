@@ -30,6 +30,9 @@ def tune(
     pin: options.Pin = None,
     source: options.Source = None,
     bin_dir: options.BinDir = None,
+    image: options.Image = None,
+    wheel: options.Wheel = None,
+    python: options.Python = None,
     overrides: options.Overrides = None,
     csv: options.Csv = None,
     logs: options.Logs = Path("logs"),
@@ -42,13 +45,15 @@ def tune(
     from harness.commands.tune import RECIPE
     from harness.commands.tune import tune as run
     from harness.recipe.for_bench import BRIEF, load_for_measuring
+    from harness.recipe.load import artifact_overrides
 
+    overrides = [*artifact_overrides(bin_dir=bin_dir, image=image, wheel=wheel, python=python), *(overrides or ())]
     with reporting_errors(as_json):
         if callers and aim != Aim.server:
             raise UsageError("--callers belongs to --aim server", "Add that, or leave it out.")
         if output and output.exists():
             raise UsageError(f"{output} exists", "Remove it, or choose another --output.")
         load = partial(load_for_measuring, server=aim == Aim.server, callers=callers, defaults=BRIEF)
-        resolved = load(recipe, model=model, pin=pin, source=source, overrides=overrides or ())
-        command = partial(run, resolved, logs, progress.for_stderr(), bin_dir=bin_dir, aim=aim.value, budget=budget)
+        resolved = load(recipe, model=model, pin=pin, source=source, overrides=overrides)
+        command = partial(run, resolved, logs, progress.for_stderr(), aim=aim.value, budget=budget)
         conclude(command, logs, as_json, {"bench.csv": csv, RECIPE: output})

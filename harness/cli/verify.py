@@ -2,9 +2,6 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Annotated
-
-import typer
 
 from harness.cli import options, progress
 from harness.cli.output import reporting_errors
@@ -17,12 +14,13 @@ def verify(
     pin: options.Pin = None,
     source: options.Source = None,
     bin_dir: options.BinDir = None,
+    image: options.Image = None,
+    wheel: options.Wheel = None,
+    python: options.Python = None,
     overrides: options.Overrides = None,
     deep: options.Deep = False,
     keep_serving: options.KeepServing = False,
-    trust_record: Annotated[
-        bool, typer.Option("--trust-record", help="Repeat even a record that can run programs.")
-    ] = False,
+    trust_record: options.TrustRecord = False,
     logs: options.Logs = Path("logs"),
     as_json: options.Json = False,
 ) -> None:
@@ -31,19 +29,18 @@ def verify(
     Example: llama-harness verify vulkan --model model.gguf --set expect.device=Radeon
     """
     from harness.commands.verify import verify as run
-    from harness.recipe.load import load_recipe
+    from harness.recipe.load import artifact_overrides, load_recipe
 
+    overrides = [*artifact_overrides(bin_dir=bin_dir, image=image, wheel=wheel, python=python), *(overrides or ())]
     load = partial(
         load_recipe,
         model=model,
         pin=pin,
         source=source,
-        overrides=overrides or (),
+        overrides=overrides,
         deep=deep,
         trust_record=trust_record,
     )
     with reporting_errors(as_json):
-        command = partial(
-            run, recipe, logs, progress.for_stderr(), load=load, bin_dir=bin_dir, keep_serving=keep_serving
-        )
+        command = partial(run, recipe, logs, progress.for_stderr(), load=load, keep_serving=keep_serving)
         conclude(command, logs, as_json)

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import yaml
 
-from harness.analysis.speed import speed_tests
 from harness.checks.reference_speeds import reference_for
 from harness.checks.speed import BENCH
 from harness.commands.pipeline import (
@@ -16,6 +15,7 @@ from harness.commands.pipeline import (
     check_config_and_secrets,
     model_steps,
     programs_to_measure,
+    recorder_for,
     run_steps,
     set_up,
 )
@@ -35,9 +35,9 @@ from harness.system.progress import Progress
 _BUSY_CORES = 0.5
 
 
-def bench(recipe: Recipe, logs: Path, progress: Progress, *, bin_dir: Path | None = None) -> Record:
-    secrets, subject = check_config_and_secrets(recipe), subject_for(bin_dir)
-    recorder = Recorder("bench", recipe, logs, progress, subject=subject.kind, secrets=secrets)
+def bench(recipe: Recipe, logs: Path, progress: Progress) -> Record:
+    secrets, subject = check_config_and_secrets(recipe), subject_for(recipe)
+    recorder = recorder_for("bench", recipe, subject, logs, progress, secrets=secrets)
 
     def work() -> None:
         with ExitStack() as held:
@@ -52,7 +52,8 @@ def bench(recipe: Recipe, logs: Path, progress: Progress, *, bin_dir: Path | Non
 def measure_all(recorder: Recorder, setup: Setup) -> None:
     settings, folder = setup.context.recipe.bench, recorder.folder
     assert settings
-    tests, plan = speed_tests(settings), list(product(_runners(setup, settings), settings.points()))
+    runners = _runners(setup, settings)
+    tests, plan = runners[0][0].tests, list(product(runners, settings.points()))
     total = len(plan) * len(tests)
     with measuring(recorder), recorder.progress.step(f"Measuring {total} rows") as advance:
         for (runner, loss), point in plan:

@@ -49,6 +49,10 @@ def bisect(recipe: Recipe, logs: Path, progress: Progress, asked: Range, setting
     assert recipe.bench
     if asked.question == "score" and not (recipe.server and recipe.server.held_out):
         raise UsageError("--on score needs a held-out set", "Give the recipe a server.held_out section.")
+    if recipe.artifact or recipe.build.wheel:
+        raise UsageError(
+            "bisect builds llama.cpp's programs from source", "Use a recipe without artifact or build.wheel."
+        )
     if asked.question in (None, "speed"):
         settings.check(recipe)
     secrets = check_config_and_secrets(recipe, read_inputs(recipe).api_key)
@@ -141,7 +145,9 @@ class _Bisector:
         return step
 
     def _at(self, commit: str) -> Recipe:
-        pin = Pin.model_validate({"commit": commit, "from": [str(self.history.clone)]})
+        pin = Pin.model_validate(
+            {"commit": commit, "from": [str(self.history.clone)], "patches": self.recipe.source.patches}
+        )
         return self.recipe.model_copy(update={"source": pin, "bench": None})
 
     def _tried(self, commit: str) -> Record:

@@ -8,7 +8,7 @@ from pathlib import Path
 import httpx
 
 from harness.checks.evidence import TARGET
-from harness.commands.pipeline import record_parts
+from harness.commands.pipeline import record_parts, record_weights
 from harness.errors import UsageError
 from harness.models.gguf_file import enforce
 from harness.parsers.server_answers import REQUESTS
@@ -18,14 +18,15 @@ from harness.recipe.expectations import load_recipe_for_server
 from harness.recipe.server_inputs import ServerInputs, read_inputs
 from harness.records.recorder import Recorder
 from harness.records.secrets import secrets_of
-from harness.schema.recipe import CANARY, Recipe
+from harness.schema.recipe import ModelSettings, Recipe
 from harness.schema.record import Record
 from harness.schema.server import Server
 from harness.schema.server_observations import ServerTarget
 from harness.steps.prepare_model import ModelPreparer, PreparedModel
 from harness.steps.server.running import check_running
 from harness.steps.server.session import Session
-from harness.subjects.source import SourceBuild
+from harness.subjects.base import Request, Subject
+from harness.subjects.choose import subject_for, supply
 from harness.system.progress import Progress
 
 
@@ -54,36 +55,49 @@ def check_server(asked: Asked, logs: Path, progress: Progress) -> Record:
     recipe, expect = load_recipe_for_server(asked.recipe, asked.model, asked.pin, changes, not asked.no_placement)
     inputs = read_inputs(recipe, asked.api_key)
     stated, secrets = recipe if asked.recipe else None, secrets_of(recipe, inputs.api_key)
-    recorder = Recorder("check-server", stated, logs, progress, subject="server", secrets=secrets)
+    subject = subject_for(recipe)
+    recorder = Recorder(
+        "check-server", stated, logs, progress, subject="server", artifact=subject.artifact, secrets=secrets
+    )
     target = ServerTarget(
         recipe=None if stated else recorder.folder.hidden(recipe.model_dump(mode="json")),
         expect=expect,
         backend=recipe.backend if stated else None,
-        commit=recipe.source.commit if stated or asked.pin else None,
+        commit=recipe.source.commit if asked.pin or (stated and not recipe.artifact) else None,
         placement="off" if asked.no_placement else "from log" if asked.log else "no log",
     )
     recorder.folder.write(TARGET, target)
     recorder.add(Server(url=url))
-    return recorder.run(lambda: _check(recorder, recipe, url, inputs, asked))
+    return recorder.run(lambda: _check(recorder, recipe, subject, url, inputs, asked))
 
 
-def _check(recorder: Recorder, recipe: Recipe, url: str, inputs: ServerInputs, asked: Asked) -> None:
+def _check(recorder: Recorder, recipe: Recipe, subject: Subject, url: str, inputs: ServerInputs, asked: Asked) -> None:
     folder, progress = recorder.folder, recorder.progress
     assert recipe.server
     with ExitStack() as held, connect(url, inputs.api_key, recipe.run.timeout, folder.path(REQUESTS)) as endpoint:
-        has_model = asked.recipe or asked.model or recipe.model.path != CANARY
-        given = _prepare(recorder, recipe, held) if has_model else None
+        if recipe.artifact:
+            request = Request(recipe, (), folder.root, will_run=False, starts_programs=False)
+            binaries, _, artifact = held.enter_context(supply(subject, request, progress))
+            recorder.add(binaries.source, binaries.build, artifact)
+        has_model = asked.recipe or asked.model or recipe.model != ModelSettings()
+        given = _prepare(recorder, recipe, subject, held) if has_model else None
         model, original, beside = (given.model, given.original, given.beside) if given else (None, None, None)
         check_commands(recipe.server, beside)
-        session = Session(recipe, folder, progress, endpoint, inputs, model, original, beside)
-        record_parts(recorder, check_running(session, asked.log))
+        session = Session(
+            recipe, folder, progress, endpoint, inputs, model, original, beside, extras=given.extras if given else ()
+        )
+        if not recorder.judge().failure:
+            record_parts(recorder, check_running(session, asked.log))
 
 
-def _prepare(recorder: Recorder, recipe: Recipe, held: ExitStack) -> PreparedModel:
-    preparer = ModelPreparer(recipe, recorder.folder.root, recorder.progress, held)
-    prepared = preparer.quantize_if_needed(preparer.prepare(), SourceBuild())
+def _prepare(recorder: Recorder, recipe: Recipe, subject: Subject, held: ExitStack) -> PreparedModel:
+    # No llama-cli runs here, so the server's own arguments name extra models too.
+    run = recipe.run.model_copy(update={"args": (*recipe.run.args, *(recipe.server.args if recipe.server else ()))})
+    preparer = ModelPreparer(recipe.model_copy(update={"run": run}), recorder.folder.root, recorder.progress, held)
+    prepared = preparer.quantize_if_needed(preparer.prepare(), subject)
     recorder.add(prepared.model.identity)
     enforce(recipe.model, prepared.model.identity)
+    record_weights(recorder, preparer, prepared)
     return prepared
 
 

@@ -1,5 +1,6 @@
 """The `compare` command: two recipes, measured in turns on this host."""
 
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -11,10 +12,18 @@ from harness.analysis.speed import differences, speed_tests
 from harness.checks.outcome import Outcome, failed_with, undecided
 from harness.checks.speed import BENCH, COMPARE, measured_ratios
 from harness.commands.bench import measuring, record_row, warn_about_unused
-from harness.commands.pipeline import check_config_and_secrets, model_steps, programs_to_measure, run_steps, set_up
+from harness.commands.pipeline import (
+    check_config_and_secrets,
+    model_steps,
+    programs_to_measure,
+    recorder_for,
+    run_steps,
+    set_up,
+)
 from harness.errors import Exit, PrerequisiteError, UsageError
 from harness.records.recorder import Recorder
 from harness.reports import csv_files, plots
+from harness.reports.text import duration
 from harness.schema.bench_settings import BenchSettings
 from harness.schema.recipe import Recipe
 from harness.schema.record import Record
@@ -27,18 +36,20 @@ from harness.subjects.choose import subject_for
 from harness.system import files
 from harness.system.progress import Progress
 
+_CERTAIN_LOOKS, _MOST_SECONDS = 2, 1200
+
 
 @dataclass(frozen=True)
 class CompareSettings:
     looks: tuple[int, ...]
-    """The rounds after which it is judged. A later look is taken only for a change that is seen but not yet proven."""
+    """The rounds after which it is judged. A later look is taken only while the result is inconclusive."""
     threshold: float
 
     def check(self, recipe: Recipe) -> None:
         assert recipe.bench
         count = len(speed_tests(recipe.bench))
-        if self.looks[0] < (fewest := fewest_rounds(count * len(self.looks))):
-            summary = f"{self.looks[0]} rounds can never decide {count} speed tests"
+        if self.looks[-1] < (fewest := fewest_rounds(count * len(self.looks))):
+            summary = f"{self.looks[-1]} rounds can never decide {count} speed tests"
             raise UsageError(summary, f"Give --rounds {fewest} or more, or measure fewer speed tests.")
 
 
@@ -53,7 +64,6 @@ def compare(
     recipes: Sequence[Recipe],
     logs: Path,
     progress: Progress,
-    bin_dirs: Sequence[Path | None],
     settings: CompareSettings,
 ) -> Record:
     """Compare B with A. A's `bench` section says what is measured on both sides."""
@@ -62,8 +72,8 @@ def compare(
     assert bench
     settings.check(a)
     secrets = check_config_and_secrets(a) | check_config_and_secrets(b)
-    subjects = [subject_for(each) for each in bin_dirs]
-    recorder = Recorder("compare", a, logs, progress, subject=subjects[0].kind, secrets=secrets)
+    subjects = [subject_for(each) for each in recipes]
+    recorder = recorder_for("compare", a, subjects[0], logs, progress, secrets=secrets)
     if b.bench not in (None, bench):
         recorder.progress.notice("B is measured with the speed tests of A's bench section, not with its own.")
     warn_about_unused(recorder, bench)
@@ -85,7 +95,7 @@ def verify_side(
 ) -> Side:
     """Verify one side, in a record of its own. The speed of a build that is not shown to work means nothing."""
     plain = recipe.model_copy(update={"bench": None, "server": None})
-    recorder = Recorder("verify", plain, logs, progress, subject=subject.kind, secrets=check_config_and_secrets(recipe))
+    recorder = recorder_for("verify", plain, subject, logs, progress, secrets=check_config_and_secrets(recipe))
     contexts = []
 
     def work() -> None:
@@ -118,10 +128,16 @@ def compare_sides(recorder: Recorder, a: Side, b: Side, settings: CompareSetting
     recorder.add(comparison)
     runners = _runner(recorder, a, "A"), _runner(recorder, b, "B")
     with measuring(recorder):
-        for start, end in pairwise((0, *settings.looks)):
+        started = time.monotonic()
+        for look, (start, end) in enumerate(pairwise((0, *settings.looks))):
+            if look >= _CERTAIN_LOOKS and (time.monotonic() - started) * end / start > _MOST_SECONDS:
+                recorder.progress.notice(
+                    f"{end} rounds would take over {duration(_MOST_SECONDS)}. --rounds asks for them."
+                )
+                break
             if not _measure_rounds(recorder, runners, range(start, end)):
                 break
-            if not needs_another_look(ratios_of(recorder.rows, threshold, comparison.looks), threshold):
+            if not needs_another_look(ratios_of(recorder.rows, threshold, comparison.looks)):
                 break
     folder.write(BENCH, Measured(rows=len(recorder.rows)))
     if ratios := measured_ratios(folder):

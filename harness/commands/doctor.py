@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from harness.builds.probe import probe
+from harness.builds.source import tree_for
 from harness.builds.toolchain import find_toolchain
 from harness.errors import PrerequisiteError
 from harness.schema.doctor import Diagnosis, Finding, Readiness
 from harness.schema.recipe import Recipe
-from harness.system import cache, host
+from harness.system import host
 
 _GIT = {
     "debian": "sudo apt-get install git",
@@ -43,7 +44,7 @@ def _findings(recipe: Recipe) -> list[Finding]:
         toolchain = find_toolchain(recipe)
     except PrerequisiteError as error:
         return [*findings, _missing("toolchain", error.summary, error.hint)]
-    tree = cache.root() / "sources" / recipe.source.commit
+    tree = tree_for(recipe.source.commit)
     return [*findings, *probe(recipe, toolchain, tree if tree.exists() else None)]
 
 

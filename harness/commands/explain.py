@@ -3,14 +3,21 @@
 from itertools import chain
 
 from harness.checks.evidence import Process
-from harness.checks.placement.check import SHOW_MORE, check_placement
+from harness.checks.extra_models import judge_logged_projector
+from harness.checks.outcome import first_failure
+from harness.checks.placement.check import ask_for_more, check_placement
+from harness.checks.warnings import judge_warnings
 from harness.parsers.build_failures import is_of_a_build
+from harness.parsers.exports import why_unreadable
 from harness.parsers.lines import Log
 from harness.parsers.llama_log import read_facts
 from harness.parsers.log_facts import LogFacts
 from harness.schema.explanation import Explanation
 from harness.schema.observation import Observation
+from harness.schema.offload import Offload
 from harness.schema.recipe import Expectations
+from harness.schema.results import Failure
+from harness.schema.workload import ENCODERS
 
 _ONLY_A_BUILD = (
     "the log is of a build, and shows no error. Only a run shows placement: "
@@ -22,28 +29,45 @@ _HEAD = 1 << 18
 
 def explain_log(log: Log, expect: Expectations | None = None, backend: str | None = None) -> Explanation:
     """Without `expect`, any placement that the log shows is fine, a software device included."""
-    head, log = _peek(log)
+    start, log = _peek(log)
+    if doubt := why_unreadable(start):
+        return Explanation(offload=Offload(summary=doubt), failure=None, verdict="inconclusive", doubt=doubt)
+    head = Log(log.name, [start])
     facts = read_facts(log)
     seen = Observation(log_format="foreign", status=None, model_path=None, table=None)
-    offload, outcome = check_placement(Process(seen, facts), expect or Expectations(software_device=True), backend)
-    # A build with several backends may lack one driver and run on another.
-    if failure := facts.failure or (None if offload.devices else facts.device_failure) or outcome.failure:
+    wanted = expect or Expectations(software_device=True)
+    offload, outcome = check_placement(Process(seen, facts), wanted, backend)
+    warned = judge_warnings(facts, uses_template=facts.load.shape.get("arch") not in ENCODERS)
+    projector = judge_logged_projector(facts, wanted, backend)
+    others = first_failure(filter(None, [warned, outcome, projector]))
+    if failure := facts.failure or _driver_failure(facts, offload, backend) or others:
         return Explanation(offload=offload, failure=failure, verdict="fail")
-    if outcome.check.status == "pass":
+    if outcome.check.status == "pass" and not facts.unknown_errors:
         return Explanation(offload=offload, failure=None, verdict="pass")
     doubt = outcome.check.detail
+    if facts.unknown_errors:
+        quoted = "; ".join(f"line {each.number}: {each.cite().text}" for each in facts.unknown_errors)
+        doubt = f"the log has an error that the harness does not know, on {quoted}"
+    elif offload.placement == "unknown":
+        doubt = _ONLY_A_BUILD if not _shows_a_run(facts) and is_of_a_build(head) else f"{doubt}. {ask_for_more(facts)}"
     if offload.placement == "unknown":
-        doubt = _ONLY_A_BUILD if not _shows_a_run(facts) and is_of_a_build(head) else f"{doubt}. {SHOW_MORE}"
         offload = offload.model_copy(update={"summary": doubt})
     return Explanation(offload=offload, failure=None, verdict="inconclusive", doubt=doubt)
 
 
-def _peek(log: Log) -> tuple[Log, Log]:
+def _driver_failure(facts: LogFacts, offload: Offload, backend: str | None) -> Failure | None:
+    """A build with several backends may lack one driver and run on another."""
+    if backend:
+        return None if offload.backend == backend else facts.device_failures.get(backend)
+    return None if offload.devices else next(iter(facts.device_failures.values()), None)
+
+
+def _peek(log: Log) -> tuple[str, Log]:
     """Return a log's start, and the whole log still unread."""
     pieces, start = iter(log.pieces), ""
     while len(start) < _HEAD and (piece := next(pieces, None)) is not None:
         start += piece
-    return Log(log.name, [start[:_HEAD]]), Log(log.name, chain([start], pieces))
+    return start[:_HEAD], Log(log.name, chain([start], pieces))
 
 
 def _shows_a_run(facts: LogFacts) -> bool:

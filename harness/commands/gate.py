@@ -1,6 +1,6 @@
 """The `gate` command: decide from the records whether a matrix has passed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import cache, partial
@@ -10,12 +10,13 @@ from harness.commands.open_matrix import MatrixChoice, open_matrix, resolve_bran
 from harness.recipe.cells import cells_of, is_named
 from harness.records import gate as rules
 from harness.records.audit import audit
-from harness.records.find import gather
+from harness.records.find import Gathered, gather
 from harness.records.fingerprint import hash_file
 from harness.reports import formats
 from harness.reports.screens import release
 from harness.schema.gate import Gate
 from harness.schema.matrix import Matrix
+from harness.subjects.choose import hash_on_this_host
 from harness.system.progress import Progress
 
 
@@ -28,14 +29,18 @@ class GateOptions:
     """A file to which the grid is appended as Markdown."""
 
 
-def gate(choice: MatrixChoice, options: GateOptions, progress: Progress) -> Gate:
+def decider_for(choice: MatrixChoice, options: GateOptions, progress: Progress) -> Callable[[Gathered], Gate]:
     file = open_matrix(choice, progress)
     policy = policy_for(file.matrix, options.max_age_days, options.trust)
     cells = cells_of(file, resolve_branches(file, choice.commits, progress))
     for index, waiver in enumerate(file.matrix.waivers):
         if not any(is_named(cell, waiver.cell) for cell in cells):
             progress.notice(f"waivers.{index} matches no cell: {waiver.cell}. `matrix --list` has the ids.")
-    result = rules.gate(cells, gather(options.logs), policy)
+    return partial(rules.gate, cells, policy=policy)
+
+
+def gate(choice: MatrixChoice, options: GateOptions, progress: Progress) -> Gate:
+    result = decider_for(choice, options, progress)(gather(options.logs))
     if options.summary:
         screen = release.of_gate(result)
         with options.summary.open("a", encoding="utf-8") as stream:
@@ -55,4 +60,5 @@ def policy_for(matrix: Matrix, max_age_days: float | None = None, trust: Sequenc
         waivers=matrix.waivers,
         audit=partial(audit, trusted=keys),
         hash_of=cache(hash_file),
+        hash_of_artifact=hash_on_this_host,
     )

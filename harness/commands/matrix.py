@@ -22,12 +22,13 @@ from harness.commands.build import build
 from harness.commands.doctor import readiness_of
 from harness.commands.gate import policy_for
 from harness.commands.open_matrix import MatrixChoice, as_at_flag, open_matrix, resolve_branches
+from harness.commands.pipeline import recorder_for
 from harness.commands.verify import verify
-from harness.errors import Exit, UsageError
+from harness.errors import Exit, HarnessError, PrerequisiteError, UsageError
 from harness.recipe.cells import Cell, MatrixFile, cells_of, is_claimed, select
+from harness.recipe.inputs import model_bytes
 from harness.records.find import gather
 from harness.records.gate import CellDecider, describe_trouble, mark_of, result_of
-from harness.records.recorder import Recorder
 from harness.redaction import hide_logins
 from harness.reports import ci_jobs
 from harness.schedulers.base import Job, JobResult, Scheduler
@@ -37,7 +38,11 @@ from harness.schema.gate import CellResult, Status
 from harness.schema.recipe import Recipe
 from harness.schema.record import Kind, Record
 from harness.schema.results import FailureClass
-from harness.system import files, locks
+from harness.subjects.base import Subject
+from harness.subjects.choose import subject_for
+from harness.subjects.source import SourceBuild
+from harness.system import files, installation, locks
+from harness.system.gpus import find_gpus
 from harness.system.progress import Progress
 
 # Older progress is from the previous night, and is not resumed.
@@ -72,9 +77,9 @@ def emit_jobs(choice: MatrixChoice, options: MatrixOptions, system: str, progres
         raise UsageError("--source holds a login, which would be written into the pipeline", "Use a credential helper.")
     cells, commits = list_cells(choice, options, progress)
     if system == "github":
-        return ci_jobs.for_github(cells, as_at_flag(commits))
+        return ci_jobs.for_github(cells, as_at_flag(commits), installation.origin())
     # Only a release names its pin.
-    return ci_jobs.for_gitlab(cells, choice.arguments(commits), gating=bool(choice.pin))
+    return ci_jobs.for_gitlab(cells, choice.arguments(commits), bool(choice.pin), installation.origin())
 
 
 def run_matrix(choice: MatrixChoice, options: MatrixOptions, progress: Progress) -> list[CellResult]:
@@ -170,17 +175,17 @@ def _run_here(cells: Sequence[Cell], options: MatrixOptions, progress: Progress)
         # On the cell's own machine, a missing device is a failure, and must leave a record.
         if not is_claimed(cell, options.only) and (why := _why_not_here(cell, recipe, options.build_only)):
             yield result_of(cell, "not run", why)
-        elif options.build_only:
-            yield _result_from(cell, build(recipe, options.logs, progress, cell=mark_of(cell)))
         else:
-            yield _verify(cell, options.logs, progress)
+            yield _run_cell(cell, recipe, options, progress)
 
 
-def _verify(cell: Cell, logs: Path, progress: Progress) -> CellResult:
+def _run_cell(cell: Cell, recipe: Recipe, options: MatrixOptions, progress: Progress) -> CellResult:
     try:
-        with locks.gpu_turn({**os.environ, **cell.recipe.run.env}, progress) if cell.needs_gpu else nullcontext():
-            return _result_from(cell, verify(cell.recipe, logs, progress, cell=mark_of(cell)))
-    except UsageError as error:
+        if options.build_only:
+            return _result_from(cell, build(recipe, options.logs, progress, cell=mark_of(cell)))
+        with locks.gpu_turn({**os.environ, **recipe.run.env}, progress) if cell.needs_gpu else nullcontext():
+            return _result_from(cell, verify(recipe, options.logs, progress, cell=mark_of(cell)))
+    except (UsageError, PrerequisiteError) as error:
         return result_of(cell, "not run", error.summary)
 
 
@@ -191,6 +196,8 @@ def _why_not_here(cell: Cell, recipe: Recipe, building: bool) -> str | None:
     """
     if cell.name and not building:
         return f"it stands for one machine: run it there, with --only {cell.name}"
+    if recipe.artifact:  # it needs no toolchain, which the probe would
+        return "this host has no GPU" if cell.needs_gpu and not (building or find_gpus()) else None
     if not recipe.has_devices or not recipe.build.probe:
         return None
     readiness = readiness_of(recipe)
@@ -229,10 +236,10 @@ def _run_as_jobs(
     command = [sys.executable, "-m", "harness", "matrix", *arguments, f"--logs={options.logs.absolute()}", "--json"]
     command += ["--build-only"] if options.build_only else []
     by_id = {cell.id: cell for cell in cells}
-    jobs = [
-        Job(cell.id, (*command, "--only", cell.id), cell.needs_gpu and not options.build_only, cell.traits)
-        for cell in cells
-    ]
+    for cell in () if options.build_only else cells:
+        if cell.recipe.model.hf and not cell.traits.slurm.memory:
+            progress.notice(f"{cell.id}: the model's size is not known here. For a large one, set slurm.memory.")
+    jobs = [_job(cell, (*command, "--only", cell.id), options) for cell in cells]
     for ended in scheduler.run(jobs):
         cell = by_id[ended.job.name]
         if ended.ending == "refused":
@@ -242,6 +249,12 @@ def _run_as_jobs(
         else:
             # The job left no verdict, so this record is what the gate sees.
             yield _result_from(cell, _record_lost_job(cell, _outcome_of(ended), options, progress))
+
+
+def _job(cell: Cell, argv: tuple[str, ...], options: MatrixOptions) -> Job:
+    per_core = int(BACKENDS[cell.recipe.backend].gib_per_job * 2**30)
+    model = 0 if options.build_only else model_bytes(cell.recipe)
+    return Job(cell.id, argv, cell.needs_gpu and not options.build_only, cell.traits, per_core, model)
 
 
 def _printed_result(ended: JobResult) -> CellResult | None:
@@ -266,5 +279,8 @@ def _outcome_of(ended: JobResult) -> Outcome:
 
 
 def _record_lost_job(cell: Cell, outcome: Outcome, options: MatrixOptions, progress: Progress) -> Record:
-    recorder = Recorder(options.kind, cell.recipe, options.logs, progress, subject="source", cell=mark_of(cell))
+    subject: Subject = SourceBuild()
+    with suppress(HarnessError):
+        subject = subject_for(cell.recipe)
+    recorder = recorder_for(options.kind, cell.recipe, subject, options.logs, progress, cell=mark_of(cell))
     return recorder.run(partial(recorder.stop, outcome))

@@ -2,19 +2,22 @@
 
 import shutil
 import tempfile
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from harness.checks.outcome import Outcome
 from harness.checks.tokenizer import NAME, judge_tokenizer
+from harness.checks.weights import judge_weights
 from harness.errors import Exit, HarnessError, StageError, UsageError, as_harness_error
 from harness.models.derived import need_room
-from harness.models.gguf_file import enforce
+from harness.models.gguf_file import Model, enforce
 from harness.programs.clean_environment import sandbox
 from harness.schema.model import ModelIdentity
 from harness.schema.recipe import Recipe
 from harness.steps.prepare_model import ModelPreparer
 from harness.steps.tokenizer import compare_tokenizer
+from harness.steps.weights import examine_weights
 from harness.subjects.base import Subject
 from harness.subjects.choose import subject_for
 from harness.system import files
@@ -27,13 +30,13 @@ class UndecidedError(HarnessError):
     exit_code = Exit.INCONCLUSIVE
 
 
-def make_model(recipe: Recipe, bin_dir: Path | None, output: Path | None, progress: Progress) -> ModelIdentity:
+def make_model(recipe: Recipe, output: Path | None, progress: Progress) -> ModelIdentity:
     """Return the identity of the GGUF. No record is written, and the logs are kept only after a failure."""
-    if output and output.exists():
+    if output and output.exists() and not output.is_dir():
         raise UsageError(f"{output} exists", "Remove it, or choose another --output.")
     if output and not output.parent.is_dir():
         raise UsageError(f"the folder {output.parent} does not exist", "Make it, or choose another --output.")
-    subject = subject_for(bin_dir)
+    subject = subject_for(recipe)
     logs = Path(tempfile.mkdtemp(prefix="llama-harness-"))
     try:
         with ExitStack() as held:
@@ -49,32 +52,62 @@ def make_model(recipe: Recipe, bin_dir: Path | None, output: Path | None, progre
     return identity
 
 
+def make_models(recipes: Sequence[Recipe], folder: Path | None, progress: Progress) -> list[ModelIdentity]:
+    """Make several quantizations. They are copied into `folder` under their own names."""
+    if folder and (folder.is_file() or folder.suffix.lower() == ".gguf"):
+        raise UsageError(f"--output {folder} is for one file, and there are several types", "Give a folder.")
+    if folder:
+        folder.mkdir(parents=True, exist_ok=True)
+    return [make_model(each, folder, progress) for each in recipes]
+
+
 def _make_model(preparer: ModelPreparer, subject: Subject, output: Path | None) -> ModelIdentity:
-    recipe, prepared = preparer.recipe, preparer.prepare()
+    recipe, prepared, outcomes = preparer.recipe, preparer.prepare(), []
     if prepared.programs:
         binaries = preparer.binaries(subject, prepared.programs)
         prepared = preparer.finish(prepared, binaries)
         if original := prepared.original:
-            with sandbox(recipe.backend, {}) as box:
+            with sandbox(recipe.backend, {}, binaries.launcher, binaries.library_path) as box:
                 compared = compare_tokenizer(
                     original, prepared.model.path, binaries, box, preparer.logs, preparer.progress
                 )
-            _require(judge_tokenizer(NAME, compared), preparer.progress)
-    model = prepared.model
-    enforce(recipe.model, model.identity)
-    if output is None:
-        return model.identity
+            outcomes.append(judge_tokenizer(NAME, compared, recipe.model.accept_probes))
+    enforce(recipe.model, identity := prepared.model.identity)
+    if recipe.model.original:
+        outcomes.insert(0, judge_weights(examine_weights(preparer, prepared)))
+    # The file is written even if a check fails: the user may judge the difference harmless.
+    written = [_copy(prepared.model, output / identity.filename if output.is_dir() else output)] if output else []
+    for extra in prepared.extras:
+        if extra.model.identity.lineage:
+            copied = _copy(extra.model, written[0].with_name(extra.model.path.name)) if written else extra.model.path
+            preparer.progress.notice(f"The {extra.role} is {copied}.")
+    for outcome in sorted(outcomes, key=lambda each: not each.failure):
+        _require(outcome, f" {written[0]} was written all the same." if written else "", preparer.progress)
+    return (
+        identity.model_copy(update={"filename": written[0].name, "path": str(written[0].absolute())})
+        if written
+        else identity
+    )
+
+
+def _copy(model: Model, target: Path) -> Path:
     if len(model.paths) > 1:
         raise UsageError(f"{model.path} is a split model, and --output writes one file", "Copy its shards yourself.")
-    need_room(output.absolute().parent, model.identity.bytes, "the copy", "--output")
-    with files.replacing(output) as scratch:
-        shutil.copyfile(model.path, scratch)
-    return model.identity.model_copy(update={"filename": output.name, "path": str(output.absolute())})
+    if not target.exists():
+        need_room(target.absolute().parent, model.identity.bytes, "the copy", "--output")
+        with files.replacing(target) as scratch:
+            shutil.copyfile(model.path, scratch)
+    elif files.sha256(target) != model.identity.sha256:
+        raise UsageError(f"{target} exists", "Remove it, or choose another --output.")
+    return target
 
 
-def _require(outcome: Outcome, progress: Progress) -> None:
+def _require(outcome: Outcome, note: str, progress: Progress) -> None:
     if failure := outcome.failure:
-        raise StageError(failure.class_, "model", failure.summary, failure.hint)
+        raise StageError(failure.class_, "model", failure.summary, failure.hint + note)
     if outcome.check.status != "pass":
-        raise UndecidedError(f"the tokenizer is unchecked: {outcome.check.detail}", "Check the tokenizer's files.")
+        raise UndecidedError(
+            f"the check `{outcome.check.name}` is undecided: {outcome.check.detail}",
+            f"Check the original's files.{note}",
+        )
     progress.notice(outcome.check.detail)

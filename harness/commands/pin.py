@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.builds.git import UnavailableError, git_as_user, list_refs, tag_patterns
+from harness.builds.git import UnavailableError, find_ref, git_as_user
 from harness.builds.source import ensure_source, moved_tag, tree_for
 from harness.errors import StageError, UsageError
 from harness.recipe import pins, shipped
@@ -51,15 +51,13 @@ def resolve(ref: str, place: str, progress: Progress) -> Pin:
             ensure_source(pin, progress)
         return pin
     try:
-        refs = list_refs(place, *tag_patterns(ref), f"refs/heads/{ref}", "HEAD", cwd=cache.folder("sources"))
+        found = find_ref(place, [f"refs/tags/{ref}", ref if ref == "HEAD" else f"refs/heads/{ref}"])
     except UnavailableError as error:
         raise StageError(
             "source", "source", hide_logins(f"{place}: {error}"), "Give a URL, clone or bundle with --source."
         ) from None
-    if commit := refs.get(f"refs/tags/{ref}"):
-        return Pin(commit=commit, tag=ref)
-    if commit := refs.get(f"refs/heads/{ref}") or refs.get(ref):
-        return Pin(commit=commit)
+    if found:
+        return Pin(commit=found[1], tag=ref if found[0] == f"refs/tags/{ref}" else None)
     if Path(place).is_dir():
         with suppress(UnavailableError):
             return Pin(commit=git_as_user("rev-parse", "--verify", f"{ref}^{{commit}}", cwd=Path(place)).strip())

@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from harness.builds.binaries import Binaries
-from harness.checks import tokenizer
+from harness.checks import tokenizer, weights
 from harness.checks.table import RULES
-from harness.models.convert import needs_quantizing
 from harness.models.gguf_file import enforce
+from harness.models.quantize import needs_quantizing
 from harness.programs.clean_environment import sandbox
 from harness.programs.flags.ineffective import without_a_server
+from harness.programs.llama_cli import ask_version
 from harness.programs.llama_server import free_port
 from harness.programs.user_scripts import check_commands
 from harness.recipe.system_config import check_system_config
@@ -21,17 +23,22 @@ from harness.redaction import Secrets
 from harness.schema.bench_settings import BenchSettings
 from harness.schema.build import BENCH, PERPLEXITY, QUANTIZE, SERVER
 from harness.schema.recipe import Recipe
+from harness.schema.record import Kind
 from harness.steps import warnings
 from harness.steps.arithmetic import COMPARE_QUICKLY, compare_logits
 from harness.steps.backend_ops import run_kernel_tests
 from harness.steps.base import Context, Parts, Step
-from harness.steps.canary import RUN_CANARY, RUN_WITHOUT_FLASH_ATTENTION
+from harness.steps.canary import RUN_CANARY, RUN_ON_EACH_DEVICE, RUN_WITHOUT_FLASH_ATTENTION
 from harness.steps.operations import TRACE_OPERATIONS
 from harness.steps.prepare_model import ModelPreparer, PreparedModel
 from harness.steps.run_model import RUN_MODEL
 from harness.steps.tokenizer import compare_tokenizer
+from harness.steps.weights import examine_weights
 from harness.subjects.base import Request, Subject
+from harness.subjects.choose import supply
 from harness.system import environment, files, locks
+from harness.system.progress import Progress
+from harness.workloads.choose import choose_workload, programs_for
 
 
 class Setup(NamedTuple):
@@ -47,10 +54,14 @@ def check_config_and_secrets(recipe: Recipe, api_key: str | None = None) -> Secr
     return secrets | config.secrets if config else secrets
 
 
+def recorder_for(kind: Kind, recipe: Recipe, subject: Subject, logs: Path, progress: Progress, **more: Any) -> Recorder:
+    return Recorder(kind, recipe, logs, progress, subject=subject.kind, artifact=subject.artifact, **more)
+
+
 def model_steps(recipe: Recipe) -> tuple[Step, ...]:
     """Return the steps that show that a build runs a model correctly: the prompt, the canary and the witnesses."""
     witnesses = TRACE_OPERATIONS, COMPARE_QUICKLY, compare_logits(recipe), run_kernel_tests(recipe)
-    return RUN_MODEL, RUN_CANARY, RUN_WITHOUT_FLASH_ATTENTION, *witnesses
+    return RUN_MODEL, RUN_CANARY, RUN_ON_EACH_DEVICE, RUN_WITHOUT_FLASH_ATTENTION, *witnesses
 
 
 def programs_to_measure(bench: BenchSettings | None) -> list[str]:
@@ -64,7 +75,8 @@ def run_steps(recorder: Recorder, context: Context, steps: Sequence[Step]) -> No
             if _is_needed(recorder, step) and recorder.judge().allows(step.checks):
                 record_parts(recorder, step.run(context), step.checks)
     if not recorder.judge().failure:
-        context.model.check_unchanged()
+        for model in (context.model, *(each.model for each in context.extras)):
+            model.check_unchanged()
 
 
 def record_parts(recorder: Recorder, parts: Parts, checks: Sequence[str] = ()) -> None:
@@ -88,15 +100,28 @@ def set_up(
     preparer = ModelPreparer(recipe, folder.root, progress, held)
     unquantized = _recorded(recorder, recipe, preparer.begin(remember=recorder.record.cell is None))
     _check_before_building(recorder, recipe, unquantized)
-    programs = [*unquantized.programs, *(name for step in model_steps(recipe) for name in step.programs), *programs]
+    recorder.add(workload := choose_workload(recipe, unquantized.model, unquantized.extras))
+    programs = [
+        *unquantized.programs,
+        *programs_for(workload),
+        *(name for step in model_steps(recipe) for name in step.programs),
+        *programs,
+    ]
     binaries = install(recorder, subject, Request(recipe, programs, folder.root), held)
     if recorder.judge().failure:
         return None
     prepared = _recorded(recorder, recipe, preparer.finish(unquantized, binaries))
-    box = held.enter_context(sandbox(recipe.backend, recipe.run.env))
-    context = Context(recipe, folder, progress, binaries, box, prepared.model)
+    record_weights(recorder, preparer, prepared)
+    if recorder.judge().failure:
+        return None
+    box = held.enter_context(sandbox(recipe.backend, recipe.run.env, binaries.launcher, binaries.library_path))
+    context = Context(recipe, folder, progress, binaries, box, prepared.model, workload, prepared.extras)
     for notice in warnings.about_flags(context):
         progress.notice(notice)
+    if artifact := recorder.record.artifact:
+        said = ask_version(binaries.program(binaries.main), box, folder.path("version.log"))
+        declared = artifact.declared.model_copy(update=said.model_dump(exclude_none=True))
+        recorder.add(artifact.model_copy(update={"declared": declared}))
     for notice in () if {SERVER, BENCH} & set(programs) else without_a_server(recipe.run):
         progress.notice(notice)
     if prepared.original:
@@ -106,12 +131,19 @@ def set_up(
     return None if recorder.judge().failure else setup
 
 
+def record_weights(recorder: Recorder, preparer: ModelPreparer, prepared: PreparedModel) -> None:
+    recorder.add(*(each.recorded for each in prepared.extras))
+    if RULES[weights.NAME].need(recorder.folder) != "off":
+        recorder.folder.write(weights.NAME, examine_weights(preparer, prepared))
+
+
 def install(recorder: Recorder, subject: Subject, request: Request, held: ExitStack) -> Binaries:
-    binaries, built_by = held.enter_context(subject.open(request, recorder.progress))
-    recorder.add(binaries.source, binaries.build)
+    binaries, built_by, artifact = held.enter_context(supply(subject, request, recorder.progress))
+    recorder.add(binaries.source, binaries.build, artifact)
     if built_by and built_by.recipe:  # the record must say how the binaries that ran were built
-        own = recorder.record.fingerprint
-        recipe = request.recipe.model_copy(update={"build": built_by.recipe.build})
+        own, source = recorder.record.fingerprint, request.recipe.source
+        patched = source.model_copy(update={"patches": built_by.recipe.source.patches})
+        recipe = request.recipe.model_copy(update={"build": built_by.recipe.build, "source": patched})
         recorder.add(recipe, own and with_build_of(own, built_by.fingerprint))
     return binaries
 

@@ -1,7 +1,7 @@
 """The `report` command: summarize the records under some folders."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
 from functools import cache, partial
@@ -9,19 +9,19 @@ from pathlib import Path
 
 from harness.errors import UsageError
 from harness.records.audit import audit
-from harness.records.find import gather
+from harness.records.find import Gathered, gather
 from harness.records.fingerprint import HashOf, remembered_hash
 from harness.records.gate import describe_audit, why_outdated
 from harness.records.history import Entry
 from harness.reports import formats, html_page
 from harness.reports.overview import Overview, RunSummary, overview_of
+from harness.schema.gate import Gate
 from harness.system import files
 
 _RENDERERS: dict[str, Callable[[Overview], str]] = {
     "terminal": formats.as_terminal,
     "markdown": formats.as_markdown,
     "junit": formats.as_junit,
-    "html": html_page.as_html,
     "github": formats.as_annotations,
 }
 _BY_SUFFIX = {".md": "markdown", ".xml": "junit", ".html": "html", ".htm": "html"}
@@ -40,13 +40,22 @@ class RunFilter:
         return is_recent and is_of and self.status in (None, run.status)
 
 
-def read_overview(logs: Sequence[Path] | None, wanted: RunFilter) -> Overview:
-    """Summarize the records under `logs`. The default is ./logs, which need not exist."""
+def read_overview(
+    logs: Sequence[Path] | None, wanted: RunFilter, decide: Callable[[Gathered], Gate] | None = None
+) -> Overview:
+    """Summarize the records under `logs`. The default is ./logs, which need not exist.
+
+    `decide` gives the gate's result. It sees every record, so that no filter can hide a gap.
+    """
     for folder in logs or ():
         if not folder.is_dir():
             raise UsageError(f"{folder} is not a folder", "Give --logs the folder that holds the runs.")
     objection = partial(_objection, hash_of=cache(remembered_hash))
-    return overview_of(gather(logs or Path().glob("logs")), wanted.accepts, objection)
+    found = gather(logs or Path().glob("logs"))
+    overview = overview_of(found, wanted.accepts, objection)
+    gate = decide(found) if decide else None
+    whole = None if wanted == RunFilter() else replace(overview_of(found, objection=objection), gate=gate)
+    return replace(overview, gate=gate, unfiltered=whole)
 
 
 def _objection(passed: Entry, hash_of: HashOf) -> str | None:
@@ -56,11 +65,12 @@ def _objection(passed: Entry, hash_of: HashOf) -> str | None:
     return None if audited.result == "sound" else describe_audit(audited)
 
 
-def render(overview: Overview, format_: str) -> str:
-    return _RENDERERS[format_](overview)
+def render(overview: Overview, format_: str, folder: Path = Path()) -> str:
+    return html_page.as_html(overview, folder) if format_ == "html" else _RENDERERS[format_](overview)
 
 
 def write_report(overview: Overview, format_: str | None, output: Path) -> None:
     """Write the report to `output`. Without a format, the file's suffix chooses one."""
     output.parent.mkdir(parents=True, exist_ok=True)
-    files.write_text(output, render(overview, format_ or _BY_SUFFIX.get(output.suffix.lower(), "terminal")))
+    format_ = format_ or _BY_SUFFIX.get(output.suffix.lower(), "terminal")
+    files.write_text(output, render(overview, format_, output.parent))

@@ -17,7 +17,14 @@ from harness.checks.process import check_process
 from harness.checks.speed import BENCH, TUNE
 from harness.commands.bench import measuring, record_row, warn_about_unused
 from harness.commands.compare import in_turn
-from harness.commands.pipeline import check_config_and_secrets, model_steps, programs_to_measure, run_steps, set_up
+from harness.commands.pipeline import (
+    check_config_and_secrets,
+    model_steps,
+    programs_to_measure,
+    recorder_for,
+    run_steps,
+    set_up,
+)
 from harness.errors import StageError, UsageError
 from harness.parsers.llama_log import read_facts
 from harness.programs.flags.command_lines import serving_arguments
@@ -42,26 +49,29 @@ _THRESHOLD = 0.02
 _MOST_ROUNDS = 10
 
 
-def tune(recipe: Recipe, logs: Path, progress: Progress, *, bin_dir: Path | None, aim: Phase, budget: int) -> Record:
+def tune(recipe: Recipe, logs: Path, progress: Progress, *, aim: Phase, budget: int) -> Record:
     assert recipe.bench
-    tests = [each for each in speed_tests(recipe.bench) if each.test == aim]
-    if not tests:
+    if all(each.test != aim for each in speed_tests(recipe.bench)):
         raise UsageError(f"the recipe's bench.{aim} has no depth to measure", "Give it one, such as [0].")
-    secrets, subject = check_config_and_secrets(recipe), subject_for(bin_dir)
-    recorder = Recorder("tune", recipe, logs, progress, subject=subject.kind, secrets=secrets)
+    secrets, subject = check_config_and_secrets(recipe), subject_for(recipe)
+    recorder = recorder_for("tune", recipe, subject, logs, progress, secrets=secrets)
     warn_about_unused(recorder, recipe.bench)
 
     def work() -> None:
         with ExitStack() as held:
             if setup := set_up(recorder, recipe, subject, held, [SERVER, *programs_to_measure(recipe.bench)]):
-                # The settings must cope with the deepest context, or the most callers.
-                _tune(recorder, setup.context, max(tests, key=lambda each: (each.depth, each.callers)), budget)
+                _tune(recorder, setup.context, aim, budget)
 
     return recorder.run(work)
 
 
-def _tune(recorder: Recorder, context: Context, work: SpeedTest, budget: int) -> None:
+def _tune(recorder: Recorder, context: Context, aim: Phase, budget: int) -> None:
     runner = SpeedRunner.of(context)
+    if not (tests := [each for each in runner.tests if each.test == aim]):
+        other = "decode" if aim == "prefill" else "prefill"
+        raise UsageError(f"the workload is {context.workload}, which has no {aim} test", f"Tune it with --aim {other}.")
+    # The settings must cope with the deepest context, or the most callers.
+    work = max(tests, key=lambda each: (each.depth, each.callers))
     with measuring(recorder), recorder.progress.step(f"Tuning {work.label}") as advance:
         tuner = _Tuner(recorder, runner, work, time.monotonic(), budget, advance)
         if (found := tuner.run()) is None:
@@ -192,7 +202,9 @@ def _publish(recorder: Recorder, context: Context, work: SpeedTest, found: Tunin
             model.identity.bytes,
         ),
     )
-    argv = (str(context.binaries.program(SERVER)), *serving_arguments(tuned, model.path, context.flags_of(SERVER)))
+    flags = context.flags_of(SERVER)
+    arguments = serving_arguments(context.recipe_to_start(flags, is_served=True), model.path, flags)
+    argv = (str(context.binaries.program(SERVER)), *arguments)
     recorder.add(found.model_copy(update={"findings": findings, "argv": argv, "env": tuned.run.env}))
     _write_recipe(context)
     plots.of_trials(rows, found.settings, folder.path("tune.png"))
@@ -201,7 +213,11 @@ def _publish(recorder: Recorder, context: Context, work: SpeedTest, found: Tunin
 def _write_recipe(context: Context) -> None:
     tuned = context.recipe
     named = tuned.model_copy(update={"bench": None, "name": f"{tuned.name}-tuned"})
-    data = named.model_dump(mode="json", exclude_defaults=True)
+    data, record = named.model_dump(mode="json", exclude_defaults=True), context.folder.record
+    if tuned.artifact and record.artifact:
+        data["artifact"]["sha256"] = record.artifact.sha256
+    if record.source is None:  # the pin and the build settings were not what ran
+        data = {key: value for key, value in data.items() if key not in ("source", "build")}
     if (hidden := context.folder.hidden(data)) != data:
         context.progress.notice(f"Secrets are left out of {RECIPE}. Give them with --set, or in the environment.")
         data = tuning.without_hidden(hidden)

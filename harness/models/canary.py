@@ -29,6 +29,12 @@ def write_canary(path: Path) -> None:
     write_model(path, canary_tensors(), {})
 
 
+def write_damaged_canary(path: Path) -> None:
+    """Write a canary that loads, and answers wrongly: one of its matrices is all zeros."""
+    tensors = canary_tensors()
+    write_model(path, tensors | {"blk.2.ffn_down.weight": 0 * tensors["blk.2.ffn_down.weight"]}, {})
+
+
 def canary_tensors() -> dict[str, Matrix]:
     def letters(text: bytes) -> list[int]:
         return [TOKENS.index(_BYTES[byte]) for byte in text]
@@ -55,7 +61,8 @@ def write_model(
             kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
             writer.add_key_value(key, value, kind)
     for name, matrix in tensors.items():
-        stored = gguf.GGMLQuantizationType.Q8_0 if matrix.ndim > 1 else gguf.GGMLQuantizationType.F32
+        has_blocks = matrix.ndim > 1 and matrix.shape[-1] % 32 == 0
+        stored = gguf.GGMLQuantizationType.Q8_0 if has_blocks else gguf.GGMLQuantizationType.F32
         # Adding zero turns -0.0, which BLAS libraries disagree about, into 0.0.
         writer.add_tensor(name, gguf.quantize((matrix + 0.0).astype(np.float32), stored), raw_dtype=stored)
     writer.write_header_to_file()

@@ -1,4 +1,4 @@
-"""Convert weights to a GGUF with the pinned tree's converter, and quantize a GGUF with llama-quantize."""
+"""Convert weights to a GGUF with the pinned tree's converters."""
 
 import importlib
 import os
@@ -7,7 +7,8 @@ import shlex
 import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -15,12 +16,12 @@ from tempfile import TemporaryDirectory
 
 from harness.errors import PrerequisiteError, StageError, bad_model
 from harness.models.derived import Made, made, need_room
-from harness.models.gguf_file import Model
 from harness.models.header import HeaderError, read_header
+from harness.models.repairs import describe, repair, repairs_for
 from harness.models.safetensors_folder import Weights
 from harness.schema.model import LineageStep
 from harness.schema.results import Citation, FailureClass
-from harness.system import environment, process
+from harness.system import environment, installation, process
 from harness.system.progress import Progress
 
 CONVERTER = "convert_hf_to_gguf.py"
@@ -29,10 +30,11 @@ SECONDS = 12 * 3600
 _PACKAGES = ("torch", "transformers", "tokenizers", "sentencepiece", "protobuf", "numpy")
 _INSTALLER = "LLAMA_HARNESS_INSTALL_CONVERTER"  # the Makefile sets this to its install command
 _WITHHELD = ("NO_LOCAL_GGUF", "HF_TOKEN", "HF_TOKEN_PATH", "HUGGING_FACE_HUB_TOKEN")
-_FLOATS = ("F32", "F16", "BF16")
+_LORA_CONVERTER = "convert_lora_to_gguf.py"
+_LEAVE_ALONE = "Run again, and do not change it during the run."
 _ERROR = re.compile(r"ERROR:[\w.-]+:(.+)|[\w.]*(?:Error|Exception): .+|.*failed to quantize: (.+)")
 _HOST_LACKS = re.compile(r"^(ModuleNotFound|Import)Error: |No space left on device|requested and \d+ written")
-_TOO_NEW = re.compile(r"not supported|not recognized|Can not map tensor|unknown model architecture")
+_TOO_NEW = re.compile(r"not supported|not recognized|unknown model architecture")
 
 
 def converter_packages(progress: Progress, log: Path) -> dict[str, str]:
@@ -42,7 +44,7 @@ def converter_packages(progress: Progress, log: Path) -> dict[str, str]:
             process.run(shlex.split(command), timeout=SECONDS, log=log)
         importlib.invalidate_caches()
     if missing := _missing_packages():
-        hint = "Install them: `make converter`, or `pip install '.[convert]'` in the harness's folder."
+        hint = f"Install them: {installation.command_for_extra('convert')}"
         raise PrerequisiteError(f"reading safetensors models needs {', '.join(missing)}", hint)
     return {name: metadata.version(name) for name in _PACKAGES}
 
@@ -64,33 +66,58 @@ def staged(weights: Weights, names: Iterable[str]) -> Iterator[tuple[Path, dict[
         yield folder, {name: value for name, value in env.items() if name not in _WITHHELD}
 
 
-def converted(
-    weights: Weights, commit: str, tree: Callable[[], AbstractContextManager[Path]], log: Path, progress: Progress
-) -> AbstractContextManager[Made]:
-    """Convert the weights, or reuse a cached conversion. `tree` is called only if the source is needed."""
-    arguments = (weights.name, "--outtype", "auto", "--outfile", f"{weights.name}-{{FTYPE}}.gguf")
+@dataclass(frozen=True)
+class Converter:
+    """The converters of one commit. Each result is cached."""
 
-    def make(folder: Path) -> dict[str, str]:
-        need_room(folder, sum((weights.folder / name).stat().st_size for name in weights.files), "the conversion")
-        packages = converter_packages(progress, log)
-        with (
-            tree() as source,
-            staged(weights, weights.files) as (staging, env),
-            progress.step(f"Converting {weights.name}"),
-        ):
-            argv: process.Argv = [sys.executable, source / CONVERTER, staging, *arguments[1:-1], folder / arguments[-1]]
-            check_tool(process.run(argv, env=env, cwd=staging.parent, timeout=SECONDS, log=log), CONVERTER, log)
-        if not weights.is_unchanged():
-            raise bad_model(
-                f"{weights.folder} changed during the conversion", "Run again, and do not change it during the run."
-            )
-        return packages
+    commit: str
+    tree: Callable[[], AbstractContextManager[Path]]
+    """It is called only if the source is needed."""
+    log: Path
+    progress: Progress
 
-    step = LineageStep(step="convert", tool=CONVERTER, commit=commit, arguments=arguments, inputs=dict(weights.files))
-    return made(step, make, progress, partial(_accept, CONVERTER, log))
+    def model(self, weights: Weights) -> AbstractContextManager[Made]:
+        is_gemma = "gemma" in str(weights.config().get("model_type"))
+        has_dense = is_gemma and any("_Dense/" in name for name in weights.files)
+        flags = ("--outtype", "auto", *(["--sentence-transformers-dense-modules"] if has_dense else ()))
+        return self._convert(CONVERTER, weights, flags, f"{weights.name}-{{FTYPE}}.gguf")
+
+    def projector(self, weights: Weights) -> AbstractContextManager[Made]:
+        return self._convert(CONVERTER, weights, ("--mmproj", "--outtype", "f16"), f"mmproj-{weights.name}-F16.gguf")
+
+    def adapter(self, adapter: Weights, base: Weights) -> AbstractContextManager[Made]:
+        return self._convert(_LORA_CONVERTER, adapter, ("--outtype", "f16"), f"{adapter.name}-LoRA-F16.gguf", base)
+
+    def _convert(
+        self, tool: str, weights: Weights, flags: tuple[str, ...], name: str, base: Weights | None = None
+    ) -> AbstractContextManager[Made]:
+        part = " for its projector" if "--mmproj" in flags else ""
+        if repairs := repairs_for(weights):
+            self.progress.notice(f"llama.cpp's converter {describe(repairs)}.")
+
+        def make(folder: Path) -> dict[str, str]:
+            need_room(folder, sum((weights.folder / each).stat().st_size for each in weights.files), "the conversion")
+            packages = converter_packages(self.progress, self.log)
+            with ExitStack() as held:
+                source = held.enter_context(self.tree())
+                staging, env = held.enter_context(staged(weights, weights.files))
+                of_base = ["--base", held.enter_context(staged(base, base.small_files))[0]] if base else []
+                held.enter_context(self.progress.step(f"Converting {weights.name}{part}"))
+                repair(staging, repairs)
+                argv = [sys.executable, source / tool, staging, *of_base, *flags, "--outfile", folder / name]
+                done = process.run(list(map(str, argv)), env=env, cwd=staging.parent, timeout=SECONDS, log=self.log)
+                check_tool(done, tool, self.log)
+            if not weights.is_unchanged():
+                raise bad_model(f"{weights.folder} changed during the conversion", _LEAVE_ALONE)
+            return packages
+
+        inputs = {**weights.files, **({f"base/{k}": v for k, v in base.small_files.items()} if base else {})}
+        arguments = (weights.name, *flags, "--outfile", name, *(f"{a}={b or ''}" for a, b in repairs.items()))
+        step = LineageStep(step="convert", tool=tool, commit=self.commit, arguments=arguments, inputs=inputs)
+        return made(step, make, self.progress, partial(accept_gguf, tool, self.log))
 
 
-def _accept(tool: str, log: Path, folder: Path, hashes: Mapping[str, str]) -> None:
+def accept_gguf(tool: str, log: Path, folder: Path, hashes: Mapping[str, str]) -> None:
     """Check the written GGUF. The converter exits 0 and writes one even when it has found no tensors."""
     try:
         has_tensors = any([read_header(folder / name).tensors for name in hashes])  # noqa: C419 (reads them all)
@@ -98,41 +125,6 @@ def _accept(tool: str, log: Path, folder: Path, hashes: Mapping[str, str]) -> No
         raise bad_model(f"the file that {tool} wrote {error}", f"Read {log.name}.") from None
     if not has_tensors:
         raise bad_model(f"{tool} wrote no tensors", f"Read {log.name}.")
-
-
-def needs_quantizing(model: Model, wanted: str | None) -> bool:
-    found = model.identity.quantization
-    if wanted in (None, found):
-        return False
-    if found not in _FLOATS:
-        hint = "Quantizing twice loses quality. Give the safetensors or an F16 GGUF, or set model.quantize to null."
-        raise bad_model(f"{model.identity.filename} is already {found}, and the recipe wants {wanted}", hint)
-    return True
-
-
-def quantized(
-    model: Model, kind: str, program: Path, tool: LineageStep, env: Mapping[str, str], log: Path, progress: Progress
-) -> AbstractContextManager[Made]:
-    """Quantize the model, or reuse a cached result. `tool` has llama-quantize's commit and hashes."""
-    identity = model.identity
-    stem = re.sub(r"([-._]B?F(16|32))?(-\d{5}-of-\d{5})?\.gguf$", "", identity.filename, flags=re.IGNORECASE)
-    name = f"{stem}-{kind}.gguf"
-
-    def make(folder: Path) -> None:
-        need_room(folder, identity.bytes * (2 if kind == "F32" else 1), "quantizing")
-        with progress.step(f"Quantizing to {kind}"):
-            done = process.run(
-                [program, model.path, folder / name, kind], env=env, cwd=folder, timeout=SECONDS, log=log
-            )
-        check_tool(done, program.name, log)
-        if not model.is_unchanged():
-            raise bad_model(
-                f"{model.path} changed while it was quantized", "Run again, and do not change it during the run."
-            )
-
-    inputs = {each.filename: each.sha256 for each in identity.shards} or {identity.filename: identity.sha256}
-    step = tool.model_copy(update={"arguments": (identity.filename, name, kind), "inputs": inputs})
-    return made(step, make, progress, partial(_accept, program.name, log))
 
 
 def check_tool(done: process.Finished, tool: str, log: Path) -> None:
@@ -157,6 +149,13 @@ def check_tool(done: process.Finished, tool: str, log: Path) -> None:
 
 
 def _class_of(why: str, status: int) -> tuple[FailureClass, str | None]:
+    if "Can not map tensor" in why:
+        return "model-compatibility", (
+            "The fault is in llama.cpp's converter, which knows the architecture and not this tensor. If it is no "
+            "weight, load the model in transformers and save it again, which drops it. Otherwise pin a newer commit."
+        )
+    if "importance matrix" in why or "imatrix" in why:
+        return "usage", "This type needs an importance matrix: set model.imatrix to one, or to a text."
     if _TOO_NEW.search(why):
         return "model-compatibility", "Pin a llama.cpp that knows this model and its tokenizer."
     if status in (127, -signal.SIGILL):

@@ -39,7 +39,7 @@ Accept = Callable[[Path, dict[str, str]], None]
 def made(step: LineageStep, make: Make, progress: Progress, accept: Accept | None = None) -> Iterator[Made]:
     """Yield the step's files, making them unless they are cached. `clean` skips them until the block ends."""
     key = hashlib.sha256(json.dumps(step.model_dump(), sort_keys=True).encode()).hexdigest()
-    entry = cache.folder("derived") / f"{step.step}-{key[:24]}"
+    entry = cache.entry("derived", f"{step.step}-{key[:24]}")
     folder = entry / _FILES
     with cache.using(entry):
         with cache.making(entry, progress):

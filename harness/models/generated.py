@@ -36,7 +36,7 @@ def generated_model(design: Design) -> Path:
     """Return the model's file, which is written once for each design and each version of this code."""
     code = b"".join(Path(__file__).with_name(name).read_bytes() for name in ("generated.py", "random_blocks.py"))
     key = hashlib.sha256(code + repr((design, design.parts)).encode()).hexdigest()
-    path = cache.folder("generated") / f"{key[:16]}.gguf"
+    path = cache.entry("generated", f"{key[:16]}.gguf")
     with cache.making(path, SILENT):
         if not path.is_file():
             with files.replacing(path) as scratch:

@@ -39,6 +39,10 @@ class Model:
         """Also true of a copy that is given by its path, or that has been quantized."""
         return self.headers[0].text("general.name") == CANARY_NAME
 
+    @property
+    def tensor_names(self) -> list[str]:
+        return [tensor.name for header in self.headers for tensor in header.tensors]
+
     def is_unchanged(self) -> bool:
         return self.signatures == tuple(map(files.signature, self.paths))
 
@@ -104,7 +108,7 @@ def enforce(settings: ModelSettings, identity: ModelIdentity) -> None:
 
 
 def _canary_path() -> Path:
-    path = cache.folder(f"canary/{CANARY_SHA256[:12]}") / "canary.gguf"  # releases that share a cache may differ
+    path = cache.entry(f"canary/{CANARY_SHA256[:12]}", "canary.gguf")  # releases that share a cache may differ
     with cache.making(path, SILENT):
         if not path.is_file() or files.sha256(path) != CANARY_SHA256:
             from harness.models.canary import write_canary  # imports numpy

@@ -5,7 +5,8 @@ import math
 import mmap
 import struct
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,8 @@ class Array:
     length: int
     sha256: str
     """The hash of the array's items, as the file stores them."""
+    offset: int = field(default=0, compare=False)
+    """The position of the first item."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Tensor:
     offset: int
     """The tensor's position, from the start of the file."""
     bytes: int
+    shape: tuple[int, ...] = ()
 
 
 Value = int | float | bool | str | Array
@@ -69,6 +73,19 @@ def read_header(path: Path) -> Header:
             raise HeaderError(_what_it_is(start))
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             return _Reader(data).header()
+
+
+def read_token(path: Path, number: int) -> str:
+    """Return the text of one token of the vocabulary, or "" if there is no such token."""
+    tokens = read_header(path).metadata.get("tokenizer.ggml.tokens")
+    if not (isinstance(tokens, Array) and 0 <= number < tokens.length):
+        return ""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data, suppress(HeaderError):
+        reader = _Reader(data)
+        reader.at = tokens.offset
+        reader.skip(reader.size_of_strings(number))
+        return reader.string().encode(errors="replace").decode()
+    return ""
 
 
 def _what_it_is(start: bytes) -> str:
@@ -149,7 +166,7 @@ class _Reader:
             length = self.scalar("Q")
             start = self.skip(length * struct.calcsize(_scalar_code(kind)))
         with memoryview(self.data) as whole, whole[start : self.at] as items:
-            return Array(length, hashlib.sha256(items).hexdigest())
+            return Array(length, hashlib.sha256(items).hexdigest(), start)
 
     def size_of_strings(self, count: int) -> int:
         # A vocabulary has up to a million of these, so the loop does as little as it can.
@@ -161,22 +178,22 @@ class _Reader:
             raise HeaderError(_TRUNCATED) from None
         return at - self.at
 
-    def tensor_entry(self) -> tuple[int, str, int, int]:
+    def tensor_entry(self) -> tuple[int, str, int, tuple[int, ...]]:
         name = self.string().encode(errors="replace").decode()
         dimensions = self.count(_MAX_DIMENSIONS, "dimensions for a tensor", "I")
-        values = math.prod(self.scalar("Q") for _ in range(dimensions))
+        shape = tuple(self.scalar("Q") for _ in range(dimensions))
         kind, offset = self.scalar("I"), self.scalar("Q")
-        return offset, name, kind, values
+        return offset, name, kind, shape
 
-    def tensors(self, entries: list[tuple[int, str, int, int]], base: int) -> tuple[Tensor, ...]:
+    def tensors(self, entries: list[tuple[int, str, int, tuple[int, ...]]], base: int) -> tuple[Tensor, ...]:
         entries.sort()
         limits = [*(base + entry[0] for entry in entries[1:]), len(self.data)]
         tensors = []
-        for (offset, name, kind, values), limit in zip(entries, limits, strict=False):
-            known = TENSOR_TYPES.get(kind)
+        for (offset, name, kind, shape), limit in zip(entries, limits, strict=False):
+            known, values = TENSOR_TYPES.get(kind), math.prod(shape)
             # A type newer than our table is assumed to fill the space up to the next tensor.
             size = values // known.block_values * known.block_bytes if known else max(limit - base - offset, 1)
-            tensors.append(Tensor(name, kind, base + offset, size))
+            tensors.append(Tensor(name, kind, base + offset, size, shape))
         if (needed := max((tensor.offset + tensor.bytes for tensor in tensors), default=0)) > len(self.data):
             raise HeaderError(f"is truncated: it has {len(self.data):,} bytes, and its tensors need {needed:,}")
         return tuple(tensors)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from harness.errors import HarnessError, bad_model
 from harness.models.derived import Made, made, need_room
-from harness.models.safetensors_folder import check_names, used_files
+from harness.models.safetensors_folder import Use, files_for
 from harness.schema.model import LineageStep
 from harness.schema.recipe import ModelSettings
 from harness.system.progress import Progress
@@ -18,12 +18,12 @@ _GIT_HASH = re.compile("[0-9a-f]{40}")
 _SECONDS = 60
 
 
-def downloaded(settings: ModelSettings, progress: Progress, tensors: bool = True) -> AbstractContextManager[Made]:
+def downloaded(settings: ModelSettings, progress: Progress, use: Use = "model") -> AbstractContextManager[Made]:
     """Download a GGUF, or safetensors with their config. With a full commit hash, a repeat needs no network."""
     assert settings.hf
     repository = settings.hf
     commit = _resolve(repository, settings.revision or "main")
-    choice = settings.file or settings.quantize if tensors else "tokenizer"
+    choice = settings.file or settings.quantize if use == "model" else use
     listed_hashes: dict[str, str] = {}
 
     def make(folder: Path) -> None:
@@ -32,7 +32,7 @@ def downloaded(settings: ModelSettings, progress: Progress, tensors: bool = True
         with _asking(repository), progress.step(f"Downloading {repository}") as advance:
             tree = hub.list_repo_tree(repository, revision=commit, recursive=True)
             listed = {each.path: each for each in tree if isinstance(each, hub.RepoFile)}
-            names = choose_files(sorted(listed), settings, tensors)
+            names = choose_files(sorted(listed), settings, use)
             absent = [
                 name
                 for name in names
@@ -65,11 +65,14 @@ def _git_hash(path: Path) -> str:
         return hashlib.file_digest(file, lambda: hashlib.sha1(start, usedforsecurity=False)).hexdigest()
 
 
-def choose_files(names: Sequence[str], settings: ModelSettings, tensors: bool) -> list[str]:
-    ggufs = [name for name in names if name.lower().endswith(".gguf") and "mmproj" not in name.lower()]
-    if not (tensors and (settings.file or (ggufs and not any(name.endswith(".safetensors") for name in names)))):
-        check_names(names, str(settings.hf), tensors)
-        return used_files(names, tensors)
+def choose_files(names: Sequence[str], settings: ModelSettings, use: Use) -> list[str]:
+    ggufs = [
+        name
+        for name in names
+        if name.lower().endswith(".gguf") and ("mmproj" not in name.lower() or name == settings.file)
+    ]
+    if use != "model" or not (settings.file or (ggufs and not any(name.endswith(".safetensors") for name in names))):
+        return files_for(use, names, str(settings.hf))
     models = sorted({_SHARD.sub("", name) for name in ggufs})
     if settings.file:
         chosen = [name for name in models if name == _SHARD.sub("", settings.file)]

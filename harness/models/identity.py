@@ -1,6 +1,5 @@
 """Derive a model's identity from its header."""
 
-import dataclasses
 import hashlib
 import json
 import re
@@ -59,7 +58,11 @@ def _template_hash(header: Header) -> str | None:
 def _hash_of_keys(header: Header, prefix: str) -> str | None:
     # Neither the order of keys nor the width of an integer counts: tools that rewrite a file change both.
     chosen = {key: value for key, value in header.metadata.items() if key.startswith(prefix)}
-    return _digest(json.dumps(chosen, sort_keys=True, default=dataclasses.astuple)) if chosen else None
+    return (
+        _digest(json.dumps(chosen, sort_keys=True, default=lambda array: (array.length, array.sha256)))
+        if chosen
+        else None
+    )
 
 
 def _digest(text: str) -> str:

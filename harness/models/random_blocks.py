@@ -6,8 +6,8 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-# Where a block has its scale, as a 16-bit float. In the other types that is the start.
-_SCALE_AT = {"Q2_K": 80, "Q3_K": 108, "Q6_K": 208}
+from harness.ggml_types import TENSOR_TYPES
+
 # These types have a second factor after the scale. At this multiple of the scale, the weights' mean is zero.
 _MINIMUM = {"Q4_1": -7.5, "Q5_1": -15.5, "Q2_K": 1.5, "Q4_K": 7.5, "Q5_K": 15.5}
 _SMALLEST_NORMAL = 2.0**-14
@@ -35,6 +35,6 @@ def _with_scales(kind: str, blocks: NDArray[np.uint8], scales: NDArray[np.float6
         blocks[:, 49::2] = blocks[:, 49::2] & 0x0F | (bits & 0x0F) << 4
     else:
         factors = np.outer(scales, [1, _MINIMUM[kind]] if kind in _MINIMUM else [1]).astype("<f2").view(np.uint8)
-        start = _SCALE_AT.get(kind, 0)
+        start = TENSOR_TYPES[gguf.GGMLQuantizationType[kind]].scales[0]
         blocks[:, start : start + factors.shape[1]] = factors
     return blocks

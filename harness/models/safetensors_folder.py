@@ -6,7 +6,7 @@ import struct
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from harness.errors import bad_model
 from harness.schema.model import LineageStep
@@ -15,15 +15,20 @@ from harness.system import files
 # No code and no pickles: the converter trusts a tokenizer's own Python files, and would run them.
 _SMALL = re.compile(
     r"[^./][^/]*\.(json|txt|model|jinja|tiktoken)|README\.md|additional_chat_templates/[^./][^/]*\.jinja"
+    r"|\d+_\w+/[^./][^/]*\.json"  # the modules of sentence-transformers, such as 1_Pooling
 )
+_MODULE_TENSORS = re.compile(r"\d+_\w+/model\.safetensors")
 # The converter reads the files that the index names or, without one, all that start with `model`.
 _INDEX = "model.safetensors.index.json"
 _TENSORS = re.compile(r"(?!adapter_|consolidated)[^./][^/]*\.safetensors")
 _SHARD = re.compile(r".*-\d+-of-\d+\.safetensors")
 _ADAPTER = ("adapter_model.safetensors", "adapter_model.bin")
+_OF_AN_ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
 _TOKENIZER = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json")
 _MAX_JSON_BYTES = 100 << 20
 _AGAIN = "Download or copy the model again."
+
+Use = Literal["model", "original", "adapter"]
 
 
 @dataclass(frozen=True)
@@ -43,19 +48,32 @@ class Weights:
     def small_files(self) -> dict[str, str]:
         return {name: digest for name, digest in self.files.items() if not name.endswith(".safetensors")}
 
+    def config(self, name: str = "config.json") -> dict[str, Any]:
+        return _json(self.folder / name, (self.folder / name).read_bytes()) if name in self.files else {}
+
+    def shapes(self) -> dict[str, list[int]]:
+        """Return the shape of each tensor. Call `check_tensors` first."""
+        headers = (read_safetensors(self.folder / name)[0] for name in _tensor_files(self.files))
+        return {name: entry.get("shape", []) for header in headers for name, entry in header.items()}
+
 
 def signatures(folder: Path, names: Iterable[str]) -> dict[str, tuple[int, ...] | None]:
     return {name: files.signature(folder / name) for name in names}
 
 
 def names_in(folder: Path) -> list[str]:
-    paths = (*folder.iterdir(), *folder.glob("additional_chat_templates/*"))
+    paths = (*folder.iterdir(), *folder.glob("additional_chat_templates/*"), *folder.glob("[0-9]*_*/*"))
     # A broken link is listed too, so that a missing template is reported.
     return [str(path.relative_to(folder)) for path in paths if path.is_file() or not path.exists()]
 
 
 def used_files(names: Collection[str], tensors: bool = True) -> list[str]:
-    return sorted([*filter(_SMALL.fullmatch, names), *(_tensor_files(names) if tensors else ())])
+    large = (*_tensor_files(names), *filter(_MODULE_TENSORS.fullmatch, names)) if tensors else ()
+    return sorted([*filter(_SMALL.fullmatch, names), *large])
+
+
+def has_tensors(names: Collection[str]) -> bool:
+    return bool(_tensor_files(names))
 
 
 def _tensor_files(names: Collection[str]) -> list[str]:
@@ -78,7 +96,18 @@ def model_folder(names: Iterable[str], where: str) -> Path:
     return chosen[0]
 
 
-def check_names(names: Collection[str], where: str, tensors: bool = True) -> None:
+def files_for(use: Use, names: Collection[str], where: str) -> list[str]:
+    """Return the files that are used, once their names are known to make a whole. An original may lack its tensors."""
+    if use == "adapter":
+        if lacking := [name for name in _OF_AN_ADAPTER if name not in names]:
+            raise bad_model(f"{where} has no {lacking[0]}", "Give a GGUF adapter, or a folder as PEFT saves it.")
+        return list(_OF_AN_ADAPTER)
+    tensors = use == "model" or has_tensors(names)
+    _check_names(names, where, tensors)
+    return used_files(names, tensors)
+
+
+def _check_names(names: Collection[str], where: str, tensors: bool) -> None:
     """Check from the file names that this can be a model, before anything is downloaded or hashed."""
     if tensors:
         _check_not_an_adapter(names, where)
@@ -92,7 +121,10 @@ def check_names(names: Collection[str], where: str, tensors: bool = True) -> Non
 
 def _check_not_an_adapter(names: Collection[str], where: str) -> None:
     adapter = next((name for name in _ADAPTER if name in names), None)
-    hint = "Merge it into its base model (PEFT's merge_and_unload), and give the merged model in a folder of its own."
+    hint = (
+        "Give the base model, and name this folder in model.adapters. Or merge the two (PEFT's merge_and_unload), "
+        "and give the merged model in a folder of its own."
+    )
     if (adapter or "adapter_config.json" in names) and not _tensor_files(names):
         raise bad_model(f"{where} is a LoRA adapter without its base model", hint)
     if adapter:
@@ -121,9 +153,9 @@ def _check_tensor_names(names: Collection[str], where: str) -> None:
 def check_tensors(weights: Weights) -> None:
     if _INDEX in weights.files:
         _check_index(weights)
-    _json(weights.folder / "config.json", (weights.folder / "config.json").read_bytes())
+    weights.config()
     for name in weights.files.keys() - weights.small_files.keys():
-        _check_safetensors(weights.folder / name)
+        read_safetensors(weights.folder / name)
 
 
 def _check_index(weights: Weights) -> None:
@@ -139,7 +171,8 @@ def _check_index(weights: Weights) -> None:
         raise bad_model(f"{weights.folder} lacks {', '.join(missing[:5])}", _AGAIN)
 
 
-def _check_safetensors(path: Path) -> None:
+def read_safetensors(path: Path) -> tuple[dict[str, Any], int]:
+    """Return the entry of each tensor, and the position at which their data starts."""
     with path.open("rb") as file:
         start = file.read(8)
         if start == b"version ":
@@ -147,11 +180,13 @@ def _check_safetensors(path: Path) -> None:
         (length,) = struct.unpack("<Q", start.ljust(8, b"\xff"))
         header = _json(path, file.read(min(length, _MAX_JSON_BYTES)))
     try:
-        end = 8 + length + max(entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__")
+        header.pop("__metadata__", None)
+        end = 8 + length + max(entry["data_offsets"][1] for entry in header.values())
     except (LookupError, TypeError, ValueError):
         raise bad_model(f"{path} is damaged: it lists no tensors", _AGAIN) from None
     if (size := path.stat().st_size) < end:
         raise bad_model(f"{path} is truncated: it has {size:,} bytes, and its tensors need {end:,}", _AGAIN)
+    return header, 8 + length
 
 
 def _json(path: Path, data: bytes) -> dict[str, Any]:

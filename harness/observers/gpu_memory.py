@@ -4,12 +4,14 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from harness.schema.observation import DriverReading
+from harness.system.facts import ask
 from harness.system.files import read_fact
-from harness.system.gpus import nvml
+from harness.system.gpus import handles, nvml
 
 # Any other node counts as a GPU's, so that an unfamiliar driver gives no false contradiction.
 _ORDINARY = re.compile(r"/dev/(null|zero|full|u?random|tty|ptmx|pts/|shm/|hugepages/|mqueue/|cpu_dma_latency)")
@@ -82,12 +84,10 @@ def _drm_memory(fdinfos: list[str]) -> tuple[dict[str, int], list[str]]:
 
 
 def _nvidia_memory(pid: int) -> tuple[list[int], list[str]]:
-    import pynvml
-
     try:
         with nvml() as library:
             listed = list(_listed_by_nvml(library, pid))
-    except pynvml.NVMLError as error:
+    except Exception as error:  # NVML's binding raises more than its own errors
         return [], [f"NVML did not answer ({error}), as happens under MIG without privileges"]
     if not listed:
         return [], ["NVML does not list the process, as happens in containers and under MPS"]
@@ -99,9 +99,8 @@ def _nvidia_memory(pid: int) -> tuple[list[int], list[str]]:
 
 def _listed_by_nvml(library: Any, pid: int) -> Iterator[int | None]:
     """The process's memory on each GPU that lists it. A Vulkan program is in both lists, with the same figure."""
-    for handle in map(library.nvmlDeviceGetHandleByIndex, range(library.nvmlDeviceGetCount())):
+    for handle in handles(library):
         processes = library.nvmlDeviceGetComputeRunningProcesses(handle)
-        with suppress(library.NVMLError):
-            processes += library.nvmlDeviceGetGraphicsRunningProcesses(handle)
+        processes += ask(partial(library.nvmlDeviceGetGraphicsRunningProcesses, handle), ())
         if sizes := [each.usedGpuMemory for each in processes if each.pid == pid]:
             yield max(filter(None, sizes), default=None)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 
+from harness.launchers.base import Live
 from harness.parsers.library_names import is_gpu_backend, is_llama_library
 from harness.system import files, native, process
 
@@ -17,13 +18,15 @@ _INJECTING = ("LD_PRELOAD", "DYLD_INSERT_LIBRARIES", "GGML_BACKEND_PATH")
 _SYMBOL = re.compile(rb"\0_?(ggml|llama)_\w+\0")
 
 
-def loaded_files(pid: int, env: Mapping[str, str]) -> dict[str, str] | None:
+def loaded_files(live: Live, env: Mapping[str, str]) -> dict[str, str] | None:
     """Their hashes by path, or None if the system will not tell."""
     with suppress(psutil.Error, OSError):
-        child = psutil.Process(pid)
-        mapped = _from_proc(pid) if Path(f"/proc/{pid}/maps").exists() else from_lsof(pid)
-        ours = {path for path in mapped if is_llama_library(Path(path).name)} | _injected(mapped, env)
-        hashes = {path: files.sha256(Path(path)) if Path(path).exists() else _GONE for path in {child.exe(), *ours}}
+        mapped = _from_proc(live.pid) if Path(f"/proc/{live.pid}/maps").exists() else from_lsof(live.pid)
+        ours = {path for path in mapped if is_llama_library(Path(path).name)} | _injected(mapped, env, live.root)
+        if live.executable is not None:
+            ours.add(os.path.realpath(live.executable) if live.executable else psutil.Process(live.pid).exe())
+        here = {path: Path(live.root + path) for path in ours}
+        hashes = {name: files.sha256(path) if path.exists() else _GONE for name, path in here.items()}
         return dict(sorted(hashes.items())) if mapped else None
     return None
 
@@ -42,12 +45,12 @@ def mapped_names(pid: int) -> set[str]:
     return set()
 
 
-def _injected(mapped: set[str], env: Mapping[str, str]) -> set[str]:
+def _injected(mapped: set[str], env: Mapping[str, str], root: str) -> set[str]:
     """Files of any name that the environment put into the process, if they have to do with ggml or llama."""
     words = (word for name in _INJECTING for word in re.split(r"[:\s]", env.get(name, "")) if word)
     names = {name for word in words for name in (Path(word).name, Path(word).resolve().name)}
     injected = (path for path in map(Path, mapped) if path.name in names and not native.is_own(path))
-    return {str(path) for path in injected if _SYMBOL.search(path.read_bytes())}
+    return {str(path) for path in injected if _SYMBOL.search(Path(f"{root}{path}").read_bytes())}
 
 
 def _from_proc(pid: int) -> set[str]:

@@ -11,10 +11,12 @@ from typing import NamedTuple
 
 import psutil
 
+from harness.observers.libraries import mapped_names
 from harness.schema.server_settings import WILDCARDS, is_loopback
 from harness.system import files
 
-_CLOCK_TICK = 0.05
+_CLOCK_TICK = 0.011
+"""The kernel rounds the start of a process down to 10 ms, so a file that was written just before can seem newer."""
 
 
 class Binding(NamedTuple):
@@ -54,18 +56,26 @@ class Listener:
             return psutil.Process(self.pid).environ()
         return {}
 
+    @property
+    def models(self) -> list[str]:
+        """The GGUF files that it has mapped."""
+        return sorted(name for name in self.mapped if name.removesuffix(" (deleted)").lower().endswith(".gguf"))
+
     def may_have_another(self, path: Path) -> bool:
         """Whether the file that the server loaded from `path` may have been replaced, written to or removed since."""
         real = os.path.realpath(path)
         if f"{real} (deleted)" in self.mapped or not path.is_file():
             return True
         # Unlike the time of modification, ctime is not kept by mv or cp -p.
-        times = [path.stat().st_ctime]
-        if real not in self.mapped:
-            if any(name.removesuffix(" (deleted)").endswith(f"/{path.name}") for name in self.mapped):
-                return True  # its folder was swapped
-            times += [link.lstat().st_ctime for link in (path, *path.parents) if link.is_symlink()]
-        return max(times) > self.started + _CLOCK_TICK
+        if path.stat().st_ctime > self.started + _CLOCK_TICK:
+            return True
+        if real in self.mapped:
+            return False
+        if any(name.removesuffix(" (deleted)").endswith(f"/{path.name}") for name in self.mapped):
+            return True  # its folder was swapped
+        # If the server has mapped another model, a link that was made as it started may have led there.
+        since = self.started + (-_CLOCK_TICK if self.models else _CLOCK_TICK)
+        return any(link.lstat().st_ctime > since for link in (path, *path.parents) if link.is_symlink())
 
 
 def find_listener(host: str, port: int) -> Listener | None:
@@ -148,7 +158,10 @@ def _sockets_of(process: psutil.Process) -> list[Binding]:
 
 def _is_llama(pid: int | None) -> bool:
     with suppress(psutil.Error):
-        return pid is not None and "llama" in psutil.Process(pid).name()
+        if pid is not None:
+            return "llama" in psutil.Process(pid).name() or any(
+                each.startswith("libllama.") for each in mapped_names(pid)
+            )
     return False
 
 

@@ -14,6 +14,7 @@ import psutil
 from harness.observers.gpu_memory import read_driver
 from harness.schema.speed import Usage
 from harness.system import gpus
+from harness.system.facts import ask
 from harness.system.files import read_fact
 
 _LONGEST_PAUSE = 0.25
@@ -32,10 +33,7 @@ class Monitor:
 
     def __enter__(self) -> Self:
         if self._on_gpu:
-            import pynvml
-
-            with suppress(pynvml.NVMLError):  # starting it for each sample would be slow
-                self._held.enter_context(gpus.nvml())
+            ask(lambda: self._held.enter_context(gpus.nvml()), None)  # starting it for each sample would be slow
         self._started, self._others = time.monotonic(), _others_seconds()
         return self
 

@@ -15,7 +15,7 @@ _ERROR = re.compile(
     r"(?:fatal |internal compiler )?error: .*"
     r"|(?:nvcc|ptxas|nvlink) (?:fatal|error) .*|undefined reference to .*|error (?:LNK|MSB)\d+: .*"
     r"|Makefile:\d+: \*\*\* .*|\b(?:nvcc|hipcc|glslc|cmake): (?:No such file or directory|(?:[Cc]ommand )?not found)"
-    r"|\bld: (?:cannot find|symbol\(s\) not found|library not found).*"
+    r"|#error\b.*|\bld: (?:cannot find|symbol\(s\) not found|library not found).*"
 )
 _STOPPED = re.compile(
     r"ninja: (?:build stopped|error)|make(?:\[\d+\])?: \*\*\*|Configuring incomplete"
@@ -66,7 +66,76 @@ _CAUSES = (
     _cause(
         r"unsupported (?:GNU|clang) version|/c\+\+/[\d.]+/\S+\(\d+\): error",
         "the host compiler is too new for this nvcc",
-        "Give nvcc an older compiler in CMAKE_CUDA_HOST_COMPILER, or install a newer toolkit.",
+        "Install the newest compiler that the message allows, such as g++-13, and name it in CMAKE_CUDA_HOST_COMPILER. "
+        "Or install a newer toolkit.",
+    ),
+    _cause(
+        r"Unsupported gpu architecture '?(compute_(?:8[69]|9\d|1\d\d)\w*)",
+        "the CUDA toolkit is too old for the architecture {}",
+        "Install a newer toolkit: 11.8 for compute_89 and 90, 12.8 for compute_100 and 120 (RTX 50), 12.9 for later "
+        "ones. Check with `nvcc --version` that the build finds that one.",
+    ),
+    _cause(
+        r"Unsupported gpu architecture '?(compute_[2-7]\d)",
+        "the CUDA toolkit has dropped the architecture {}",
+        "Use CUDA 12 for compute_50 to 72, and CUDA 11 for older cards. Or leave it out of CMAKE_CUDA_ARCHITECTURES.",
+    ),
+    _cause(
+        r"exception specification is incompatible with that of previous function .(?:cospi|sinpi|rsqrt)",
+        "this CUDA toolkit's math headers do not fit this glibc",
+        "Install a newer toolkit, or build in one of NVIDIA's containers.",
+    ),
+    _cause(
+        r"No CUDA toolset found",
+        "Visual Studio lacks CUDA's build integration",
+        "Install the toolkit again after Visual Studio, or build with Ninja from a developer prompt.",
+    ),
+    _cause(
+        r"undefined reference to .(cu(?:Mem|Device|GetError)\w+)",
+        "the linker did not find NVIDIA's driver library, which has {}",
+        "On a builder without a driver, add -DCMAKE_EXE_LINKER_FLAGS=-Wl,--allow-shlib-undefined.",
+    ),
+    _cause(
+        r"(cannot find ROCm device library|At least ROCM/HIP V[\d.]+ is required|Failed to find ROCm root directory)",
+        "ROCm is incomplete or too old: {}",
+        "Install a current ROCm with its device libraries, and set HIPCXX to its clang and HIP_PATH to its folder.",
+    ),
+    _cause(
+        r"Error: (?:no such|unsupported) instruction:? (.*)",
+        "the assembler is older than the compiler, and lacks the instruction {}",
+        "Update binutils, or build with GGML_NATIVE=OFF.",
+    ),
+    _cause(
+        r"error: inlining failed in call to .*target specific option mismatch",
+        "the compiler misjudged this CPU's instruction sets",
+        "Build with GGML_NATIVE=OFF (and GGML_CPU_ARM_ARCH on Arm), or with a newer compiler.",
+    ),
+    _cause(
+        r"fatal error: .?(filesystem|charconv|string_view|stdatomic\.h)\b",
+        "the compiler is too old, and has no <{}>",
+        "Use GCC 9, Clang 10 or later. Name it in CC and CXX.",
+    ),
+    _cause(
+        r"Could NOT find CURL",
+        "CMake did not find libcurl",
+        "Install its headers (libcurl4-openssl-dev or libcurl-devel), or build with -DLLAMA_CURL=OFF.",
+        unless="-- Could",
+    ),
+    _cause(
+        r"Could NOT find Vulkan ?(.*)",
+        "CMake did not find Vulkan {}",
+        "Install libvulkan-dev and glslc, or the Vulkan SDK, and set VULKAN_SDK.",
+        unless="-- Could",
+    ),
+    _cause(
+        r"(LLAMA_\w+ is deprecated|Makefile build is deprecated|Build system changed)",
+        "the build command is for an older llama.cpp: {}",
+        "Build with CMake, and with the GGML_ options, as in `cmake -B build -DGGML_CUDA=ON`.",
+    ),
+    _cause(
+        r"(CMake [\d.]+ or higher is required)",
+        "CMake is too old: {}",
+        "Install a newer one, as with `pip install cmake`.",
     ),
     _cause(
         r"Unsupported gpu architecture '?(\w+)|is set to \"(native)\", but no",
@@ -80,9 +149,11 @@ _CAUSES = (
     ),
     _NO_PACKAGE,
     _cause(
-        r"No CMAKE_\w+_COMPILER could be found|is not able to compile a simple test program",
+        r"No CMAKE_\w+_COMPILER could be found|is not able to compile a simple test program|CMAKE_(?:C"
+        r"|CXX)_COMPILER not set",
         "the compiler does not work",
         "Install a C and C++ compiler, and check CC, CXX and their flags.",
+        reason=Reason.BROKEN_COMPILER,
     ),
 )
 _UNKNOWN_CAUSE = _cause(

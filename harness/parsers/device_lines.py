@@ -17,16 +17,22 @@ class DeviceReader:
         """The name of the backend that logs in CUDA's formats."""
 
     @_on("using device", r"llama_\w+: using device (\S+) \((.*?)\)(?: \((?:unknown id|[\w:.-]+)\))? - \d+ MiB free")
-    @_on(": - device ", r"llama_\w+: - device \d+: (\S+) \((.*)\)$")
     def used_device(self, match: Match, line: Line) -> None:
-        is_cpu = match[1] in self.devices and self.devices[match[1]].is_cpu
-        self._describe(match[1], Described(match[2], line, is_cpu))
+        self._describe(match[1], self._again(match, line)._replace(is_used=True))
+
+    @_on(": - device ", r"llama_\w+: - device (?P<number>\d+): (?P<name>\S+)(?: \((?P<description>.*)\))?$")
+    def member(self, match: Match, line: Line) -> None:
+        if match["number"] == "0":
+            self.devices.update({name: each._replace(is_member=False) for name, each in self.devices.items()})
+        known = self.devices.get(match["name"], Described("", line))
+        described = known._replace(description=match["description"], line=line) if match["description"] else known
+        self._describe(match["name"], described._replace(is_used=True, is_member=True))
 
     @_on("MiB free", r"(?:cmn +\w+:)? +- (\w+) *: (.*) \(\d+ MiB, \d+ MiB free\)")
     def listed_device(self, match: Match, line: Line) -> None:
-        self.used_device(match, line)
+        self._describe(match[1], self._again(match, line))
 
-    @_on(" devices", r"ggml_(?:cuda_init|init_cublas): found \d+ (CUDA|ROCm) devices")
+    @_on(" devices", r"ggml_(?:cuda_init|init_cublas): found \d+ (CUDA|ROCm|MUSA) devices")
     @_on("GPU acceleration", r"\w+: using (CUDA|ROCm|OpenCL) for GPU acceleration")
     def api(self, match: Match, line: Line) -> None:
         self.cuda_prefix = match[1]
@@ -52,6 +58,9 @@ class DeviceReader:
     @_on("default device", r"ggml_metal_init: picking default device: (.+)")
     def metal_device(self, match: Match, line: Line) -> None:
         self._describe("Metal", Described(match[1], line))
+
+    def _again(self, match: Match, line: Line) -> Described:
+        return Described(match[2], line, match[1] in self.devices and self.devices[match[1]].is_cpu)
 
     def _describe(self, name: str, described: Described) -> None:
         if len(self.devices) < 1000:

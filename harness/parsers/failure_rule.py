@@ -7,6 +7,7 @@ from functools import cached_property
 
 from harness.errors import Reason
 from harness.parsers.lines import Line
+from harness.parsers.wording import Program, worded
 from harness.schema.results import Failure, FailureClass, Stage
 
 
@@ -17,6 +18,7 @@ class Rule:
     summary: str
     """`{}` stands for the first group that matched."""
     hint: str
+    """It may hold the placeholders of `wording`."""
     unless: str = ""
     """A pattern that makes the line harmless."""
     reason: Reason | None = None
@@ -32,12 +34,12 @@ class Finding:
     line: Line
     detail: str
 
-    def failure(self, stage: Stage, also: Iterable[Line] = ()) -> Failure:
+    def failure(self, stage: Stage, also: Iterable[Line] = (), program: Program = "harness") -> Failure:
         return Failure(
             class_=self.rule.class_,
             stage=stage,
             summary=self.rule.summary.format(self.detail),
-            hint=self.rule.hint,
+            hint=worded(self.rule.hint, program),
             reason=self.rule.reason,
             evidence=tuple(line.cite() for line in sorted({self.line, *also})),
         )

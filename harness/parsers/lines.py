@@ -8,6 +8,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import re2
 
+from harness.parsers.exports import CHAT, Columns, columns_of, message_of, unwrapped
 from harness.schema.results import Citation
 
 MAX_LINE = 2000
@@ -23,9 +24,7 @@ _JSON_LINE = 1 << 16
 _ESCAPES = tuple(each.encode() for each in ("\x1b", "^[", "#033", "\\u001b", "\u241b", "\ufffd"))
 _COLOURS = tuple(re.compile(re.escape(each) + rb"\[[0-9;?]*[A-Za-z]") for each in _ESCAPES)
 _PREFIX = re.compile(r"(?:\d+\.\d\d\.\d{3}\.\d{3} )?[IWED] ")
-_MESSAGE_KEYS = ("log", "msg", "MESSAGE", "message")
 _BYTE_ARRAY = re.compile(rb'"MESSAGE" ?: ?\[([\d, ]+)\]')
-_CHAT = re.compile(r'"(?:content|prompt|messages)\\?":')
 _METADATA = re.compile(r"(?:print_info|llm_load_print_meta): general\.")
 # Compilers right-align the line number in five columns, which tells it from a number in a wrapper's prefix.
 _SOURCE_ECHO = re.compile(
@@ -97,10 +96,12 @@ def scan(
 
     `after_block` may search each block again, for lines that are common and seldom matter.
     """
-    number, after_heading = 1, False
+    number, after_heading, columns = 1, False, None
     for whole in _blocks(log.pieces):
         block = _without_source(_plain(whole)) if origin == "foreign" else whole
-        search = partial(_lines, log.name, origin, block, number)
+        if number == 1 and origin == "foreign":
+            columns = columns_of(block.partition(b"\n")[0][:MAX_LINE].decode(errors="replace"))
+        search = partial(_lines, log.name, origin, columns, block, number)
         number = yield from search(wanted, after_heading)
         if after_block:
             after_block(search)
@@ -109,7 +110,13 @@ def scan(
 
 
 def _lines(
-    file: str, origin: Origin, block: bytes, number: int, wanted: Any, after_heading: bool = False
+    file: str,
+    origin: Origin,
+    columns: Columns | None,
+    block: bytes,
+    number: int,
+    wanted: Any,
+    after_heading: bool = False,
 ) -> Generator[Line, None, int]:
     """Yield the wanted lines of a block that starts at line `number`, and return the next block's number."""
     counted = 0
@@ -117,7 +124,7 @@ def _lines(
         number += block.count(b"\n", counted, start)
         counted = start
         raw = block[start : min(start + _JSON_LINE, end)].decode(errors="replace")
-        text, from_logger = (_unwrapped(raw), True) if origin == "foreign" else _own(raw, origin)
+        text, from_logger = (unwrapped(raw, columns), True) if origin == "foreign" else _own(raw, origin)
         # A progress bar redraws itself with carriage returns, and the next message follows on its line.
         for part in text.split("\r") if origin == "foreign" else (text,):
             if (kept := part[:MAX_LINE].rstrip(" \t\r\n\ufffd")) and not _is_quotation(kept):
@@ -184,41 +191,16 @@ def _is_quotation(text: str) -> bool:
     return (
         " - kv " in text
         or (": general." in text and bool(_METADATA.search(text)))
-        or ('"' in text and bool(_CHAT.search(text)))
+        or ('"' in text and bool(CHAT.search(text)))
         or ("example_format" in text or "Model metadata: " in text)
         or (" | " in text and bool(_SOURCE_ECHO.match(text)))
         or (text.endswith(");") and '"' in text)  # nvcc and older compilers echo source without a line number
     )
 
 
-def _unwrapped(text: str) -> str:
-    """Return the message of a JSON record. Other prefixes may stay, because a foreign line is searched."""
-    if "{" not in text:
-        return text
-    for _ in range(2):  # llama.cpp's JSON may lie inside Docker's
-        if (brace := text.find('{"')) < 0:
-            brace = text.find('{ "')  # older journald
-        if brace < 0 or (message := _message(text[brace:])) is None:
-            break
-        text = message
-    return text
-
-
 def _own(text: str, origin: Origin) -> tuple[str, bool]:
     if origin == "json":
-        message = _message(text)
+        message = message_of(text)
         return (text, False) if message is None else (message, True)
     prefix = _PREFIX.match(text)
     return text[prefix.end() if prefix else 0 :], True
-
-
-def _message(text: str) -> str | None:
-    """Return the first line of a JSON record's message. Any further lines are text that the message quotes."""
-    try:
-        record = json.loads(text)
-    except (ValueError, RecursionError):
-        return None
-    for key in _MESSAGE_KEYS if isinstance(record, dict) else ():
-        if isinstance(message := record.get(key), str):
-            return message.lstrip("\n").partition("\n")[0]
-    return None

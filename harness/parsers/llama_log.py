@@ -1,23 +1,25 @@
 """Reads llama.cpp's log formats, from 2023 to today, into facts in one pass."""
 
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Iterator
 
-from harness.parsers import build_failures, device_lines, run_failures, server_log
-from harness.parsers.failure_rule import Finding, Rule, findings
+from harness.parsers import build_failures, device_lines, extra_lines, run_failures, server_log
 from harness.parsers.line_formats import Formats, Match
 from harness.parsers.lines import Line, Log, Origin, Search, Sieve, any_of, scan
 from harness.parsers.log_facts import Buffer, Load, LogFacts, Number, Target
+from harness.parsers.troubles import TroubleReader
+from harness.parsers.wording import Program, program_in
 
 IMITATION = re.compile(
     rb"\n[\d. IWED]{0,24}(?:llm_|llama\w*:|load_tensors|ggml_\w+:|print_info|sched_reserve|tensor \S+ \("
     rb"|model has unused|## SPLIT|node #|(?:cmn|srv|slot) .*: |\w+: .*buffer size"
-    rb"| *- \w+ *: .* MiB| *Device \d+: |time=)"
+    rb"|(?:clip|mtmd)_\w+: | *- \w+ *: .* MiB| *Device \d+: |time=)"
 )
 """Text that could pass for a line of the log, if llama.cpp copied it there."""
 
 _NO_GPU = re.compile("no usable GPU found|no compatible GPUs were")
 _MAX_NAMES = 200_000
+_SAMPLE = 1 << 16
 _UNITS = {"B": 1, "KiB": 2**10, "MB": 2**20, "MiB": 2**20, "GiB": 2**30}
 _SIZE = r"(?P<size>\d{1,12}(?:[.,]\d{1,6})?) (?P<unit>[KMG]iB|MB|B)"
 _N = r"(\d{1,9})"
@@ -41,7 +43,7 @@ def read_facts(log: Log, origin: Origin = "foreign") -> LogFacts:
     Once a server has loaded its model, no later line changes that load: at `-v` it may be part of a prompt.
     """
     reader = _Reader(origin)
-    for line in scan(log, _WANTED, origin, reader.look_past_weights):
+    for line in scan(Log(log.name, reader.watching(log.pieces)), _WANTED, origin, reader.after_block):
         reader.read(line)
     return reader.facts()
 
@@ -59,57 +61,53 @@ class _Reader:
         self.devices = self.device_reader.devices
         """The load's devices. A copy once the load is closed, because later lines may be about the next server."""
         self.servers = server_log.ServerReader(self._describe_load)
-        self.readers = {"load": self, "device": self.device_reader, "server": self.servers}
-        self.last_line = self.last_known_line = 0
-        self.build = build_failures.BuildReader()
-        self.troubles: dict[Rule, Finding] = {}
-        self.troubles_are_old = False
-        self.no_device: Finding | None = None
+        self.extras = extra_lines.ExtraReader()
+        self.draft_reader: _Reader | None = None
+        self.earlier_end = self.last_line = self.last_known_line = 0
+        self.troubles = TroubleReader(self.own)
+        self.origin = origin
+        self.program: Program = "harness" if self.own else "llama.cpp"
+        self.pinned: dict[str, None] = {}
+        self.may_be_a_draft = False
         self.no_gpu: Line | None = None
         self.ran: Line | None = None
         self.timings: dict[str, float] = {}
 
+    def watching(self, pieces: Iterable[str]) -> Iterator[str]:
+        """Pass a log's pieces on, and tell from its start which program wrote it."""
+        for count, piece in enumerate(pieces):
+            if count < 2 and self.program == "llama.cpp":
+                self.program = program_in(f"{piece[:_SAMPLE]}\n{piece[-_SAMPLE:]}")
+            yield piece
+
     def read(self, line: Line) -> None:
         self.last_line, text = line.number, line.text
+        if (draft := self.draft_reader) and not (draft.load.splits or draft.ran):
+            draft.read(line)
         if line.from_logger:
             is_closed = self.servers.load_is_closed
             if is_closed and self.devices is self.device_reader.devices:
                 self.devices = dict(self.devices)
-            formats = _TIMINGS if self.sealed else _AFTER_LOAD if is_closed else _ALL_FORMATS
+            formats = _AFTER_OWN_LOAD if self.sealed else _AFTER_LOAD if is_closed else _ALL_FORMATS
             for reader, (_, regex, handler) in formats.sift(text):
                 # In our own log a fact starts its line. Further along, it is something that the line quotes.
                 if match := regex.match(text) if self.own else regex.search(text):
                     self.last_known_line = line.number
-                    handler(self.readers[reader], match, line)
+                    handler(getattr(self, reader) if reader else self, match, line)
                     return
         if _NO_GPU.search(text):
             self.no_gpu = line
-        if not self.own:
-            self.build.read(line)
-        if (suspects := _RULES.sift(text)) and (self.own or not build_failures.CHATTER.search(text)):
-            self._note_troubles(suspects, line)
+        if self.troubles.read(line, self.load.is_real):
+            self.last_known_line = line.number
 
-    def look_past_weights(self, search: Search) -> None:
+    def after_block(self, search: Search) -> None:
+        if not self.own:
+            self.troubles.look_for_unknown(search, self._judged_load().is_real)
         if self.load.weights and self.last_known_line <= self.load.last_weights_line:
             later = (line.number for line in search(_PAST_WEIGHTS) if line.number > self.last_known_line)
             self.last_known_line = next(later, self.last_known_line)
 
-    def _note_troubles(self, suspects: list[Rule], line: Line) -> None:
-        if no_device := [rule for rule in suspects if rule in run_failures.NO_DEVICE]:
-            self.no_device = next(findings(no_device, line), self.no_device)
-        # Only a rule's first line is kept.
-        known = () if self.troubles_are_old else self.troubles
-        for finding in findings([rule for rule in suspects if rule not in known and rule not in no_device], line):
-            if self.troubles_are_old:
-                self.troubles, self.troubles_are_old = {}, False
-            self.troubles[finding.rule], self.last_known_line = finding, line.number
-
     def facts(self) -> LogFacts:
-        worst = next((self.troubles[rule] for rule in run_failures.FATAL if rule in self.troubles), None)
-        related = [each.line for each in self.troubles.values() if worst and each.rule.class_ == worst.rule.class_]
-        run_failure = worst.failure("run", related[:3]) if worst else None
-        # make also stops when a program that it ran fails.
-        build_failure = self.build.failure() if self.build.has_error or not run_failure else None
         load, server = self._judged_load(), self.servers.facts()
         if load.splits and load.splits.line.number > self.last_line and load.splits.line.text[-1].isdigit():
             load.splits = None  # the log may end inside the number
@@ -117,15 +115,31 @@ class _Reader:
             load=load,
             devices=self.devices,
             list_is_closed=self.last_known_line > load.last_weights_line,
-            failure=build_failure or run_failure,
-            device_failure=self.no_device.failure("run") if self.no_device else None,
+            failure=self.troubles.failure(self.program),
+            device_failures={
+                backend: each.failure("run", (), self.program) for backend, each in self.troubles.no_device.items()
+            },
             no_gpu=self.no_gpu,
             ran=self.ran,
             timings=self.timings,
             server=server,
+            program=self.program,
+            warnings=self.troubles.warnings_about(load, self.earlier_end),
+            unknown_errors=self._unknown_errors(load),
+            pinned_buffers=tuple(self.pinned),
+            draft=self.draft_reader.facts() if self.draft_reader else None,
+            projector=tuple(self.extras.projector),
+            adapters=self.extras.adapters,
         )
 
+    def _unknown_errors(self, load: Load) -> tuple[Line, ...]:
+        logged, alive = self.troubles.logged_error, max(load.last_weights_line, self.ran.number if self.ran else 0)
+        worded = () if load.is_real else self.troubles.worded_errors
+        return tuple(sorted({each for each in (*worded, logged) if each and each.number > alive}))
+
     def _judged_load(self) -> Load:
+        if self.may_be_a_draft:
+            return Load()
         return self.load if self._counts() else self.previous
 
     def _describe_load(self) -> Hashable:
@@ -141,23 +155,24 @@ class _Reader:
         """Whether the current load is the model's. A vocabulary or a draft model says nothing of where the model is."""
         return not (self.load.vocab_only or self.in_draft)
 
-    def _next_load(self, line: Line) -> Load:
+    def _next_load(self, line: Line, is_draft: bool = False) -> Load:
         """Begin another load. In our own log, a load that follows a real load is discarded."""
         if self.own and self.load.is_real:
             self.sealed = True
             return Load()
         if self._counts() and self.load.weights:
             self.previous = self.load
+        if self.load.is_real and not is_draft:  # another process, whose projector and draft model are its own
+            self.earlier_end, self.may_be_a_draft = self.load.last_weights_line, False
+            self.extras, self.draft_reader = extra_lines.ExtraReader(), None
         self.in_draft = self.in_draft and not self.load.is_real
-        self.load, self.troubles_are_old = Load(start=line), True
+        self.load = Load(start=line)
+        self.troubles.note_next_load()
         return self.load
 
     def _load_before_context(self, line: Line) -> Load:
         """Return the load that a line about weights belongs to, in a log that was cut and shows no start."""
         return self._next_load(line) if self.load.splits or self.load.kv_cache else self.load
-
-    def _recovered(self) -> None:
-        self.troubles, self.build = {}, build_failures.BuildReader()
 
     # Loads
 
@@ -168,17 +183,28 @@ class _Reader:
     )
     @_on("starting ollama", _OLLAMA + r"starting ollama engine()")
     def start(self, match: Match, line: Line) -> None:
-        has_crashed = any(rule.class_ in ("crash", "allocation", "device") for rule in self.troubles)
-        self.servers.note_load_start(line, "load_model:" in match[0], has_crashed)
+        self.servers.note_load_start(line, "load_model:" in match[0], self.troubles.has_crashed)
         self.devices = self.device_reader.devices
         self._next_load(line).path = match[1]
         self.in_draft = self.in_draft and "loaded meta data" in match[0]
 
     @_on("loading draft", r"\w+: loading draft model")
     def draft(self, match: Match, line: Line) -> None:
-        if not self.own and self.load.is_real:
-            self._next_load(line)
+        self.draft_reader = _Reader(self.origin)
+        self.draft_reader.devices.update(self.devices)
+        if not self.own:
+            self._next_load(line, is_draft=True)
             self.in_draft = True
+
+    @_on("implementation 'draft-[sed]", r"adding speculative implementation 'draft-(?:simple|eagle|dflash|dspark)")
+    def drafting(self, match: Match, line: Line) -> None:
+        """A log that shows a draft model at work, and not the start of its load, began within that load."""
+        self.may_be_a_draft = not (self.own or self.draft_reader)
+
+    @_on("_Host +(?:compute|output) buffer", r"\w+: +(\w{1,40}_Host) +(?:compute|output) buffer size")
+    def pinned_buffer(self, match: Match, line: Line) -> None:
+        if len(self.pinned) < 10:
+            self.pinned[match[1]] = None
 
     @_on("vocab only", r"llama_model_load: vocab only")
     def vocab_only(self, match: Match, line: Line) -> None:
@@ -266,11 +292,12 @@ class _Reader:
         # The word `model` came in late 2024, with the loader that leaves a tensor on the host if a device refuses it.
         load.whole_layers = match.groupdict().get("loader") != "load_tensors" and "model buffer" not in match[0]
         if load.is_real and not was_real and not self.in_draft:
-            self._recovered()
+            self.troubles.note_recovery()
 
     @_on(
         "(?:KV|RS|state) buffer size",
-        rf"(?:llama_\w+|init): +(?P<name>[^\s=:][^=:]{{0,120}}?) +(?:KV|RS|DSV4 \S+ state) buffer size = +{_SIZE}",
+        rf"(?:llama_\w+|init): +(?P<name>RPC\d*\[\S+\]|[^\s=:][^=:]{{0,120}}?) +(?:KV|RS"
+        rf"|DSV4 \S+ state) buffer size = +{_SIZE}",
     )
     @_on("kv cache", rf'{_OLLAMA}kv cache\\?" device=(?P<name>\S+) size=\\?"{_SIZE}')
     def kv_cache(self, match: Match, line: Line) -> None:
@@ -284,9 +311,7 @@ class _Reader:
     def splits(self, match: Match, line: Line) -> None:
         self.load.splits = Number(int(match[1]), line)
         self.sealed = self.own and self.load.is_real
-        # The context stands, so an allocation that failed on the way had a fallback.
-        if self.troubles:
-            self.troubles = {rule: each for rule, each in self.troubles.items() if rule not in run_failures.MEMORY}
+        self.troubles.note_context()
 
     # Signs of life
 
@@ -294,7 +319,7 @@ class _Reader:
     def loaded(self, match: Match, line: Line) -> None:
         self.ran, self.sealed = line, self.own
         self.servers.note_loaded(line)
-        self._recovered()
+        self.troubles.note_recovery()
 
     @_on(" \u00b1 ", r"\| +(?:pp|tg) ?\d+.{0,20}\| +[\d.,]+ \u00b1 ")
     @_on(r"\[ Prompt: ", r"\[ Prompt: [\d.,]+ t/s")
@@ -306,7 +331,7 @@ class _Reader:
         timing = server_log.parse_timing(match)
         self.timings |= {f"{timing.phase}_ms": timing.ms, f"{timing.phase}_tokens": timing.tokens}
         self.servers.note_timing(timing, line)
-        self.troubles.pop(run_failures.TOO_LONG, None)
+        self.troubles.note_answer()
         self.ran = line
 
 
@@ -322,16 +347,27 @@ def _add(buffers: dict[str, Buffer], name: str, match: Match, line: Line) -> Non
         buffer.rounding += _UNITS[match["unit"]] / 10**decimals / 2
 
 
-_TABLES = {"load": _FORMATS, "device": device_lines.FORMATS, "server": server_log.FORMATS}
+_TABLES = {
+    "": _FORMATS,
+    "device_reader": device_lines.FORMATS,
+    "servers": server_log.FORMATS,
+    "extras": extra_lines.FORMATS,
+}
+"""The formats of each reader, by the attribute that holds that reader."""
 _ENTRIES = [(reader, each) for reader, formats in _TABLES.items() for each in formats]
 _KEEP_A_LOAD = (_Reader.start, _Reader.loaded, _Reader.result, _Reader.timing)
 """The methods that leave a closed load as it is."""
 _ALL_FORMATS = Sieve((each.clue, (reader, each)) for reader, each in _ENTRIES)
 _AFTER_LOAD = Sieve(
-    (each.clue, (reader, each)) for reader, each in _ENTRIES if reader != "load" or each.handler in _KEEP_A_LOAD
+    (each.clue, (reader, each))
+    for reader, each in _ENTRIES
+    if reader in ("device_reader", "servers") or each.handler in _KEEP_A_LOAD
 )
-_TIMINGS = Sieve((each.clue, (reader, each)) for reader, each in _ENTRIES if each.handler is _Reader.timing)
-_RULES = Sieve((rule.pattern, rule) for rule in (*run_failures.FATAL, *run_failures.NO_DEVICE))
+_AFTER_OWN_LOAD = Sieve(
+    (each.clue, (reader, each))
+    for reader, each in _ENTRIES
+    if reader == "extras" or each.handler in (_Reader.timing, _Reader.draft)
+)
 _PAST_WEIGHTS = any_of(_AFTER_WEIGHTS)
 _CLUES = sorted({each.clue for _, each in _ENTRIES})
 _WANTED = any_of((*_CLUES, *run_failures.PATTERNS, *build_failures.PATTERNS, _NO_GPU.pattern))

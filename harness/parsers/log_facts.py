@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from harness.parsers.failure_rule import Finding
 from harness.parsers.lines import Line
+from harness.parsers.wording import Program
 from harness.schema.results import Failure
 
 
@@ -34,6 +36,10 @@ class Described(NamedTuple):
     line: Line
     is_cpu: bool = False
     """The driver itself says that the device is a CPU."""
+    is_used: bool = False
+    """llama.cpp chose the device for the model. A small model may still leave it without weights."""
+    is_member: bool = False
+    """The device is a part of Meta(), which stands for all devices of a tensor-parallel run."""
 
 
 @dataclass
@@ -79,9 +85,9 @@ class Address(NamedTuple):
 
 
 class Timing(NamedTuple):
-    """The figures of one `prompt eval time` or `eval time` line."""
+    """The figures of one `prompt eval time` or `eval time` line, or the length alone of a finished `input`."""
 
-    phase: Literal["prompt", "eval"]
+    phase: Literal["prompt", "eval", "input"]
     ms: float
     tokens: int
 
@@ -120,10 +126,20 @@ class LogFacts:
     list_is_closed: bool
     """A known line follows the load's weight buffers. A blank line or `[...]` may stand for more buffers."""
     failure: Failure | None
-    device_failure: Failure | None
-    """A driver that did not start. llama.cpp goes on without it."""
+    device_failures: dict[str, Failure]
+    """The drivers that did not start, by backend. llama.cpp goes on without them."""
     no_gpu: Line | None
     ran: Line | None
     """A sign that a model was loaded, which even a quiet log gives."""
     timings: dict[str, float]
     server: ServerFacts = field(default_factory=ServerFacts)
+    program: Program = "llama.cpp"
+    warnings: tuple[Finding, ...] = ()
+    """What shows that llama.cpp went on with something else than was asked for."""
+    unknown_errors: tuple[Line, ...] = ()
+    """Error lines that no rule knows. After a load, only llama.cpp's own that no sign of life follows."""
+    pinned_buffers: tuple[str, ...] = ()
+    """Host buffers that carry a backend's name, such as ROCm_Host."""
+    draft: "LogFacts | None" = None
+    projector: tuple[Target, ...] = ()
+    adapters: dict[str, list[Target]] = field(default_factory=dict)

@@ -28,8 +28,9 @@ _FACTS = (
     rf'level=DEBUG|msg=\\?"(?:model weights|kv cache|compute graph)\\?" \w+=\S+ size=\\?"{_SIZE}|llama runner started',
     r"\w+: graph[\w ()=,:/]* splits = [\d/, ]+(?:\(with bs=\d+\)[\d, ]*)*|llama_\w+: (?:constructing|n_ctx )|\.{10,}",
     r"## SPLIT #\d+: \S+|node # *\d+ \( *\w+\): [^\]\r\n]*\](?: use=\d+,c=\d)?",
+    r"(?:CLIP )?using \S+ backend|\w+: loading lora adapter from|adding speculative implementation \S+",
     # Devices
-    rf"llama_\w+: using device {_NAME} MiB free|llama_\w+: - device \d+: {_NAME}\)",
+    rf"llama_\w+: using device {_NAME} MiB free|llama_\w+: - device \d+: (?:{_NAME}\)|\w+)",
     rf"(?:cmn +\w+: +)?(?:- )?\w+ *: {_NAME} \(\d+ MiB, \d+ MiB free\)|Available devices:|\| +- \w+ \({_NAME}\) +\|",
     r"ggml_\w+: found \d+ \w+ devices|\w+: using \w+ for GPU acceleration",
     r'Device (?:\d+|description): [^\r\n"=,]{1,100}(?:, (?:compute capability|gfx))?',

@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from harness.parsers.lines import Log
+from harness.parsers.tool_calls import Call, read_call
 from harness.schema.server_observations import Choice, Continuation
 
 CHAT, COMPLETION, METRICS = "/v1/chat/completions", "/completion", "/metrics"
@@ -33,6 +34,7 @@ class Completion:
     text: str
     thinking: str
     finish_reason: str | None
+    calls: tuple[Call, ...] = ()
 
 
 class Exchange(BaseModel):
@@ -100,7 +102,9 @@ def _joined(choices: Sequence[Mapping[str, Any]], key: str) -> Completion:
         "".join(each[key].get(part) or "" for each in choices) for part in ("content", "reasoning_content")
     )
     reason = choices[-1].get("finish_reason")
-    return Completion(_valid(text).strip(), _valid(thinking).strip(), reason and _valid(str(reason)))
+    listed = choices[0][key].get("tool_calls") or () if key == "message" else ()
+    calls = tuple({name: _valid(value) for name, value in read_call(each).items()} for each in listed)
+    return Completion(_valid(text).strip(), _valid(thinking).strip(), reason and _valid(str(reason)), calls)
 
 
 def error_message(text: str) -> str:

@@ -19,8 +19,11 @@ TIMING = (
     r"(\d{1,12}[.,]\d+) ms / +(\d{1,9}) (?:tokens|runs)"
 )
 
+_INPUT_CLUE = "stop processing"
+_INPUT = r"slot +release: [^=]{0,40}\| stop processing: n_(?:tokens|past) = (\d{1,9})"
+
 KEPT_TIMINGS = 10_000
-"""How many of the latest timing lines are kept. A request has two."""
+"""How many of the latest timing lines are kept. A request has up to three."""
 _MAX_ADDRESSES = 64
 
 FORMATS = Formats()
@@ -37,9 +40,11 @@ def parse_timing(match: Match) -> Timing:
 
 def read_timings(log: Log) -> Iterator[Timing]:
     """Yield the figures of each timing line in a foreign log, or in a part of one."""
-    for line in scan(log, any_of([TIMING_CLUE])):
+    for line in scan(log, any_of([TIMING_CLUE, _INPUT_CLUE])):
         if match := re.search(TIMING, line.text):
             yield parse_timing(match)
+        elif match := re.search(_INPUT, line.text):
+            yield Timing("input", 0, int(match[1]))
 
 
 @dataclass
@@ -106,6 +111,7 @@ class ServerReader:
             self._note_other_server(line)
         server.first_line, server.ready = server.first_line or line, server.ready or line
 
+    @_on("Uvicorn running", r"Uvicorn running on https?://\[?([^\s\]]*)\]?:(\d{1,5})\b")
     @_on("listening on", r"listening on https?://\[?([^\s\]]*)\]?:(\d{1,5})\b")
     def listening(self, match: Match, line: Line) -> None:
         """Note an address. A server logs one line for each of its hosts, all with the same port."""
@@ -123,6 +129,10 @@ class ServerReader:
         self._server.first_line = self._server.first_line or line
         self._server.timings.append(timing)
 
+    @_on(_INPUT_CLUE, _INPUT)
+    def finished_input(self, match: Match, line: Line) -> None:
+        self.note_timing(Timing("input", 0, int(match[1])), line)
+
     @_on("sleeping state", r"srv +\w+: server is (entering|exiting) sleeping state")
     def sleep(self, match: Match, line: Line) -> None:
         server = self._server
@@ -131,6 +141,7 @@ class ServerReader:
         elif match[1] == "exiting" and server.sleep == "asleep":
             server.sleep = "waking"
 
+    @_on("Finished server process", r"INFO: +Finished server process")
     @_on("cleaning up before", r"(?:srv +|main: ).{0,40}cleaning up before exit")
     def shutdown(self, match: Match, line: Line) -> None:
         server = self._server

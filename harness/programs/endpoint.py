@@ -24,6 +24,7 @@ from harness.parsers.server_answers import (
     shape_of,
 )
 from harness.schema.server import Message
+from harness.schema.server_observations import Health
 from harness.schema.server_settings import is_loopback
 
 T = TypeVar("T")
@@ -100,10 +101,16 @@ class Endpoint:
         return self.field(str, "/apply-template", {"messages": messages}, ["prompt"])
 
     def chat(
-        self, messages: Sequence[Message], tokens: int, seed: int, stream: bool = False, logged: bool = True
+        self,
+        messages: Sequence[Message],
+        tokens: int,
+        seed: int,
+        stream: bool = False,
+        logged: bool = True,
+        tools: Sequence[object] = (),
     ) -> Completion:
         body = {"messages": messages, "max_tokens": tokens, "temperature": 0, "seed": seed, "stream": stream}
-        return read_completion(self.text(CHAT, body, logged), stream)
+        return read_completion(self.text(CHAT, body | ({"tools": tools} if tools else {}), logged), stream)
 
     def tokens_counted(self, logged: bool = True) -> float | None:
         """Return the tokens generated so far by /metrics, or None if that is off."""
@@ -126,3 +133,43 @@ class Endpoint:
         with suppress(RequestError):
             return self.tokens_counted()
         return None
+
+
+def await_health(endpoint: Endpoint, is_ready_to_ask: Callable[[], bool] = lambda: True) -> Health:
+    """Wait until /health answers. `is_ready_to_ask` raises `RequestError` if there is no point in waiting."""
+    started = time.monotonic()
+    while time.monotonic() - started < endpoint.timeout:
+        try:
+            if is_ready_to_ask():
+                is_binding = _ask_health(endpoint)
+                return Health(seconds=round(time.monotonic() - started, 3), is_binding=is_binding)
+        except RequestError as error:
+            if error.status != 503:
+                raise
+        time.sleep(0.05)
+    raise RequestError(f"the server was still loading after {endpoint.timeout} s", timed_out=True)
+
+
+def _ask_health(endpoint: Endpoint) -> bool:
+    """Return whether the server is llama-cpp-python's. That has no /health, and listens once its model is loaded."""
+    try:
+        endpoint.text("/health", logged=False)
+    except RequestError as error:
+        with suppress(RequestError):
+            if error.status == 404 and "/extras/tokenize" in endpoint.text("/openapi.json", logged=False):
+                return True
+        raise
+    return False
+
+
+class BindingEndpoint(Endpoint):
+    """The API of `python -m llama_cpp.server`."""
+
+    def tokenize(self, text: str, add_special: bool = False) -> list[int]:
+        ids = self.field(list[int], "/extras/tokenize", {"input": text}, ["tokens"])
+        return ids if add_special else ids[len(self.tokenize("", add_special=True)) :]
+
+    def count_prompt(self, messages: Sequence[Message]) -> int:
+        text = self.text(CHAT, {"messages": messages, "max_tokens": 1, "temperature": 0}, logged=False)
+        with shape_of(CHAT):
+            return int(json.loads(text)["usage"]["prompt_tokens"])

@@ -1,37 +1,53 @@
-"""Ask a llama.cpp program for its flags and its devices."""
+"""Ask a llama.cpp program for its flags, its devices and its version."""
 
 import re
+import signal
 from collections.abc import Mapping
 from pathlib import Path
 
+from harness.checks.ending import ILLEGAL_INSTRUCTION
 from harness.errors import StageError
 from harness.parsers.llama_log import read_facts
 from harness.programs.clean_environment import Sandbox
 from harness.programs.flags.help import Flags
-from harness.system import logfile, process
+from harness.schema.artifact import Declared
+from harness.system import logfile
 
 _PROBE_SECONDS = 300  # a first start can compile GPU kernels
 
 
-def ask_flags(program: Path, box: Sandbox, log: Path, timeout: int) -> Flags:
-    done = process.run([program, "--help"], env=box.env, cwd=box.cwd, timeout=timeout, log=log)
+def ask_flags(name: str, program: Path, box: Sandbox, log: Path, timeout: int) -> Flags:
+    done = box.run([program, "--help"], timeout=timeout, log=log)
     if done.ok:
-        return Flags.parse(program.name, done.output)
+        return Flags.parse(name, done.output)
     if done.stopped:
-        raise StageError("timeout", "run", f"{program.name} --help did not end within {timeout} s", f"Read {log.name}.")
+        raise StageError("timeout", "run", f"{name} --help did not end within {timeout} s", f"Read {log.name}.")
     if found := read_facts(logfile.from_file(log)).failure:
         raise StageError.from_failure(found, "run")
+    if done.status == -signal.SIGILL:
+        raise StageError.from_failure(ILLEGAL_INSTRUCTION, "run")
     raise StageError(
         "runtime-environment",
         "run",
-        f"{program.name} does not start (status {done.status}) {done.last_line}".strip(),
+        f"{name} does not start (status {done.status}) {done.last_line}".strip(),
         "Check that it was built for this system and this CPU.",
     )
 
 
 def list_devices(program: Path, box: Sandbox, log: Path, extra_env: Mapping[str, str]) -> dict[str, str] | None:
     """Descriptions by name, or None if the program will not say."""
-    env = {**box.env, **extra_env}
-    done = process.run([program, "--list-devices"], env=env, cwd=box.cwd, timeout=_PROBE_SECONDS, log=log)
+    done = box.with_env(extra_env).run([program, "--list-devices"], timeout=_PROBE_SECONDS, log=log)
     _, found, listing = done.output.partition("Available devices:")
     return dict(re.findall(r"^ +(\S+): (.*) \(\d+ MiB, \d+ MiB free\)", listing, re.MULTILINE)) if found else None
+
+
+def ask_version(program: Path, box: Sandbox, log: Path) -> Declared:
+    """Read `version: 9222 (3c585b3)`, or `version: 1.0.0 (build 1, commit f5e6915)`, and the compiler's line."""
+    said = box.run([program, "--version"], timeout=_PROBE_SECONDS, log=log).output
+    patterns = {
+        "version": r"^version: (\S{1,60})",
+        "commit": r"^version: .*\b([0-9a-f]{7,40}(?:-dirty)?)\)",
+        "compiler": r"^built with (.{1,200}?)(?: for .*)?$",
+    }
+    found = {name: re.search(pattern, said, re.MULTILINE) for name, pattern in patterns.items()}
+    return Declared(**{name: match[1] for name, match in found.items() if match})

@@ -5,7 +5,7 @@ import shutil
 import socket
 import subprocess
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +13,9 @@ from pathlib import Path
 import psutil
 
 from harness.errors import StageError
+from harness.launchers.base import Launch, Live
+from harness.parsers.server_answers import RequestError
+from harness.programs.clean_environment import Sandbox
 from harness.schema.server_settings import CLIENT_PORT, WILDCARDS, ServerSettings
 from harness.system import process
 
@@ -22,20 +25,28 @@ class Running:
     child: subprocess.Popen[bytes]
     port: int
     log: Path
-    keep: bool = False
+    launch: Launch
     flooded: bool = False
     """It was ended for printing without end."""
 
     def status(self, wait: float = 0) -> int | None:
         """Null while it runs. A server that has dropped a connection may take a moment to end."""
         with suppress(subprocess.TimeoutExpired):
-            return self.child.wait(wait)
+            return self.launch.status(self.child.wait(wait))
         return None
 
-    def listens(self) -> bool:
+    def process(self) -> Live | None:
+        return self.launch.find(self.child.pid)
+
+    def check_alive(self) -> None:
+        if self.status() is not None:
+            raise RequestError("it ended")
+
+    def is_listening(self) -> bool:
         """Until this very process holds the port, whatever answers there is another program."""
+        self.check_alive()
         with suppress(psutil.Error):
-            sockets = psutil.Process(self.child.pid).net_connections("tcp")
+            sockets = psutil.Process(live.pid).net_connections("tcp") if (live := self.process()) else ()
             return any(each.status == psutil.CONN_LISTEN and each.laddr.port == self.port for each in sockets)
         return False
 
@@ -60,14 +71,15 @@ def free_port(settings: ServerSettings) -> int:
 
 
 @contextmanager
-def serving(argv: process.Argv, port: int, env: Mapping[str, str], cwd: Path, log: Path) -> Iterator[Running]:
+def serving(argv: process.Argv, port: int, box: Sandbox, log: Path) -> Iterator[Running]:
     """The server writes one folder down, and `log` is a copy: a kept server must not change a hashed file."""
     live = log.parent / "live" / log.name
     live.parent.mkdir()
-    running = Running(process.launch(argv, env=env, cwd=cwd, log=live), port, live)
-    over = threading.Event()
-    threading.Thread(target=_limit_output, args=(running, over), daemon=True).start()
     with ExitStack() as always:  # a signal during one callback does not skip the others
+        command = (launch := always.enter_context(box.launch(argv, serves=True))).command
+        running = Running(process.launch(command.argv, env=command.env, cwd=command.cwd, log=live), port, live, launch)
+        over = threading.Event()
+        threading.Thread(target=_limit_output, args=(running, over), daemon=True).start()
         always.callback(process.release, running.child.pid)
         with ExitStack() as unless_kept:
             unless_kept.callback(live.parent.rmdir)
@@ -77,7 +89,7 @@ def serving(argv: process.Argv, port: int, env: Mapping[str, str], cwd: Path, lo
                 yield running
             finally:
                 over.set()
-            if running.keep:
+            if launch.keep:
                 shutil.copyfile(live, log)
                 unless_kept.pop_all()
 

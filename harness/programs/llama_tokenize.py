@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
@@ -18,7 +19,7 @@ def tokenize(program: Path, model: Path, box: Sandbox, log: Path, text: str) -> 
         Path(file.name).write_bytes(text.encode())
         argv: process.Argv = [program, "-m", model, "-f", file.name, "--ids", "--no-bos", "--no-escape"]
         env = {name: value for name, value in box.env.items() if not name.startswith("LLAMA_ARG_")}
-        done = process.run(argv, env=env, cwd=box.cwd, timeout=600, log=log)
+        done = replace(box, env=env).run(argv, timeout=600, log=log)
     if done.ok and (lines := _IDS.findall(done.output)):
         return list(json.loads(lines[-1]))
     if found := read_facts(logfile.from_file(log)).failure:

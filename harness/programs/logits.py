@@ -24,6 +24,8 @@ class Computed(NamedTuple):
     backends: frozenset[tuple[str, ...]] = frozenset()
     """The backend, the operation and the name of each matrix product and attention. A server does not tell."""
     nodes: tuple[Node, ...] = ()
+    tokens: tuple[int, ...] = ()
+    """What the probe decoded."""
 
 
 class Request(NamedTuple):
@@ -57,6 +59,7 @@ def read_probe(folder: Path, request: Request) -> Computed | None:
         [each.scenario for each in request.batches for token in tokens_of(each, request.stride) if token.has_logits],
         frozenset(backends),
         tuple(Node(name, description, np.frombuffer(bytes.fromhex(sketch))) for name, description, sketch in nodes),
+        tuple(np.fromfile(folder / "tokens", np.int32).tolist()),
     )
 
 

@@ -12,6 +12,7 @@ from typing import BinaryIO, Generic, TypeVar
 
 import pexpect
 
+from harness.launchers.base import Live
 from harness.programs.clean_environment import Sandbox
 from harness.programs.flags.help import Flags
 from harness.system import process
@@ -43,9 +44,9 @@ def converse(
     log: Path,
     screen: Path,
     timeout: int,
-    examine: Callable[[int], Seen],
+    examine: Callable[[Live], Seen],
 ) -> Session[Seen]:
-    """Run llama-cli until it has replied, call `examine` with its pid, and tell it to exit.
+    """Run llama-cli until it has replied, call `examine` with its process, and tell it to exit.
 
     The log and the screen are written as they come, so both survive a timeout or Ctrl-C.
     """
@@ -54,18 +55,21 @@ def converse(
     seen = None
     with (
         screen.open("wb", buffering=0) as file,
-        process.on_terminal(argv, env=box.env, cwd=box.cwd, log=log, logged_fds=logged) as child,
+        box.launch(argv, writes=(log.parent.absolute(),), terminal_log=log, logged_fds=logged) as launch,
+        process.on_terminal(
+            launch.command.argv, env=launch.command.env, cwd=box.cwd, log=log, logged_fds=launch.command.logged_fds
+        ) as child,
     ):
         watcher = _Watcher(child, file, log, timeout)
         try:
             if watcher.read_until(_WAITING):
                 assert child.pid is not None
-                seen = examine(child.pid)
+                seen = examine(live) if (live := launch.find(child.pid)) else None
                 # If the reply only looked like the prompt, the terminal holds this input until llama-cli reads it.
                 with suppress(OSError):
                     child.send(b"/exit\n" if flags.has_chat_ui else b"\x04")
                 watcher.read_until(None)
-            return Session(watcher.status(), None, seen)
+            return Session(launch.status(watcher.status()), None, seen)
         except _StoppedError as error:
             return Session(None, str(error), seen)
 

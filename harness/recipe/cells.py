@@ -16,10 +16,11 @@ from harness.recipe import pins, shipped, validation, yaml_text
 from harness.recipe.load import load_recipe
 from harness.schema.matrix import Extra, Matrix, Selector, Traits
 from harness.schema.recipe import Recipe
+from harness.system.installation import page
 
 MAX_CELLS = 256  # the most jobs in one of GitHub's matrices
 _MAX_COMBINATIONS = 100 * MAX_CELLS  # before `exclude`
-_HINT = "Fix the matrix; docs/nightly.md lists every key."
+_HINT = f"Fix the matrix. Every key is listed in {page('reference/matrices.md')}"
 
 _Axis = Sequence[str | None]
 
@@ -192,7 +193,8 @@ def _check_size(file: MatrixFile) -> None:
 
 def _axes(file: MatrixFile, recipes: Sequence[str], extra: Extra | None) -> tuple[Sequence[str], _Axis, _Axis]:
     matrix = file.matrix
-    versions = (file.pin,) if file.pin else (extra and extra.pin) or (*matrix.pins, *matrix.branches) or (None,)
+    shared = () if extra and extra.artifact else (*matrix.pins, *matrix.branches)  # one file has one version
+    versions = (file.pin,) if file.pin else (extra and extra.pin) or shared or (None,)
     return recipes, versions, (extra and extra.model) or matrix.models or (None,)
 
 
@@ -216,19 +218,23 @@ def _short(name: str) -> str:
 
 def _id(place: _Place) -> str:
     recipe = place.recipe.lower() if place.recipe.lower() in BACKENDS else _short(place.recipe)
-    parts = [f"{recipe}@{_short(place.pin or 'own')}", place.model and _short(place.model), place.name]
+    parts = [f"{recipe}@{_short(place.pin or 'own')}", place.model and _short(place.model)]
+    if artifact := place.extra and place.extra.artifact:
+        parts.append(_short(artifact.bin_dir or artifact.wheel or artifact.image or artifact.python or ""))
+    parts.append(place.name)
     return "+".join(part for part in parts if part)
 
 
 def _cell(file: MatrixFile, place: _Place, commits: Mapping[str, str]) -> Cell:
-    cell_id, traits = _id(place), _traits(file, place)
+    cell_id, traits, artifact = _id(place), _traits(file, place), place.extra and place.extra.artifact
+    named = [f"artifact={artifact.model_dump_json(exclude_defaults=True)}"] if artifact else []
     try:
         recipe = load_recipe(
             place.recipe,
             model=place.model,
             pin=commits.get(place.pin or "", place.pin),
             source=file.source,
-            overrides=traits.set,
+            overrides=[*named, *traits.set],
             base=file.path.parent,
         )
     except UsageError as error:

@@ -4,28 +4,35 @@ from collections.abc import Iterable, Sequence
 
 from harness.backends import BACKENDS
 from harness.errors import UsageError
+from harness.parsers.device_names import ONLY_IN_LOGS
 from harness.recipe import validation
 from harness.recipe.load import load_recipe, parse_override
 from harness.recipe.yaml_text import KeyPath
-from harness.schema.recipe import Expectations, Recipe
+from harness.schema.recipe import PORTABILITY_KEYS, Expectations, Recipe
 from harness.schema.server_settings import ServerSettings
+from harness.system.installation import page
+
+_NOT_OF_PLACEMENT = ("reply", *PORTABILITY_KEYS)
 
 
 def load_expectations(offload: str | None, backend: str | None, overrides: Iterable[str]) -> Expectations | None:
     """Return the expectations that the flags give, or `None` if they give none."""
-    if backend is not None and backend not in BACKENDS:
-        raise UsageError(f"no backend is named {backend!r}", validation.nearest(backend, BACKENDS))
+    if backend is not None and backend not in (known := (*BACKENDS, *ONLY_IN_LOGS)):
+        raise UsageError(f"no backend is named {backend!r}", validation.nearest(backend, known))
     data = {"offload": offload} if offload else {}
     for override in overrides:
         key, value = parse_override(override)
-        if len(key) != 2 or key[0] != "expect" or key[1] == "reply":
+        if len(key) != 2 or key[0] != "expect" or key[1] in _NOT_OF_PLACEMENT:
             raise UsageError(
-                f"--set {override}: that is no expectation of placement", "Set an expect.* key other than reply."
+                f"--set {override}: that is no expectation of placement", "Set a key such as expect.device."
             )
         data[str(key[1])] = value
     expectations, found = validation.validate(Expectations, data)
     if found:
-        raise UsageError("\n".join(each.describe("--set expect") for each in found), "docs/recipes.md lists the keys.")
+        raise UsageError(
+            "\n".join(each.describe("--set expect") for each in found),
+            f"The keys are listed in {page('reference/recipes.md')}",
+        )
     return expectations if data or backend else None
 
 
@@ -34,7 +41,7 @@ def load_recipe_for_server(
 ) -> tuple[Recipe, Expectations]:
     """Return the settings for checking a server. Without a recipe, only what the overrides name is expected."""
     keys = [key for override in overrides for key in _keys(*parse_override(override))]
-    wants_device = any(key[:1] == ("expect",) and key[1:] != ("reply",) for key in keys)
+    wants_device = any(key[:1] == ("expect",) and not set(key) & set(_NOT_OF_PLACEMENT) for key in keys)
     if not check_placement and (wants_device or ("backend",) in keys):
         raise UsageError("--no-placement contradicts an expectation of placement", "Leave one of them out.")
     if name is None and any(key[0] in ("backend", "source") for key in keys):
@@ -43,6 +50,8 @@ def load_recipe_for_server(
     base = name or ("vulkan" if wants_device else "cpu")
     recipe = load_recipe(base, model=model, pin=pin, overrides=overrides)
     expect = recipe.expect
+    if recipe.artifact is None and any(set(key) & set(PORTABILITY_KEYS) for key in keys):
+        raise UsageError("limits on what the binaries need apply only to an artefact", "Add --bin-dir or --wheel.")
     if name is None:
         recipe = recipe.model_copy(update={"name": "check-server", "backend": "cpu"})
         offload = expect.offload if ("expect", "offload") in keys else None

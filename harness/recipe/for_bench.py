@@ -34,6 +34,8 @@ def load_for_measuring(
     recipe = load_recipe(name, overrides=overrides, **flags)
     given = {key: getattr(recipe.bench, key) for key in recipe.bench.model_fields_set} if recipe.bench else {}
     bench = (defaults or BenchSettings()).model_copy(update=given | ({"server": None} if server is False else {}))
+    if recipe.run.emulate:
+        raise UsageError("an emulated CPU's speed means nothing", "Leave out run.emulate to measure.")
     return recipe.model_copy(update={"bench": bench})
 
 

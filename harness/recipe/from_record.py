@@ -37,10 +37,13 @@ def recipe_in(path: Path) -> dict[str, Any]:
         # Ask for what the recorded run resolved, such as the commit of a hub branch.
         for step in (record["model"] or {}).get("lineage", [])[:1]:
             recipe["model"] |= {"revision": step["revision"]} if step["step"] == "download" else {}
+        if record.get("source"):  # a pack is built again from its commit
+            recipe.pop("artifact", None)
         known = [pin for pin in pins.all_shipped() if pin.commit == recipe["source"]["commit"]]
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise UsageError(f"{file}: not a record with a recipe", "Give the record.json of a run.") from None
-    return recipe | ({"source": known[0].model_dump(mode="json", exclude_none=True)} if known else {})
+    patches = {"patches": recipe["source"].get("patches", [])}
+    return recipe | ({"source": known[0].model_dump(mode="json", exclude_none=True) | patches} if known else {})
 
 
 def _without_nulls(data: dict[str, Any]) -> dict[str, Any]:
@@ -58,7 +61,7 @@ def check_repeatable(recipe: Recipe, given: list[KeyPath], trusted: bool) -> Non
             "the record's recipe had a secret, which is not stored", f"Give the {HIDDEN} value with --set."
         )
     if not trusted and (risky := theirs(_able_to_run_code(recipe))):
-        hint = "Read them in the record. If you trust it, add --trust-record to `verify`."
+        hint = "Read them in the record. If you trust it, add --trust-record to `verify` or `bisect`."
         raise UsageError(
             f"the record's recipe sets {', '.join(risky)}, which can run programs or reach files and other hosts", hint
         )
@@ -75,7 +78,10 @@ def _able_to_run_code(recipe: Recipe) -> Iterator[str]:
         is_plain = (name in _DRIVER_VARIABLES or name.startswith("GGML_")) and _PLAIN_VALUE.fullmatch(value)
         yield from () if is_plain and "PATH" not in name else [f"run.env.{name}"]
     server = recipe.server
+    artifact = recipe.artifact.model_dump(exclude={"sha256"}) if recipe.artifact else {}
     found = {
+        **{f"artifact.{key}": value for key, value in artifact.items()},
+        "source.patches": recipe.source.patches,
         "run.args": any(_REACHING.search(word.replace("_", "-")) for word in recipe.run.args),
         "bench.sweep": recipe.bench and any(name.startswith("env.") for name in recipe.bench.sweep),
         "server.args": server and any(_REACHING.search(word.replace("_", "-")) for word in server.args),

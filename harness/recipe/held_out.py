@@ -14,6 +14,8 @@ from typing import Any
 import webencodings
 
 from harness.errors import UsageError
+from harness.parsers.tool_calls import Call
+from harness.recipe.messages import KEYS, listed, read_messages, read_tools, text_of
 from harness.schema.server import Message
 
 MAX_BYTES = 64 << 20
@@ -24,7 +26,7 @@ MAX_LINE_CHARACTERS = 4 << 20
 
 _MOST_TITLE_LINES = 20
 _MOST_NAMED = 10
-_COLUMNS = ("messages", "system", "question", "context", "answer")
+_COLUMNS = ("messages", "system", "question", "context", "answer", "tools")
 _SHAPE = "Each row needs `messages` that end with the assistant's answer, or `question` and `answer`."
 _BOM = "\ufeff"
 
@@ -34,6 +36,9 @@ class Example:
     line: int
     messages: tuple[Message, ...]
     answer: str
+    tools: tuple[dict[str, Any], ...] = ()
+    calls: tuple[Call, ...] = ()
+    """The tool calls that are the right answer."""
 
 
 @dataclass(frozen=True)
@@ -135,8 +140,8 @@ def _unused_names(row: _Row) -> Iterator[str]:
         if name not in _COLUMNS and _as_text(value).strip():
             yield f"the column {name!r:.40}" if name else "a column without a name"
         elif name == "messages" and value:
-            keys = (key for message in _listed(value) for key in message if message[key] is not None)
-            yield from (f"the key {key!r:.40} of a message" for key in keys if key not in ("role", "content"))
+            keys = (key for message in listed(value) for key in message if message[key] is not None)
+            yield from (f"the key {key!r:.40} of a message" for key in keys if key not in KEYS)
     fields = dict(row.cells)
     if fields.get("messages") and _as_text(fields.get("question")).strip():
         yield "the column 'question', in rows that have messages"
@@ -226,26 +231,42 @@ def _example(row: _Row, system_prompt: str | None) -> Example:
     fields = dict(known)
     if row.error or len(fields) < len(known):
         raise ValueError(row.error or "a column is given twice")
-    system, question, context, answer = (_as_text(fields.get(key)) for key in _COLUMNS[1:])
-    messages = _messages(fields["messages"]) if fields.get("messages") else [{"role": "user", "content": question}]
+    system, question, context, answer = (_as_text(fields.get(key)) for key in _COLUMNS[1:5])
+    asked: list[Message] = [{"role": "user", "content": question}]
+    messages = read_messages(fields["messages"]) if fields.get("messages") else asked
+    calls: tuple[Call, ...] = ()
     if messages[-1]["role"] == "assistant":
-        last = messages.pop()["content"]
-        answer = answer or last
-    if not (messages and messages[-1]["role"] == "user" and messages[-1]["content"].strip()):
-        raise ValueError("no question: the answer must follow a message of the user")
-    if not answer.strip():
+        last = messages.pop()
+        answer, calls = answer or text_of(last), tuple(each["function"] for each in last.get("tool_calls", ()))
+    if not (messages and _can_be_answered(messages[-1])):
+        raise ValueError("no question: the answer must follow a message of the user, or a tool's result")
+    if not (answer.strip() or calls):
         raise ValueError("no answer")
     if context.strip():
-        first = next(message for message in messages if message["role"] == "user")
-        first["content"] = f"<context>{context}</context>\n{first['content']}"
-    json.dumps([system, messages, answer], ensure_ascii=False).encode()  # a lone surrogate raises a ValueError
-    return Example(row.line, _with_system(messages, system, system_prompt), answer)
+        _add_context(next((each for each in messages if each["role"] == "user"), messages[-1]), context)
+    example = Example(
+        row.line, _with_system(messages, system, system_prompt), answer, read_tools(fields.get("tools")), calls
+    )
+    json.dumps(vars(example), ensure_ascii=False).encode()  # a lone surrogate raises a ValueError
+    return example
+
+
+def _can_be_answered(message: Message) -> bool:
+    content = message["content"]
+    return message["role"] == "tool" or (
+        message["role"] == "user" and bool(content.strip() if isinstance(content, str) else content)
+    )
+
+
+def _add_context(message: Message, context: str) -> None:
+    text, content = f"<context>{context}</context>\n", message["content"] or ""
+    message["content"] = text + content if isinstance(content, str) else [{"type": "text", "text": text}, *content]
 
 
 def _with_system(messages: list[Message], column: str, default: str | None) -> tuple[Message, ...]:
     """Put the row's `system` column first or, if the row has no system message, the recipe's."""
     if messages[0]["role"] == "system":
-        if column.strip() not in ("", messages[0]["content"].strip()):
+        if column.strip() not in ("", text_of(messages[0]).strip()):
             raise ValueError("`system` differs from the system message in `messages`")
         return tuple(messages)
     text = column if column.strip() else default
@@ -254,19 +275,3 @@ def _with_system(messages: list[Message], column: str, default: str | None) -> t
 
 def _as_text(value: object) -> str:
     return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def _listed(value: Any) -> list[dict[str, Any]]:
-    """Return a `messages` value as a list, with its keys in lower case. A CSV holds the list as JSON text."""
-    listed = json.loads(value) if isinstance(value, str) else value
-    return [{key.lower(): text for key, text in each.items()} for each in listed]
-
-
-def _messages(value: Any) -> list[Message]:
-    try:
-        messages = [{"role": each["role"].strip().lower(), "content": each["content"]} for each in _listed(value)]
-    except (ValueError, RecursionError, TypeError, KeyError, AttributeError):
-        messages = []
-    if not messages or not all(isinstance(each["content"], str) for each in messages):
-        raise ValueError("`messages` is not a list of objects with `role` and `content` as text")
-    return messages

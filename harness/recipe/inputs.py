@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from harness.recipe.extra_models import by_key
 from harness.schema.recipe import Recipe
 
 _NAMES_AN_OUTPUT = re.compile(
@@ -42,7 +43,9 @@ def input_files(recipe: Recipe) -> list[InputFile]:
     build = build_files(recipe.build.options, recipe.build.env)
     found = [each for each in build if not _is_compiled(each.paths[0])]
     found += [*_in_variables("run.env", recipe.run.env), *_in_words("run.args", recipe.run.args)]
-    found += _original_weights(recipe.model.original)
+    found += [InputFile(f"source.patches.{n}[0]", (Path(path),)) for n, path in enumerate(recipe.source.patches)]
+    found += [*_original_weights(recipe.model.original), *_one_file("model.imatrix", recipe.model.imatrix)]
+    found += [_extra_model(key, Path(each.path)) for key, _, each in by_key(recipe.model) if each.path.startswith("/")]
     if server := recipe.server:
         found += [*_in_words("server.args", server.args), *_one_file("server.template", server.template)]
         found += _in_command("server.client", server.client, recipe)
@@ -58,6 +61,21 @@ def input_files(recipe: Recipe) -> list[InputFile]:
 def build_files(options: Mapping[str, str], env: Mapping[str, str]) -> list[InputFile]:
     """Return the files that CMake options and build variables name, such as a toolchain file."""
     return [*_in_variables("build.options", options), *_in_variables("build.env", env)]
+
+
+def model_files(recipe: Recipe) -> list[Path]:
+    """Return the files at the recipe's model.path on this host: a GGUF's shards, an archive, or a folder's files."""
+    path = Path(recipe.model.path or "")
+    return list(filter(is_file, (*_with_shards(path), *path.rglob("*")))) if path.is_absolute() else []
+
+
+def files_named_by(words: Iterable[str]) -> set[Path]:
+    """Return the existing files that arguments or variables name by absolute paths, with their further shards."""
+    return {path for word in words for named in _paths_in(word) for path in _with_shards(named) if is_file(path)}
+
+
+def model_bytes(recipe: Recipe) -> int:
+    return sum(path.stat().st_size for path in model_files(recipe))
 
 
 def is_file(path: Path) -> bool:
@@ -113,7 +131,7 @@ def _in_command(setting: str, words: Sequence[str], recipe: Recipe) -> Iterator[
 
 
 def _original_weights(original: str | None) -> list[InputFile]:
-    """Of a folder, only the files of the tokenizer and the template are read."""
+    """The weights have a key of their own, because older records hold only the tokenizer's and the template's files."""
     if not original or original.startswith("hf:"):
         return []
     paths: list[Path] = []
@@ -121,7 +139,16 @@ def _original_weights(original: str | None) -> list[InputFile]:
         patterns = ("*", "model/*", "additional_chat_templates/*", "model/additional_chat_templates/*")
         found = (path for pattern in patterns for path in sorted(Path(original).glob(pattern)))
         paths = [path for path in found if path.suffix in _TOKENIZER_SUFFIXES and not path.name.startswith(".")]
-    return [InputFile("model.original[0]", tuple(paths) or (Path(original),))]
+    tensors = tuple(
+        sorted(path for pattern in ("*", "model/*") for path in Path(original).glob(f"{pattern}.safetensors"))
+    )
+    small = InputFile("model.original[0]", tuple(paths) or (Path(original),))
+    return [small, InputFile("model.original[1]", tensors)] if tensors else [small]
+
+
+def _extra_model(key: str, path: Path) -> InputFile:
+    inside = sorted(each for each in path.glob("*") if each.suffix in (".safetensors", ".json"))
+    return InputFile(f"model.{key}[0]", tuple(inside) or _with_shards(path))
 
 
 def _with_shards(path: Path) -> tuple[Path, ...]:

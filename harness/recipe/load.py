@@ -1,5 +1,6 @@
 """Load a recipe by name or path, and apply the command line's overrides."""
 
+import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,13 +10,14 @@ from harness.errors import UsageError
 from harness.recipe import from_record, paths, pins, rules, shipped, validation, yaml_text
 from harness.recipe.validation import Mistake
 from harness.recipe.yaml_text import KeyPath
-from harness.schema.recipe import Recipe
+from harness.schema.recipe import ArtifactSettings, Recipe
+from harness.system.installation import page
 
 StrPath = str | os.PathLike[str]
 
 _SECTIONS = (
     *("build", "model", "run", "expect", "witnesses", "options", "env", "args", "held_out", "client"),
-    *("prefill", "decode", "sweep", "references"),
+    *("prefill", "decode", "sweep", "references", "artifact", "patches", "targets", "backends"),
 )
 _ANY_PIN = {"commit": "0" * 40}
 
@@ -45,6 +47,8 @@ def load_recipe(
     found = list(validation.duplicates(document))
 
     flagged: dict[KeyPath, str] = {}
+    if data.get("artifact"):  # the pin then only supplies the converter
+        data.setdefault("source", "default")
     _expand(data, path.parent, found)
     for key, value, flag in _changes(data, model, pin, source, overrides):
         flagged[key] = flag
@@ -59,10 +63,22 @@ def load_recipe(
         found += rules.contradictions(rest)
     if found or valid is None:
         lines = (_place(mistake, flagged, path, document) for mistake in found)
-        raise UsageError("\n".join(lines), "Fix the recipe; docs/recipes.md lists every key.")
+        raise UsageError("\n".join(lines), f"Fix the recipe. Every key is listed in {page('reference/recipes.md')}")
     if is_record:
         from_record.check_repeatable(valid, list(flagged), trust_record)
     return _resolved(valid, deep)
+
+
+def artifact_overrides(**flags: StrPath | None) -> list[str]:
+    """Return --bin-dir, --image, --wheel and --python as overrides. Any of them replaces what the recipe names."""
+    values = {key: flags.get(key) for key in ("bin_dir", "image", "wheel", "python")}
+    texts = {key: json.dumps(value and os.fspath(value), ensure_ascii=False) for key, value in values.items()}
+    return [f"artifact.{key}={text}" for key, text in texts.items()] if any(values.values()) else []
+
+
+def with_bin_dir(recipe: Recipe, bin_dir: StrPath) -> Recipe:
+    kept = recipe.artifact.model_dump(include={"sha256"}) if recipe.artifact else {}
+    return recipe.model_copy(update={"artifact": ArtifactSettings(bin_dir=str(Path(bin_dir).absolute()), **kept)})
 
 
 def _resolved(recipe: Recipe, deep: bool) -> Recipe:
@@ -100,7 +116,8 @@ def _changes(
     data: dict[str, Any], model: StrPath | None, pin: str | None, source: StrPath | None, overrides: Iterable[str]
 ) -> Iterable[tuple[KeyPath, Any, str]]:
     if pin is not None:
-        yield ("source",), pin, "--pin"
+        patches = own.get("patches") if isinstance(own := data.get("source"), dict) else None
+        yield ("source",), {"pin": pin, "patches": patches} if patches else pin, "--pin"
     if source is not None:
         yield ("source", "from"), [os.fspath(source)], "--source"
     if model is not None:
@@ -139,15 +156,19 @@ def _assign(data: dict[str, Any], key: KeyPath, value: Any) -> None:
 
 def _expand(data: dict[str, Any], base: Path, found: list[Mistake]) -> None:
     """Expand the short forms, and make relative paths absolute."""
-    if isinstance(data.get("source"), str):
+    given = data.get("source")
+    if isinstance(name := given.get("pin") if isinstance(given, dict) else given, str):
+        beside = {key: value for key, value in given.items() if key != "pin"} if isinstance(given, dict) else {}
         try:
-            data["source"] = pins.find(data["source"], base).model_dump(mode="json", exclude_none=True)
+            data["source"] = pins.find(name, base).model_dump(mode="json", exclude_none=True) | beside
         except UsageError as error:
             found.append(Mistake(("source",), error.summary))
             data["source"] = dict(_ANY_PIN)
     if isinstance(source := data.get("source"), dict) and (places := source.get("from")):
         listed = places if isinstance(places, list) else [places]
         source["from"] = [pins.anchored(place, base) if place else place for place in listed]
+    paths.anchor_patches(data, base)
+    paths.anchor_artifact(data, base)
     paths.anchor_model(data, base)
     paths.anchor_server(data, base)
     paths.anchor_bench(data, base)

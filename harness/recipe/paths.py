@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.recipe.pins import absolute
-from harness.schema.recipe import CANARY
+from harness.schema.recipe import CANARY, NO_PROJECTOR
 
 _HUB = "hf:"
 
@@ -27,7 +27,7 @@ def with_other_model(model: Any, other: str) -> dict[str, Any]:
     model = model if isinstance(model, dict) else {}
     kept = {key: value for key, value in model.items() if key not in ("path", "hf", "revision", "file")}
     if not _is_gguf(other):
-        dropped = ("original", "quantize") if other == CANARY else ("original",)
+        dropped = ("original", "quantize", "imatrix") if other == CANARY else ("original",)
         return {key: value for key, value in kept.items() if key not in dropped} | model_from(other)
     if model.get("hf") and not (model.get("file") or _is_gguf(f"{_HUB}{model['hf']}")):
         kept.setdefault("original", f"{_HUB}{model['hf']}@{model.get('revision') or 'main'}")
@@ -54,9 +54,43 @@ def anchor_model(data: dict[str, Any], base: Path) -> None:
         model |= model_from(model.pop("path"))
     if model.get("hf"):
         model.setdefault("path", None)
-    for key in ("path", "original"):
-        if model.get(key) != CANARY and not str(model.get(key)).startswith(_HUB):
-            _anchor(model, key, base)
+    for key in ("path", "original", "imatrix"):
+        _anchor_file(model, key, base)
+    for key in ("projector", "draft"):
+        if model.get(key) is not None:
+            model[key] = _extra(model[key], base)
+    for key in ("adapters", "control_vectors"):
+        if given := model.pop(key, None):
+            model[key] = [_extra(each, base) for each in (given if isinstance(given, list) else [given])]
+
+
+def _extra(given: Any, base: Path) -> Any:
+    extra = {"path": given} if isinstance(given, str) else given
+    if isinstance(extra, dict) and extra.get("path") != NO_PROJECTOR:
+        _anchor_file(extra, "path", base)
+    return extra
+
+
+def _anchor_file(section: dict[str, Any], key: str, base: Path) -> None:
+    if section.get(key) != CANARY and not str(section.get(key)).startswith(_HUB):
+        _anchor(section, key, base)
+
+
+def anchor_patches(data: dict[str, Any], base: Path) -> None:
+    if isinstance(source := data.get("source"), dict) and (patches := source.get("patches")):
+        listed = patches if isinstance(patches, list) else [patches]
+        source["patches"] = [absolute(each, base) if each and isinstance(each, str) else each for each in listed]
+
+
+def anchor_artifact(data: dict[str, Any], base: Path) -> None:
+    if not isinstance(artifact := data.get("artifact"), dict):
+        return
+    _anchor(artifact, "bin_dir", base)
+    _anchor(artifact, "wheel", base)
+    if "/" in str(python := artifact.get("python")) or os.path.isdir(base / str(python)):  # noqa: PTH112
+        _anchor(artifact, "python", base)  # any other name is looked for on the PATH
+    if isinstance(digest := artifact.get("sha256"), str):
+        artifact["sha256"] = digest.removeprefix("sha256:")
 
 
 def anchor_server(data: dict[str, Any], base: Path) -> None:

@@ -28,7 +28,8 @@ def anchored(place: Place, base: Path) -> Place:
 
 
 def with_places_under(pin: Pin, base: Path) -> Pin:
-    return pin.model_copy(update={"from_": tuple(anchored(place, base) for place in pin.from_)})
+    places, patches = (anchored(place, base) for place in pin.from_), (absolute(each, base) for each in pin.patches)
+    return pin.model_copy(update={"from_": tuple(places), "patches": tuple(patches)})
 
 
 def read(path: Path) -> Pin:
@@ -42,7 +43,8 @@ def read(path: Path) -> Pin:
 
 def write(pin: Pin, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    files.write_text(path, yaml.safe_dump(pin.model_dump(mode="json", exclude_none=True), sort_keys=False))
+    data = pin.model_dump(mode="json", exclude_none=True, exclude=None if pin.patches else {"patches"})
+    files.write_text(path, yaml.safe_dump(data, sort_keys=False))
 
 
 def find(name: str, base: Path) -> Pin:

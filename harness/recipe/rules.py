@@ -7,15 +7,18 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from harness.backends import BACKENDS, DEVICE_SWITCHES, DOWNLOAD_OPTIONS, OLD_SWITCHES, is_on
+from harness.backends import BACKENDS, DEVICE_SWITCHES, DOWNLOAD_OPTIONS, FURTHER_SWITCHES, OLD_SWITCHES, is_on
 from harness.errors import UsageError
+from harness.recipe.extra_models import by_key, in_arguments
 from harness.recipe.validation import Mistake, nearest, validate
 from harness.recipe.yaml_text import KeyPath
 from harness.redaction import HIDDEN, hide_logins, is_secret
 from harness.schema.bench_settings import MAX_POINTS, BenchSettings
-from harness.schema.recipe import CANARY, CANARY_REPLY, ModelSettings, Recipe
+from harness.schema.build import CLI, SERVER
+from harness.schema.recipe import CANARY, CANARY_REPLY, ArtifactSettings, ModelSettings, Recipe, Sdist
 from harness.schema.run_settings import OF_A_SERVER, SETTINGS
 from harness.schema.server_settings import ServerSettings
+from harness.schema.workload import Workload
 
 _OWNED_FLAGS = {
     "the model must be the one that was hashed; use `model`": (
@@ -73,8 +76,11 @@ def _not_as_validated(given: Any, valid: Any, key: KeyPath) -> Iterator[Mistake]
 def contradictions(recipe: Recipe) -> Iterator[Mistake]:
     """Yield every rule that a valid recipe breaks."""
     yield from _options(recipe)
+    yield from _shipping(recipe)
+    yield from _artifact(recipe, recipe.artifact) if recipe.artifact else ()
     yield from _run(recipe)
     yield from _model(recipe.model)
+    yield from _named_twice(recipe)
     yield from _server(recipe.server) if recipe.server else ()
     yield from _bench(recipe, recipe.bench) if recipe.bench else ()
     yield from _expectations(recipe)
@@ -102,15 +108,45 @@ def _defeated_checks(recipe: Recipe) -> Iterator[Mistake]:
 
 
 def _options(recipe: Recipe) -> Iterator[Mistake]:
-    own = BACKENDS[recipe.backend].switch
+    own, further = BACKENDS[recipe.backend].switch, {FURTHER_SWITCHES[name] for name in recipe.build.backends}
     for name, value in recipe.build.options.items():
         key, switch = ("build", "options", name), OLD_SWITCHES.get(name, name)
         if switch == own and not is_on(value):
             yield Mistake(key, f"switches off the recipe's own backend, {recipe.backend}")
-        elif switch != own and switch in DEVICE_SWITCHES and is_on(value):
-            yield Mistake(key, f"switches on a second backend beside {recipe.backend}; write a recipe for each")
+        elif switch in further and not is_on(value):
+            yield Mistake(key, "switches off what build.backends names")
+        elif switch != own and switch in DEVICE_SWITCHES and switch not in further and is_on(value):
+            yield Mistake(
+                key, f"switches on a second backend beside {recipe.backend}; if that is meant, use build.backends"
+            )
+        elif further and (name, is_on(value)) in (("GGML_NATIVE", True), ("GGML_BACKEND_DL", False)):
+            yield Mistake(
+                key, "cannot be combined with build.backends, whose libraries are chosen when a program starts"
+            )
         elif name in DOWNLOAD_OPTIONS and is_on(value):
             yield Mistake(key, "makes the build download something that the pin does not cover")
+
+
+def _shipping(recipe: Recipe) -> Iterator[Mistake]:
+    build, artifact = recipe.build, recipe.artifact
+    if build.targets and not {CLI, SERVER} & set(build.targets):
+        yield Mistake(("build", "targets"), f"needs {CLI} or {SERVER}, or the build could not be verified")
+    if build.wheel and (build.targets or build.backends):
+        yield Mistake(("build", "wheel"), "a wheel has no programs and one backend; leave out targets and backends")
+    if build.wheel and not artifact and not any(isinstance(place, Sdist) for place in recipe.source.from_):
+        yield Mistake(("build", "wheel"), "needs a pin with an sdist of llama-cpp-python, such as `default`")
+    is_plain = not (artifact.image or artifact.wheel or artifact.python) if artifact else not build.wheel
+    if recipe.run.emulate and not is_plain:
+        yield Mistake(("run", "emulate"), "works for programs on this host, and not in an image or for a wheel")
+    if recipe.run.emulate and recipe.bench:
+        yield Mistake(("run", "emulate"), "an emulated CPU's speed means nothing; leave out run.emulate to measure")
+
+
+def _artifact(recipe: Recipe, artifact: ArtifactSettings) -> Iterator[Mistake]:
+    if bool(artifact.bin_dir or artifact.image) == bool(artifact.wheel or artifact.python):
+        yield Mistake(("artifact",), "needs `bin_dir` or `image`, or else `wheel` or `python`")
+    if artifact.image and any("\n" in value for value in recipe.run.env.values()):
+        yield Mistake(("run", "env"), "a container cannot be given a value of several lines")
 
 
 def _flag_of(variable: str) -> str:
@@ -130,9 +166,19 @@ def _model(model: ModelSettings) -> Iterator[Mistake]:
     for key in ("revision", "file"):
         if getattr(model, key) and not model.hf:
             yield Mistake(("model", key), "belongs to a repository, and model.hf names none")
-    for key in ("quantize", "original"):
+    for key in ("quantize", "original", "imatrix"):
         if getattr(model, key) and model.path == CANARY:
             yield Mistake(("model", key), "does not apply to the canary; name a model of your own")
+    if model.path == CANARY and model.workload not in (None, Workload.CHAT):
+        yield Mistake(("model", "workload"), "the canary is a chat model; name a model of your own")
+
+
+def _named_twice(recipe: Recipe) -> Iterator[Mistake]:
+    args = (*recipe.run.args, *(recipe.server.args if recipe.server else ()))
+    flagged = {each.role for each in in_arguments(args, recipe.run.env)}
+    for key, role, _ in by_key(recipe.model):
+        if role == key and role in flagged:
+            yield Mistake(("model", key), "is also named in the arguments, which would replace the hashed file")
 
 
 def _server(server: ServerSettings) -> Iterator[Mistake]:

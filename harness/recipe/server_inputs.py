@@ -9,10 +9,10 @@ from pathlib import Path
 
 from harness.errors import UsageError
 from harness.parsers.answers import as_json
+from harness.recipe.extra_models import Named, in_arguments
 from harness.recipe.held_out import HeldOutSet, read_set
 from harness.schema.recipe import Recipe
 
-_ADAPTER_FLAGS = ("--lora", "--lora-scaled")
 _TAKES_FILES = re.compile(
     r"--(?!hf-|log-)[\w-]+-(?:file|path)|--(?:lora|control-vector)(?:-scaled)?|-(?:m|md|mm|jf|lcs)"
     r"|--(?:path|model|mmproj|model-draft|spec-draft-model|lookup-cache-static|mcp-servers-config|ple|shard)"
@@ -24,7 +24,8 @@ class ServerInputs:
     held_out: HeldOutSet | None = None
     template: str | None = None
     api_key: str | None = None
-    adapters: tuple[str, ...] = ()
+    extras: tuple[Named, ...] = ()
+    """What the arguments name beside the model."""
 
 
 def read_inputs(recipe: Recipe, api_key: str | None = None) -> ServerInputs:
@@ -35,19 +36,26 @@ def read_inputs(recipe: Recipe, api_key: str | None = None) -> ServerInputs:
     for flag, value in options:
         if _TAKES_FILES.fullmatch(flag) and not all(path.startswith("/") for path in _paths(flag, value)):
             raise UsageError(f"{flag} {value}: the server runs in an empty folder", "Give an absolute path.")
-    adapters = tuple(path for flag, value in options if flag in _ADAPTER_FLAGS for path in _paths(flag, value))
+    extras = tuple(in_arguments((*recipe.run.args, *server.args), recipe.run.env))
     held_out = read_set(Path(server.held_out.path), server.held_out.system_prompt) if server.held_out else None
     if held_out and server.held_out and server.held_out.match == "json":
         for example in held_out.examples:
-            if as_json(example.answer) is None:
+            if not example.calls and as_json(example.answer) is None:
                 raise UsageError(
                     f"{server.held_out.path}:{example.line}: the answer is not JSON",
                     "Fix the answer, or change server.held_out.match.",
                 )
+    if (
+        held_out
+        and server.client
+        and (row := next((each for each in held_out.examples if each.tools or each.calls), None))
+    ):
+        hint = "Leave out server.client, so that the rows go straight to the server."
+        raise UsageError(f"{held_out.filename}:{row.line}: a client cannot be given tools, or show a tool call", hint)
     key = api_key or _api_key(recipe, dict(options))
     if key and not re.fullmatch(r"[!-~]+", key):
         raise UsageError("the API key holds a space, a line end or a letter outside ASCII", "Copy it again.")
-    return ServerInputs(held_out, server.template and _read(server.template), key, adapters)
+    return ServerInputs(held_out, server.template and _read(server.template), key, extras)
 
 
 def _paths(flag: str, value: str) -> list[str]:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from harness.errors import UsageError
 from harness.recipe import rules
 from harness.redaction import Secrets, hide_settings
+from harness.schema.artifact import Image
 from harness.schema.recipe import Recipe
 
 SYSTEM_CONFIG = Path("/etc/llama.cpp/config.ini")
@@ -60,12 +61,12 @@ class Setting(NamedTuple):
     value: str = ""
 
 
-def check_system_config(recipe: Recipe) -> SystemConfig | None:
+def check_system_config(recipe: Recipe, path: Path | None = None) -> SystemConfig | None:
     """Read and check the system's config file. Return `None` if there is none.
 
     Raises `UsageError`, which names each line that is not allowed.
     """
-    text = _read(SYSTEM_CONFIG)
+    text = _read(path or SYSTEM_CONFIG)
     if text is None:
         return None
     settings = list(applied_settings(text))
@@ -74,6 +75,20 @@ def check_system_config(recipe: Recipe) -> SystemConfig | None:
     secrets = Secrets.among([{each.key: each.value} for each in settings if each.key], ())
     named = {Path(each.value) for each in settings if each.value.startswith("/") and os.path.isfile(each.value)}  # noqa: PTH113
     return SystemConfig(SYSTEM_CONFIG, secrets.hide(hide_settings(text)), tuple(sorted(named)), secrets)
+
+
+def check_image(recipe: Recipe, image: Image, config: Path) -> None:
+    """An image's config file and variables apply to every process too. `config` is a copy of that file."""
+    check_system_config(recipe, config)
+    # The harness's command line overrides the address and the model.
+    overridden = ("LLAMA_ARG_HOST", "LLAMA_ARG_PORT", "LLAMA_ARG_MODEL", *recipe.run.env)
+    for name, value in image.env.items():
+        if (
+            name.startswith("LLAMA_ARG_")
+            and name not in overridden
+            and (why := _refusal(Setting(0, name, value), recipe))
+        ):
+            raise UsageError(f"{image.name} sets {name}: {why}", "Take the variable out of the image.")
 
 
 def applied_settings(text: str) -> Iterator[Setting]:

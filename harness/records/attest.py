@@ -15,6 +15,7 @@ from securesystemslib.signer import CryptoSigner, Key, SSlibKey
 
 from harness.errors import UsageError
 from harness.records.store import MAX_BYTES, RECORD, Stored
+from harness.schema.artifact import Artifact
 from harness.schema.record import Record
 from harness.system import files
 
@@ -84,13 +85,25 @@ def _lines(stored: Stored) -> list[str]:
 def statements(stored: Stored, keyid: str) -> Iterator[Json]:
     record, itself = stored.record, _resource(RECORD, stored.sha256)
     binaries = [_resource(name, digest) for name, digest in (record.build.files if record.build else {}).items()]
-    commit = [{"name": "llama.cpp", "digest": {"gitCommit": record.source.commit}}] if record.source else []
+    source, artifact, model = record.source, record.artifact, record.model
+    commit = [{"name": "llama.cpp", "digest": {"gitCommit": source.commit}}] if source else []
+    patches = [_resource(each.name, each.sha256) for each in source.patches] if source else []
+    shipped = [_resource(artifact.name, artifact.sha256), *_registry_digests(artifact)] if artifact else []
     # For a pack or binaries from elsewhere, this host cannot say how they were built.
     has_provenance = bool(commit and record.build and not record.build.pack)
     if has_provenance:
-        yield _statement(binaries, _PROVENANCE, _provenance(record, commit, itself, keyid))
+        yield _statement([*shipped, *binaries], _PROVENANCE, _provenance(record, [*commit, *patches], itself, keyid))
     if record.kind != "build" or not has_provenance:
-        yield _statement([*commit, *binaries] or [itself], _TEST_RESULT, _test_result(record, itself))
+        # A patched build says nothing about the plain commit.
+        tested = [*shipped, *(() if patches else commit), *binaries]
+        tested += [_resource(model.filename, model.sha256)] if model else []
+        tested += [_resource(each.identity.filename, each.identity.sha256) for each in record.extra_models]
+        yield _statement(tested or [itself], _TEST_RESULT, _test_result(record, itself))
+
+
+def _registry_digests(artifact: Artifact) -> list[Json]:
+    digests = artifact.image.digests if artifact.image and artifact.kind == "image" else ()
+    return [_resource(*each.split("@sha256:", 1)) for each in digests if "@sha256:" in each]
 
 
 def _statement(subjects: list[Json], kind: str, predicate: Json) -> Json:
@@ -106,7 +119,7 @@ def _resource(name: str, sha256: str) -> Json:
     return {"name": name, "digest": {"sha256": sha256}}
 
 
-def _provenance(record: Record, commit: list[Json], itself: Json, keyid: str) -> Json:
+def _provenance(record: Record, inputs: list[Json], itself: Json, keyid: str) -> Json:
     assert record.recipe
     assert record.build
     data = record.model_dump(mode="json")
@@ -118,7 +131,7 @@ def _provenance(record: Record, commit: list[Json], itself: Json, keyid: str) ->
             "buildType": _BUILD_TYPE,
             "externalParameters": {key: data["recipe"][key] for key in ("source", "backend", "build")},
             "internalParameters": {key: data["build"][key] for key in ("options", "compilers")},
-            "resolvedDependencies": commit,
+            "resolvedDependencies": inputs,
         },
         "runDetails": {
             "builder": {"id": f"urn:llama-harness:key:{keyid}", "version": {"llama-harness": record.harness}},

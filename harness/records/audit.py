@@ -95,7 +95,9 @@ def _derive(stored: Stored) -> tuple[tuple[str, ...], list[str]]:
         judgement = judge(old)
         conflicts, as_recorded = list(_old_conflicts(old, judgement)), old.taken_as_recorded()
     else:
-        evidence = StoredEvidence(root, record.model_copy(update={"evidence_format": EVIDENCE_FORMAT}))
+        # A record of this very judge cannot escape a check by claiming an older format.
+        claimed = EVIDENCE_FORMAT if record.judge == judge_hash() else max(record.evidence_format, 2)
+        evidence = StoredEvidence(root, record.model_copy(update={"evidence_format": claimed}))
         judgement = judge(evidence)
         as_recorded = set()
         conflicts = [*_other_checks(record, judgement, ()), *_other_findings(record, with_findings(evidence))]
@@ -154,13 +156,15 @@ def _old_conflicts(old: old_evidence.OldEvidence, judgement: Judgement) -> Itera
 
 def _other_findings(record: Record, found: Record) -> Iterator[str]:
     yield from _other_placement(record, found)
-    for part in ("offload", "run", "server", "bench", "comparison", "watch", "model"):
+    for part in ("offload", "run", "server", "bench", "comparison", "watch", "model", "extra_models"):
         if _facts(getattr(record, part)) != _facts(getattr(found, part)):
             yield f"the evidence gives another `{part}` part"
 
 
-def _facts(part: BaseModel | None) -> object:
+def _facts(part: BaseModel | tuple[BaseModel, ...] | None) -> object:
     """Return a part's data without its sentences, which a later harness may word differently."""
+    if isinstance(part, tuple):
+        return list(map(_facts, part))
     return part and _without_sentences(part.model_dump(mode="json"))
 
 

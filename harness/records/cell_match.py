@@ -4,9 +4,10 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 
 from harness.records.fingerprint import lacked_model
-from harness.records.history import Entry, commit_of
+from harness.records.history import Entry, version_of
 from harness.records.settings import IMMATERIAL, Settings, differing_keys, is_same
 from harness.redaction import HIDDEN
 from harness.schema.record import CellMark
@@ -42,7 +43,7 @@ class CellIndex:
     def add(self, cell: CellHistory) -> None:
         self._fitting.clear()
         recipe = cell.settings.recipe
-        place = _place(cell.settings)
+        place = _place(cell.settings, by_hash=recipe.artifact is not None)
         if cell.mark:
             self._ids.add(cell.mark.id)
             self._by_key[*place, "id", cell.mark.id].append(cell)
@@ -52,9 +53,12 @@ class CellIndex:
             self._by_key[*place, "any model"].append(cell)
 
     def cells_for(self, entry: Entry) -> list[CellHistory]:
-        """Return the cells that `entry` counts for. A failure counts for all that fit, a pass only if one does."""
-        fitting = self.fitting(entry)
-        return [] if entry.is_pass and len(fitting) > 1 else fitting
+        """Return the cells that `entry` counts for. A failure counts for all that fit, a pass only if one does.
+
+        A pack's record may count twice: for the cell of its commit, and for the cell that names the pack.
+        """
+        groups = [list(group) for _, group in groupby(self.fitting(entry), _names_an_artifact)]
+        return [cell for group in groups if len(group) == 1 or not entry.is_pass for cell in group]
 
     def fitting(self, entry: Entry) -> list[CellHistory]:
         """Return the cells whose settings the run had. Those with its recipe's name go before the others."""
@@ -62,13 +66,17 @@ class CellIndex:
         result = (entry.is_pass, record.failure and record.failure.stage, lacked_model(record))
         key = (entry.settings, record.kind, *result, *marks)
         if key not in self._fitting:
-            cells = [cell for cell in self._candidates(entry) if not any(differences(entry, cell.settings))]
-            named = [cell for cell in cells if cell.settings.recipe.name == entry.settings.recipe.name]
-            self._fitting[key] = named or cells
+            self._fitting[key] = []
+            for by_hash in (False, True) if entry.settings.artifact else (False,):
+                cells = [
+                    cell for cell in self._candidates(entry, by_hash) if not any(differences(entry, cell.settings))
+                ]
+                named = [cell for cell in cells if cell.settings.recipe.name == entry.settings.recipe.name]
+                self._fitting[key] += named or cells
         return self._fitting[key]
 
-    def _candidates(self, entry: Entry) -> list[CellHistory]:
-        place, mark = _place(entry.settings), entry.described_by.cell
+    def _candidates(self, entry: Entry, by_hash: bool) -> list[CellHistory]:
+        place, mark = _place(entry.settings, by_hash), entry.described_by.cell
         if mark:
             # --pin gives a cell another id. An id that this matrix does not have may be such a name for one of its own.
             key = ("id", mark.id) if mark.id in self._ids else ("any pin", _without_pin(mark.id))
@@ -88,8 +96,8 @@ def infer_cells(entries: Sequence[Entry]) -> list[tuple[Entry, CellHistory]]:
     # Verified recipes come first, so that a failed `bench` finds its cell.
     plain = sorted((each for each in reversed(entries) if not each.described_by.cell), key=_is_partial)
     for entry in (*(each for each in entries if each.described_by.cell), *plain):
-        mark, commit = entry.described_by.cell, commit_of(entry.described_by)
-        key = (commit, mark.id if mark else entry.settings)
+        mark, commit = entry.described_by.cell, version_of(entry.described_by)
+        key = (commit, (mark.id, entry.settings.artifact) if mark else entry.settings)
         found = [] if mark else indexes[commit].cells_for(entry)
         if not found and key not in cells:
             cells[key] = entry, CellHistory(mark, entry.settings)
@@ -121,11 +129,15 @@ def differences(entry: Entry, wanted: Settings) -> Iterator[str]:
         yield "model.path"
 
 
-def _place(settings: Settings) -> tuple[object, ...]:
+def _names_an_artifact(cell: CellHistory) -> bool:
+    return cell.settings.recipe.artifact is not None
+
+
+def _place(settings: Settings, by_hash: bool) -> tuple[object, ...]:
     """Return settings that must be equal in a record and its cell, and can hold no secret."""
     numbers = (item for item in settings.values.items() if item[0].startswith("run.") and isinstance(item[1], int))
     exact = frozenset(item for item in numbers if not item[0].startswith(IMMATERIAL))
-    return settings.recipe.backend, settings.recipe.source.commit, exact
+    return settings.recipe.backend, settings.artifact if by_hash else settings.recipe.source.commit, exact
 
 
 def _model_of(settings: Settings) -> str:

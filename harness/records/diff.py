@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterator
 from pathlib import PurePath
 
+from harness.checks.portability import describe
 from harness.records.history import commit_of
 from harness.records.settings import flattened
 from harness.schema.record import Difference, Record
@@ -12,13 +13,18 @@ from harness.schema.record import Difference, Record
 Facts = Iterator[tuple[str, object]]
 
 # These say where things were, or have a topic of their own.
-_NOT_SETTINGS = ("name", "source.", "backend", "build.options.", "model.path", "format")
+_NOT_SETTINGS = (
+    *("name", "source.", "backend", "build.options.", "model.path", "format", "artifact."),
+    *("model.projector", "model.draft", "model.adapters", "model.control_vectors"),
+)
 
 
 def diff(a: Record, b: Record) -> tuple[Difference, ...]:
     found = []
-    for group in (_outcome, _build, _model, _placement, _watch, _speed, _settings, _host):
+    for group in (_outcome, _subject, _placement, _model, _build, _speed, _watch, _settings, _options, _host):
         old, new = _known(group(a)), _known(group(b))
+        if group in _LISTS and not (old and new):
+            old, new = ({_LISTS[group]: f"{len(side)} recorded"} if side else {} for side in (old, new))
         found += [Difference(topic=topic, a=old.get(topic), b=new.get(topic)) for topic in old | new]
     return tuple(each for each in found if each.a != each.b)
 
@@ -35,13 +41,27 @@ def _outcome(record: Record) -> Facts:
     yield "backend", record.recipe and record.recipe.backend
 
 
+def _subject(record: Record) -> Facts:
+    yield from ((f"patch {each.name}", each.sha256) for each in (record.source.patches if record.source else ()))
+    if artifact := record.artifact:
+        yield "artefact", artifact.label
+        yield from ((f"declared {name}", value) for name, value in artifact.declared)
+        if artifact.image and artifact.kind != "image":
+            yield "run in", f"{artifact.image.name} ({artifact.image.id[:12]})"
+
+
 def _build(record: Record) -> Facts:
     if build := record.build:
-        yield from ((f"option {name}", value) for name, value in build.options.items())
         yield from ((f"compiler {name}", f"{each.id} {each.version}") for name, each in build.compilers.items())
+        yield "needs", build.needs and describe(build.needs)
         yield "GPU code", build.architectures and ", ".join(build.architectures)
-    yield "driver", ", ".join(sorted({gpu.driver for gpu in record.host.gpus})) or None
+    yield "CPU features", " ".join(record.run.cpu_features) or None if record.run else None
+    yield "driver", ", ".join(record.host.drivers) or None
     yield "GPU", ", ".join(gpu.name for gpu in record.host.gpus) or None
+
+
+def _options(record: Record) -> Facts:
+    yield from ((f"option {name}", value) for name, value in (record.build.options if record.build else {}).items())
 
 
 def _model(record: Record) -> Facts:
@@ -49,6 +69,13 @@ def _model(record: Record) -> Facts:
         yield "model", f"{model.quantization} {model.sha256}"
         yield "tokenizer", f"{model.tokenizer.pre or model.tokenizer.model} {model.tokenizer.sha256}"
         yield "template", model.chat_template_sha256
+    yield "workload", record.workload
+    for role in dict.fromkeys(each.role for each in record.extra_models):
+        own = (each for each in record.extra_models if each.role == role)
+        yield (
+            role,
+            ", ".join(each.identity.sha256 + ("" if each.scale is None else f" at {each.scale:g}") for each in own),
+        )
 
 
 def _placement(record: Record) -> Facts:
@@ -92,3 +119,7 @@ def _host(record: Record) -> Facts:
     for name in ("libllama.so", "libllama.dylib", "llama-cli"):
         yield name, record.build and record.build.files.get(name)
     yield "harness", record.harness
+
+
+# Against a side that has none of these, they are counted and not listed.
+_LISTS = {_options: "build options", _settings: "recipe settings", _watch: "facts of the watched program"}

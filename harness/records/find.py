@@ -1,4 +1,7 @@
-"""Find every record under some folders. A damaged record is listed, and does not stop the search."""
+"""Find every record under some folders. A damaged record is listed, and does not stop the search.
+
+The records of `self-test` are left out.
+"""
 
 import gc
 import os
@@ -48,9 +51,14 @@ def gather(folders: Iterable[Path]) -> Gathered:
                 continue
             if _is_of_another_run(stored):
                 damaged.append(Damaged(path=str(path), problem=f"it is the record of {stored.record.id}"))
-            else:
+            elif not _is_of_a_self_test(stored):
                 records.setdefault((stored.record.id, stored.sha256), stored)  # a copy is not a second run
     return Gathered(sorted(records.values(), key=lambda each: each.record.started, reverse=True), damaged)
+
+
+def _is_of_a_self_test(stored: Stored) -> bool:
+    """Its controls are meant to fail. An edit cannot turn another run into one, because the id says so too."""
+    return bool(stored.is_sealed and stored.record.self_test and "-self-test-" in stored.record.id)
 
 
 def _is_of_another_run(stored: Stored) -> bool:

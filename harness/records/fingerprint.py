@@ -21,6 +21,7 @@ HashOf = Callable[[Path], str | None]
 """Returns the hash of a file on this host, or `None` if it cannot be read."""
 
 _LARGE_BYTES = 64 << 20
+_OF_A_BUILD = ("build.", "source.")
 _ABSENT_MODEL = "model.path[0]"
 
 
@@ -41,8 +42,8 @@ def with_build_of(fingerprint: Fingerprint, build: Fingerprint | None) -> Finger
     """Return `fingerprint` with the build inputs of a pack's record, since those made the binaries that run."""
 
     def merge(ours: Mapping[str, str | None], theirs: Mapping[str, str | None]) -> dict[str, str | None]:
-        kept = {key: value for key, value in ours.items() if not key.startswith("build.")}
-        return kept | {key: value for key, value in theirs.items() if key.startswith("build.")}
+        kept = {key: value for key, value in ours.items() if not key.startswith(_OF_A_BUILD)}
+        return kept | {key: value for key, value in theirs.items() if key.startswith(_OF_A_BUILD)}
 
     build = build or Fingerprint()
     parts = {"files": merge(fingerprint.files, build.files), "secrets": merge(fingerprint.secrets, build.secrets)}
@@ -105,6 +106,9 @@ class LocalInputs:
             return f"it has no hash of {path.name}"
         shards = {each.filename: each.sha256 for each in model.shards} or {model.filename: model.sha256}
         used = model.lineage[0].inputs if model.lineage else shards
+        if model.lineage and model.lineage[0].step in ("imatrix", "quantize"):
+            imatrix = PurePath(self._recipe.model.imatrix or "").name
+            used = {name: digest for name, digest in used.items() if name != imatrix}
         here = self._model_hashes(path, used)
         if not any(here.values()):
             return f"{path.name} is not on this host, and the recipe has no model.sha256 to compare with"

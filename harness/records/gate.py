@@ -1,17 +1,19 @@
 """Decide whether every required cell has a passing record."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import cache
+from pathlib import Path
 
 from harness.recipe.cells import Cell, is_named
+from harness.recipe.extra_models import by_key
 from harness.records.cell_match import CellHistory, CellIndex, differences
 from harness.records.find import Gathered
 from harness.records.fingerprint import HashOf, LocalInputs
-from harness.records.history import Doubts, Entry, commit_of, deciding, entries_of
+from harness.records.history import UNKNOWN_SOURCE, Doubts, Entry, commit_of, deciding, entries_of
 from harness.records.settings import Settings, describe_difference
 from harness.records.store import Stored
 from harness.schema.audit import Audit
@@ -28,6 +30,8 @@ class Policy:
     waivers: Sequence[Waiver]
     audit: Callable[[Stored], Audit]
     hash_of: HashOf
+    hash_of_artifact: Callable[[Recipe], str | None] = lambda recipe: None
+    """Returns the hash of the artefact that a recipe names, if that is on this host."""
 
 
 def result_of(cell: Cell, status: Status, reason: str = "", record: str | None = None) -> CellResult:
@@ -46,6 +50,14 @@ def describe_trouble(record: Record) -> str:
     if record.failure:
         return f"{record.failure.class_}: {record.failure.summary}"
     return "; ".join(check.detail for check in record.checks if check.status == "inconclusive")
+
+
+def hardware_of(record: Record) -> str:
+    devices = Counter(each.description or each.name for each in record.offload.devices)
+    named = ", ".join(name if count == 1 else f"{count} x {name}" for name, count in devices.items())
+    if emulated := record.recipe and record.recipe.run.emulate:
+        return ", ".join(filter(None, [named, f"emulated {emulated}"]))
+    return named or record.host.cpu
 
 
 def gate(cells: Sequence[Cell], found: Gathered, policy: Policy) -> Gate:
@@ -69,7 +81,8 @@ class CellDecider:
     def __init__(self, cells: Sequence[Cell], found: Gathered, policy: Policy) -> None:
         """`cells` must be the whole matrix, because a plain run counts only if it fits no other cell."""
         self._policy, self._doubts = policy, Doubts(found.problems, policy.now)
-        self._histories = {cell.id: CellHistory(mark_of(cell), Settings.of_recipe(cell.recipe)) for cell in cells}
+        self._here = {cell.id: policy.hash_of_artifact(cell.recipe) for cell in cells if cell.recipe.artifact}
+        self._histories = {cell.id: CellHistory(mark_of(cell), self._settings_of(cell)) for cell in cells}
         self._index = CellIndex(self._histories.values())
         self._similar: dict[tuple[str | None, ...], Entry] = {}
         self._by_mark: dict[str, list[Entry]] = defaultdict(list)
@@ -77,20 +90,34 @@ class CellDecider:
             for history in self._index.cells_for(entry):
                 history.entries.append(entry)
             mark = entry.described_by.cell
-            self._similar.setdefault(_likeness(entry.settings.recipe, mark.id if mark else None), entry)
+            for by_hash in {False, bool(entry.settings.artifact)}:
+                self._similar.setdefault(_likeness(entry.settings.recipe, mark.id if mark else None, by_hash), entry)
             if mark:
                 self._by_mark[mark.id].append(entry)
 
+    def _settings_of(self, cell: Cell) -> Settings:
+        named = cell.recipe.artifact
+        return Settings.of_recipe(cell.recipe, (named.sha256 or self._here[cell.id]) if named else None)
+
     def decide(self, cell: Cell) -> CellResult:
+        return self._decide(cell).model_copy(update={"artifact": self._histories[cell.id].settings.artifact})
+
+    def _decide(self, cell: Cell) -> CellResult:
         """The newest run decides. If it is inconclusive or altered, an older pass does not replace it."""
         history, inputs = self._histories[cell.id], LocalInputs(cell.recipe, self._policy.hash_of)
+        if (here := self._here.get(cell.id)) and here != history.settings.artifact:
+            return result_of(
+                cell, "missing", f"the artefact on this host has the hash {here[:12]}, not artifact.sha256"
+            )
         objection = cache(lambda entry: next(self._objections(entry, cell.recipe, inputs), None))
         # What an edited record says of itself cannot excuse it.
         newest = deciding(history.entries, lambda entry: not (entry.stored.is_sealed and objection(entry)))
         if newest is None:
             entry = history.entries[0] if history.entries else self._most_similar(cell)
             if entry is None:
-                return result_of(cell, "missing", "no record of this commit and recipe")
+                return result_of(
+                    cell, "missing", f"no record of this {'artefact' if cell.recipe.artifact else 'commit'} and recipe"
+                )
             why = self._why_not_assigned(entry, history) or objection(entry)
             return result_of(cell, "missing", f"the newest record does not count: {why}", entry.record.id)
         flaky = all(
@@ -112,7 +139,9 @@ class CellDecider:
         if last is None:
             return self._doubts.has_damaged_run(cell.recipe.name)
         # A pass at this commit that does not count had other settings.
-        return not last.is_pass or commit_of(last.described_by) == cell.recipe.source.commit
+        return (
+            not last.is_pass or bool(cell.recipe.artifact) or commit_of(last.described_by) == cell.recipe.source.commit
+        )
 
     def is_current(self, cell: Cell, record_id: str) -> bool:
         """Whether a run that this host made of the cell had today's recipe and files, and has not been overtaken."""
@@ -134,9 +163,8 @@ class CellDecider:
         return self.decide(cell).status == "pass"
 
     def _most_similar(self, cell: Cell) -> Entry | None:
-        found = (
-            self._similar.get(_likeness(cell.recipe, mark)) for mark in ([cell.id] if cell.name else [cell.id, None])
-        )
+        marks, by_hash = [cell.id] if cell.name else [cell.id, None], cell.recipe.artifact is not None
+        found = (self._similar.get(_likeness(cell.recipe, mark, by_hash)) for mark in marks)
         return max(filter(None, found), key=lambda entry: entry.time, default=None)
 
     def _why_not_assigned(self, entry: Entry, history: CellHistory) -> str | None:
@@ -152,6 +180,8 @@ class CellDecider:
         record, age = entry.record, self._policy.now - entry.time
         if why := entry.why_no_evidence:
             yield why
+        if recipe.artifact is None and commit_of(entry.described_by) is None:
+            yield UNKNOWN_SOURCE
         if (source := entry.described_by.source) and source.commit != recipe.source.commit:
             yield "its binaries are of another commit"
         if age > self._policy.max_age:
@@ -171,12 +201,12 @@ class CellDecider:
             return "fail" if record.failure else "inconclusive", describe_trouble(record)
         if doubt := self._doubts.about(entry, history.entries, [history.settings.recipe.name]):
             return "inconclusive", doubt
-        return "pass", ", ".join(each.description or each.name for each in record.offload.devices) or record.host.cpu
+        return "pass", hardware_of(record)
 
 
-def _likeness(recipe: Recipe, cell_id: str | None) -> tuple[str | None, ...]:
+def _likeness(recipe: Recipe, cell_id: str | None, by_hash: bool) -> tuple[str | None, ...]:
     """Return a key for records that a user may have meant for a cell, whatever their other settings."""
-    return (recipe.backend, recipe.source.commit, recipe.name, cell_id)
+    return (recipe.backend, None if by_hash else recipe.source.commit, recipe.name, cell_id)
 
 
 def _objections_to_model(record: Record, recipe: Recipe, inputs: LocalInputs) -> Iterator[str]:
@@ -184,6 +214,11 @@ def _objections_to_model(record: Record, recipe: Recipe, inputs: LocalInputs) ->
     model, settings = record.model, recipe.model
     if settings.hf and not (settings.sha256 or re.fullmatch("[0-9a-f]{40}", settings.revision or "")):
         yield f"{settings.hf} can change: give the recipe a commit as model.revision, or model.sha256"
+    for key, _, extra in by_key(settings):
+        if extra.path.startswith("hf:") and not (extra.sha256 or re.search("@[0-9a-f]{40}", extra.path)):
+            yield f"{extra.path} can change: give model.{key} a commit after an @, or a sha256"
+        elif extra.path.startswith("/") and not (extra.sha256 or Path(extra.path).exists()):
+            yield f"{Path(extra.path).name} is not on this host, and model.{key} has no sha256 to compare with"
     # model.sha256 may be that of the first shard alone.
     if not (model and model.sha256 == settings.sha256):
         is_elsewhere = settings.sha256 and not inputs.has_model()
@@ -197,6 +232,10 @@ def why_outdated(entry: Entry, hash_of: HashOf) -> str | None:
     inputs = LocalInputs(recipe, hash_of)
     is_pinned = record.model and record.model.sha256 == recipe.model.sha256
     other_model = inputs.model_difference(record.model) if inputs.has_model() and not is_pinned else None
+    named, artifact = recipe.artifact, record.artifact
+    path = named and artifact and artifact.kind in ("archive", "wheel") and (named.bin_dir or named.wheel)
+    if path and artifact and hash_of(Path(path)) not in (None, artifact.sha256):
+        return f"it verified another {artifact.name} than the one here"
     return other_model or next(inputs.changed_files(record), None)
 
 

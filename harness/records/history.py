@@ -1,5 +1,6 @@
 """What each record is evidence of, and which record decides a cell. `gate`, `matrix` and `report` share this."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -15,6 +16,7 @@ from harness.records.store import RECORD, Stored, folder_name
 from harness.schema.gate import Damaged
 from harness.schema.record import Record
 
+UNKNOWN_SOURCE = "its binaries are of unknown source"
 _CLOCK_SKEW = timedelta(hours=1)
 _FILE_TIME_STEP = timedelta(seconds=2)
 _HOW_MUCH_IS_CHECKED = {"build": 0, "verify": 2}
@@ -65,8 +67,8 @@ class Entry:
     def why_no_evidence(self) -> str | None:
         """Why the record says nothing about any cell, for better or worse."""
         record = self.record
-        if commit_of(self.described_by) is None:
-            return "its binaries are of unknown source"
+        if commit_of(self.described_by) is None and self.described_by.artifact is None:
+            return UNKNOWN_SOURCE
         if record.failure:
             return None
         if record.exit_code == Exit.PREREQUISITE:
@@ -90,6 +92,15 @@ def commit_of(record: Record) -> str | None:
     return record.recipe.source.commit if record.recipe else None
 
 
+def version_of(record: Record) -> str | None:
+    """Return what reports list a record under: its commit, with any patches, or else its artefact."""
+    if (commit := commit_of(record)) is None:
+        return record.artifact.label if record.artifact else None
+    if patches := record.source.patches if record.source else ():
+        return f"{commit}+patched-{hashlib.sha256(''.join(each.sha256 for each in patches).encode()).hexdigest()[:6]}"
+    return f"{commit}+patched" if record.recipe and record.recipe.source.patches else commit
+
+
 def entries_of(found: Gathered) -> list[Entry]:
     """Return the records that may bear on a cell, the newest first. Equal recipes share one `Settings`."""
     by_id = {each.record.id: each.record for each in found.records}
@@ -99,9 +110,11 @@ def entries_of(found: Gathered) -> list[Entry]:
         if (record := _record_of_what_ran(stored.record, by_id.get)) and record.recipe:
             digests = record.fingerprint.secrets if record.fingerprint else {}
             # JSON is the fastest key, but a place may be a path that is not text.
-            key = (record.recipe.model_dump_json(exclude={"source"}), record.recipe.source, *digests.items())
+            named, verified = record.recipe.artifact, record.artifact
+            artifact = named.sha256 if named and named.sha256 else verified.sha256 if verified else None
+            key = (record.recipe.model_dump_json(exclude={"source"}), record.recipe.source, artifact, *digests.items())
             if key not in shared:
-                shared[key] = Settings.of_record(record.recipe, digests)
+                shared[key] = Settings.of_record(record.recipe, digests, artifact)
             entries.append(Entry(stored, record, shared[key]))
     return sorted(entries, key=lambda each: (each.time, not each.is_pass), reverse=True)
 

@@ -17,26 +17,43 @@ from harness.records.fingerprint import fingerprint_of
 from harness.records.run_folder import RunFolder
 from harness.records.secrets import hidden_if_killed, secrets_of
 from harness.redaction import Secrets
+from harness.schema.artifact import Artifact
 from harness.schema.build import Build, Source
 from harness.schema.fingerprint import Fingerprint
-from harness.schema.model import ModelIdentity
+from harness.schema.model import ExtraModel, ModelIdentity
 from harness.schema.recipe import Recipe
 from harness.schema.record import EVIDENCE_FORMAT, FORMAT, CellMark, Kind, Record, Repeat, Run, SubjectKind
 from harness.schema.results import Failure
 from harness.schema.server import Server
 from harness.schema.speed import Bench, Bisection, Comparison, Row, Tuning
 from harness.schema.watch import Watch
-from harness.system import host
+from harness.schema.workload import Workload
+from harness.system import host, interrupts
 from harness.system.progress import Advance, Progress
 
 RecordPart = (
-    Recipe | Fingerprint | Source | Build | ModelIdentity | Run | Server | Row | Tuning | Comparison | Bisection | Watch
+    Recipe
+    | Fingerprint
+    | Source
+    | Build
+    | Artifact
+    | ModelIdentity
+    | Run
+    | Server
+    | Row
+    | Tuning
+    | Comparison
+    | Bisection
+    | Watch
+    | Workload
+    | ExtraModel
 )
 _FIELDS: dict[type, str] = {
     Recipe: "recipe",
     Fingerprint: "fingerprint",
     Source: "source",
     Build: "build",
+    Artifact: "artifact",
     ModelIdentity: "model",
     Run: "run",
     Server: "server",
@@ -44,6 +61,7 @@ _FIELDS: dict[type, str] = {
     Comparison: "comparison",
     Bisection: "bisection",
     Watch: "watch",
+    Workload: "workload",
 }
 
 
@@ -63,7 +81,9 @@ class Recorder:
         progress: Progress,
         *,
         subject: SubjectKind | None = None,
+        artifact: Artifact | None = None,
         cell: CellMark | None = None,
+        self_test: str | None = None,
         repeats: Record | None = None,
         secrets: Secrets | None = None,
     ) -> None:
@@ -78,7 +98,9 @@ class Recorder:
         try:
             # These can take long. An interrupt must not leave a folder without a record, which the gate would report.
             fingerprint, machine = fingerprint_of(recipe) if recipe else None, host.describe()
-            root = store.new_folder(logs, recipe.name if recipe else kind, started)
+            # The gate goes by a folder's name when its record is damaged.
+            name = f"self-test-{self_test}" if self_test else recipe.name if recipe else kind
+            root = store.new_folder(logs, name, started)
             self.record = Record(
                 format=FORMAT,
                 evidence_format=EVIDENCE_FORMAT,
@@ -87,7 +109,9 @@ class Recorder:
                 harness=__version__,
                 judge=store.judge_hash(),
                 cell=cell,
+                self_test=self_test,
                 subject=subject,
+                artifact=artifact,
                 fingerprint=fingerprint,
                 started=started,
                 recipe=recipe,
@@ -104,10 +128,12 @@ class Recorder:
         return self.record.bench.rows if self.record.bench else ()
 
     def add(self, *parts: RecordPart | None) -> None:
-        """Store parts of the record. A row is appended; any other part replaces the one of its type."""
+        """Store parts of the record. Rows and extra models are appended; others replace the part of their type."""
         for part in filter(None, parts):
             if isinstance(part, Row):
                 self._update(bench=Bench(rows=(*self.rows, part)))
+            elif isinstance(part, ExtraModel):
+                self._update(extra_models=(*self.record.extra_models, part))
             else:
                 self._update(**{_FIELDS[type(part)]: part})
 
@@ -133,12 +159,17 @@ class Recorder:
             except (HarnessError, OSError) as error:
                 known = as_harness_error(error)
                 return self._cut_short("prerequisites", f"{known.summary}. {known.hint}", known.exit_code)
-            except KeyboardInterrupt:
-                raise Interrupted(self._cut_short("attempt", "interrupted", Exit.INTERRUPTED)) from None
-            except Exception as error:
+            except (Exception, KeyboardInterrupt) as error:
+                if interrupts.is_interrupt(error):
+                    raise Interrupted(self._cut_short("attempt", "interrupted", Exit.INTERRUPTED)) from None
                 self._cut_short("attempt", f"a bug in the harness: {error!r}", Exit.BUG)
                 raise
             return self._finish()
+
+    def amend(self, finished: Record, artifact: Artifact) -> Record:
+        """Name a pack in its build's record. The pack holds that record as it was before."""
+        record = finished.model_copy(update={"artifact": artifact})
+        return Record.model_validate(store.write(record, self.folder.root, self.folder.secrets))
 
     def _cut_short(self, name: str, why: str, exit_code: int) -> Record:
         self.stop(undecided(name, why))

@@ -10,20 +10,30 @@ from pathlib import PurePath
 from typing import Any
 
 from harness.backends import BACKENDS
+from harness.checks.portability import as_numbers
 from harness.records.secrets import secrets_of
 from harness.redaction import HIDDEN
 from harness.schema.recipe import CANARY, Recipe
 
 # These change neither the binaries nor what a pass means.
-IMMATERIAL = ("name", "format", "source.", "build.jobs", "build.timeout", "build.probe", "run.timeout", "server.port")
+IMMATERIAL = (
+    *("name", "format", "source.commit", "source.tag", "source.from"),
+    *("build.jobs", "build.timeout", "build.probe", "run.timeout", "server.port"),
+    # An artefact is compared by its hash.
+    *("artifact.bin_dir", "artifact.wheel", "artifact.python", "artifact.sha256"),
+)
+ARTIFACT = "artifact"
 # Folders differ from host to host, so these are compared by the file's name here, and by content in the fingerprint.
-_PATHS = ("model.path", "model.original", "server.held_out.path", "server.template", "bench.text")
-_COMMANDS = ("server.client", "server.held_out.command")
+_PATHS = (
+    *("model.path", "model.original", "model.imatrix", "model.projector.path", "model.draft.path"),
+    *("server.held_out.path", "server.template", "bench.text"),
+)
+_COMMANDS = ("server.client", "server.held_out.command", "source.patches")
 _TAKES_CODE = re.compile(r"-[a-z]*[ce]|--eval")
 _CHECKS = ("expect.", "witnesses.")
 _WITNESS = ("off", "on", "required")
 _ADDS_A_CHECK = (
-    *("expect.device", "expect.reply", "expect.min_", "witnesses.backend_ops"),
+    *("expect.device", "expect.reply", "expect.min_", "expect.max_", "expect.libraries", "witnesses.backend_ops"),
     *("model.sha256", "model.tokenizer_", "model.chat_"),
 )
 _ARCHITECTURES = {f"build.options.{name}" for backend in BACKENDS.values() for name in backend.architecture_options}
@@ -47,16 +57,18 @@ class Settings:
     """The values as a record has them, with secrets hidden."""
     digests: Mapping[str, str]
     """For a record, `fingerprint.secrets`."""
+    artifact: str | None = None
+    """The hash of the artefact that was verified, or that a cell names."""
 
     @classmethod
-    def of_recipe(cls, recipe: Recipe) -> "Settings":
+    def of_recipe(cls, recipe: Recipe, artifact: str | None = None) -> "Settings":
         data = _as_data(recipe)
-        return cls(recipe, _flatten(data), _flatten(secrets_of(recipe).hide_in(data)), {})
+        return cls(recipe, _flatten(data), _flatten(secrets_of(recipe).hide_in(data)), {}, artifact)
 
     @classmethod
-    def of_record(cls, recipe: Recipe, digests: Mapping[str, str]) -> "Settings":
+    def of_record(cls, recipe: Recipe, digests: Mapping[str, str], artifact: str | None = None) -> "Settings":
         values = _flatten(_as_data(recipe))
-        return cls(recipe, values, values, digests)
+        return cls(recipe, values, values, digests, artifact)
 
     def secret_digests(self) -> dict[str, str]:
         hidden = (key for key, value in self.values.items() if value != self.shown[key])
@@ -74,6 +86,9 @@ def differing_keys(found: Settings, wanted: Settings, *, is_pass: bool, ignored:
     A failure also counts if its checks were weaker. `ignored` has prefixes of keys that do not bear on the result.
     """
     added = tuple(f"{section}." for section in ("server", "bench") if getattr(wanted.recipe, section) is None)
+    if wanted.recipe.artifact:
+        ignored += ("build.", "source.")
+        yield from () if wanted.artifact and found.artifact == wanted.artifact else [ARTIFACT]
     keys = {key for key, _ in found.values.items() ^ wanted.values.items()} | found.digests.keys()
     for key in sorted(keys):
         has, wants = found.values.get(key), wanted.values.get(key)
@@ -100,6 +115,13 @@ def is_same(key: str, found: Settings, wanted: Settings, *, is_pass: bool) -> bo
 
 def describe_difference(key: str, found: Settings, wanted: Settings) -> str:
     has, wants = (each.shown.get(key, "unset") for each in (found, wanted))
+    if key == ARTIFACT and not wanted.artifact:
+        return "the cell's artefact is not on this host, and the recipe has no artifact.sha256 to compare with"
+    if key == ARTIFACT:
+        verified = f"another artefact, with the hash {found.artifact[:12]}" if found.artifact else "no artefact"
+        return f"it verified {verified}, and the cell's has {(wanted.artifact or '')[:12]}"
+    if key == "run.emulate" and wanted.recipe.run.emulate is None:
+        return f"it ran on an emulated {has}, which does not stand for hardware"
     if key == "expect.software_device":
         return "it allows a software device"
     if HIDDEN in _text(has) or HIDDEN in _text(wants):
@@ -115,6 +137,13 @@ def _as_data(recipe: Recipe) -> dict[str, Any]:
     """Return the recipe with its default offload filled in, which a `Recipe` that was built in Python lacks."""
     data = recipe.model_dump(mode="json")
     data["expect"]["offload"] = recipe.expected_offload
+    for extra in (*data["model"]["adapters"], *data["model"]["control_vectors"]):
+        if not extra["path"].startswith("hf:"):  # a local file is compared by its content
+            extra["path"] = PurePath(extra["path"]).name
+    if recipe.expect.libraries is not None:  # an empty list is a limit too
+        data["expect"]["libraries"] = ", ".join(sorted(recipe.expect.libraries)) or "none"
+    if recipe.artifact and not recipe.artifact.bin_dir:  # the image is then the artefact itself
+        data["artifact"]["image"] = None
     return data
 
 
@@ -160,6 +189,8 @@ def _is_stricter(key: str, has: Any, wants: Any) -> bool:
         return bool(has < wants)
     if key == "witnesses.backend_ops":
         return set(has or ()) >= set(wants) or "all" in (has or ())
+    if key.startswith("expect.max_"):
+        return has is not None and as_numbers(has) < as_numbers(wants)
     if key in ("expect.min_layers", "expect.min_devices"):
         return has is not None and has > wants
     return key in ("expect.software_device", "expect.host_kv_cache") and not has

@@ -3,8 +3,11 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from harness.reports.overview import Overview, RunSummary
+from harness.reports.changes import Regression, SpeedStep, series_of
+from harness.reports.overview import Overview, RunSummary, short
+from harness.reports.sign_off import answer_of, problems_of
 from harness.reports.text import aligned, inert
+from harness.schema.gate import CellResult
 
 Table = Sequence[Mapping[str, str]]
 _MOST_COMMITS, _MOST_MARKS, _MOST_LINES = 20, 20, 50
@@ -12,10 +15,23 @@ _MARKS = {"pass": "+", "fail": "F", "inconclusive": "?", "built": "b"}
 
 
 def _tables(overview: Overview) -> Iterator[tuple[str, Table]]:
-    columns, histories = overview.columns(), overview.histories()
-    newest = {run.cell: run for run in reversed(overview.states)}
+    columns, histories = overview.columns(), overview.histories
+    newest, problems = overview.latest, problems_of(overview)
+    causes = [
+        {"what": each.name, "status": ", ".join(filter(None, [each.status.upper(), each.note])), "cause": each.cause}
+        for each in problems
+    ]
+    changes: list[tuple[str, Regression | SpeedStep]] = [
+        (each.name, each.regression) for each in problems if each.regression
+    ]
+    changes += [(series.title, step) for series in series_of(overview) for step in series.steps]
+    since = [
+        {"what": name * (not index), "change": text}
+        for name, change in changes
+        for index, text in enumerate(filter(None, [change.describe(), change.command]))
+    ]
     grid = [
-        {"commit": commit[:12], **{column: _word(runs[column]) if column in runs else "-" for column in columns}}
+        {"commit": short(commit), **{column: _word(runs[column]) if column in runs else "-" for column in columns}}
         for commit, runs in list(overview.grid().items())[:_MOST_COMMITS]
     ]
     cells = [
@@ -24,7 +40,6 @@ def _tables(overview: Overview) -> Iterator[tuple[str, Table]]:
             "history": "".join(_MARKS[run.status] for run in runs[-_MOST_MARKS:]),
             "newest": _word(newest.get(cell, runs[-1])),
             "on": newest.get(cell, runs[-1]).hardware,
-            "why": newest.get(cell, runs[-1]).summary,
         }
         for cell, runs in histories.items()
     ]
@@ -39,13 +54,15 @@ def _tables(overview: Overview) -> Iterator[tuple[str, Table]]:
     ]
     damaged = [each.model_dump() for each in overview.damaged]
     titles = (
+        "What has not passed",
+        "What changed",
         "Backends by commit",
         "Cells (+ pass, F fail, ? inconclusive, b built; the newest last)",
         "Evidence",
         "Speed, the newest last",
         "Damaged records",
     )
-    for title, table in zip(titles, (grid, cells, evidence, speeds, damaged), strict=True):
+    for title, table in zip(titles, (causes, since, grid, cells, evidence, speeds, damaged), strict=True):
         if table:
             yield (
                 f"{title}{f', {_MOST_LINES} of {len(table)}' if len(table) > _MOST_LINES else ''}",
@@ -59,18 +76,22 @@ def _word(run: RunSummary) -> str:
 
 def _open_troubles(overview: Overview) -> list[RunSummary]:
     """Return the cells that have not passed, and the newest runs outside any cell that did not pass."""
-    others = {(run.commit, run.cell): run for run in reversed(overview.runs) if not run.is_graded}
-    return [run for run in (*overview.states, *others.values()) if run.status in ("fail", "inconclusive")]
+    return [*(run for run in overview.states if run.is_trouble), *overview.other_troubles()]
+
+
+def _headline(overview: Overview) -> str:
+    answer = answer_of(overview)
+    return f"Can we ship? {answer.word}: {answer.reason}. {len(overview.runs)} records."
 
 
 def as_terminal(overview: Overview) -> str:
     parts = ["\n  ".join([title, *aligned(table)]) for title, table in _tables(overview)]
-    return "\n\n".join([f"{len(overview.runs)} records", *parts]) + "\n"
+    return "\n\n".join([inert(_headline(overview)), *parts]) + "\n"
 
 
 def as_markdown(overview: Overview) -> str:
     parts = [markdown_section(title, table) for title, table in _tables(overview)]
-    return "\n".join([f"{len(overview.runs)} records\n", *parts])
+    return "\n".join([f"{_escaped(_headline(overview))}\n", *parts])
 
 
 def markdown_section(title: str, table: Table) -> str:
@@ -89,11 +110,16 @@ def as_data(overview: Overview) -> dict[str, object]:
     return {"runs": runs, "damaged": [each.model_dump() for each in overview.damaged]}
 
 
+def _gaps(overview: Overview) -> list[CellResult]:
+    return [cell for cell in overview.gate.cells if cell.blocks] if overview.gate else []
+
+
 def as_annotations(overview: Overview) -> str:
     lines = [
         _command("error" if run.status == "fail" else "warning", run.cell, f"{run.summary} {run.hint} ({run.id})")
         for run in _open_troubles(overview)
     ]
+    lines += (_command("error", cell.id, f"The gate is blocked: {cell.reason}") for cell in _gaps(overview))
     lines += (_command("warning", "Damaged record", f"{each.path}: {each.problem}") for each in overview.damaged)
     return "".join(lines)
 
@@ -108,9 +134,16 @@ def as_junit(overview: Overview) -> str:
 
     kinds = {"fail": "failure", "inconclusive": "error", "built": "skipped"}
     cases = [
-        (f"{run.column}.{run.commit[:12]}", f"{run.cell} ({run.id})", kinds.get(run.status), run.summary, run.evidence)
+        (
+            f"{run.column}.{short(run.commit)}",
+            f"{run.cell} ({run.id})",
+            kinds.get(run.status),
+            run.summary,
+            run.evidence,
+        )
         for run in overview.runs
     ]
+    cases += (("gate", cell.id, "failure", cell.reason, ()) for cell in _gaps(overview))
     cases += (("damaged", each.path, "error", each.problem, ()) for each in overview.damaged)
     counts = {
         name: str(sum(case[2] == kind for case in cases))

@@ -2,19 +2,33 @@
 
 import base64
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import jinja2
 
-from harness.reports.overview import Overview, RunSummary, Speed
+from harness.reports import sign_off
+from harness.reports.changes import Series, series_of
+from harness.reports.overview import Overview, short
+from harness.reports.run_details import details_of
 from harness.reports.text import inert, size
 
 _FOLDER = Path(__file__).with_name("html")
-_MOST_SERIES, _MOST_POINTS = 60, 200
+_MOST_SERIES, _MOST_DETAILED = 60, 1000
 
 
-def as_html(overview: Overview) -> str:
+class _Chart(NamedTuple):
+    """Positions in a box of 300 by 70, with the runs across and zero at the bottom."""
+
+    series: Series
+    dots: list[tuple[float, float]]
+    levels: list[tuple[float, float]]
+
+
+def as_html(overview: Overview, folder: Path = Path()) -> str:
+    """`folder` is where the page will lie. Its links to the logs are relative to that."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_FOLDER),
         autoescape=True,
@@ -24,25 +38,32 @@ def as_html(overview: Overview) -> str:
         finalize=lambda value: inert(value) if type(value) is str else value,
     )
     environment.filters["size"] = size
-    script, series = (_FOLDER / "filter.js").read_text(), overview.speeds()
+    environment.globals |= {"short": short, "note_on": sign_off.note_on}
+    script, series, problems = (_FOLDER / "filter.js").read_text(), series_of(overview), sign_off.problems_of(overview)
+    detailed = [*overview.runs[:_MOST_DETAILED], *(each.run for each in problems if each.run)]
     return environment.get_template("report.html").render(
         overview=overview,
-        charts=[(points[-_MOST_POINTS:], _dots(points[-_MOST_POINTS:])) for points in series[:_MOST_SERIES]],
+        answer=sign_off.answer_of(overview),
+        problems=problems,
+        gate_grid=sign_off.gate_grid(overview),
+        charts=list(map(_chart, series[:_MOST_SERIES])),
         series=len(series),
+        detailed={run.id for run in detailed},
+        details_of=partial(details_of, overview=overview, page_folder=folder),
         script=script,
         # The page's policy lets this one script run, and nothing else.
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
 
 
-def _dots(points: Sequence[tuple[RunSummary, Speed]]) -> list[tuple[float, float]]:
-    """Return the points' positions in a box of 300 by 70, with time across and zero at the bottom."""
-    first, top = points[0][0].started, max(speed.tokens_per_second for _, speed in points)
-    span = (points[-1][0].started - first).total_seconds() or 1
-    return [
-        (
-            round(6 + 288 * (run.started - first).total_seconds() / span, 1),
-            round(68 - 60 * speed.tokens_per_second / top, 1),
-        )
-        for run, speed in points
-    ]
+def _chart(series: Series) -> _Chart:
+    speeds = [speed.tokens_per_second for _, speed in series.points]
+    place: Callable[[float, float], tuple[float, float]] = partial(_place, len(speeds), max(speeds))
+    levels = [place(step.index - 0.5, level) for step in series.steps for level in (step.before, step.after)]
+    if series.steps:
+        levels = [place(0, series.steps[0].before), *levels, place(len(speeds) - 1, series.steps[-1].after)]
+    return _Chart(series, [place(*each) for each in enumerate(speeds)], levels)
+
+
+def _place(count: int, top: float, index: float, speed: float) -> tuple[float, float]:
+    return round(6 + 288 * index / (count - 1), 1), round(68 - 60 * speed / top, 1)

@@ -21,6 +21,9 @@ class Job:
     argv: tuple[str, ...]
     needs_gpu: bool
     traits: Traits
+    bytes_per_core: int = 2 << 30
+    """The memory that each compiler process needs."""
+    model_bytes: int = 0
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,15 @@ import shutil
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from tempfile import mkdtemp
+from typing import NamedTuple
 
 from harness.errors import PrerequisiteError, Reason
 from harness.redaction import Secrets
 from harness.schedulers.base import Ending, Job, JobResult
+from harness.schedulers.slurm_resources import Node, read_nodes, resources_for
 from harness.system import process
 from harness.system.progress import Progress
 
@@ -33,6 +36,16 @@ _ENDINGS: dict[str, tuple[Ending, Reason | None]] = {
 _COMMAND_SECONDS = 120
 _LONGEST_PAUSE_SECONDS = 30
 _GIVE_UP_SECONDS = 1800
+# A user's shell may set these to filter what the commands list or cancel.
+_FILTERS = ("SQUEUE_", "SCANCEL_", "SINFO_")
+
+
+class _JobId(NamedTuple):
+    """Each cluster numbers its own jobs."""
+
+    cluster: str
+    """Empty for the cluster of this host."""
+    number: str
 
 
 @dataclass(frozen=True)
@@ -45,13 +58,18 @@ class SlurmScheduler:
             hint = "Run this on a login node of the cluster."
             raise PrerequisiteError("sbatch, squeue or scancel was not found", hint)
         folder = Path(mkdtemp(prefix="slurm-", dir=self.logs)).absolute()
-        waiting: dict[str, Job] = {}
+        waiting: dict[_JobId, Job] = {}
+        clusters, nodes_of = {""}, cache(_nodes)
         try:
             for job in jobs:
-                done = _submit(job, folder)
-                if done.ok and (number := re.search(r"^(\d+)(;\S+)?$", done.output, re.MULTILINE)):
-                    waiting[number[1]] = job
-                    self.progress.notice(f"{job.name} is job {number[1]}")
+                asked = _option(job, "M", "clusters?", "SBATCH_CLUSTERS", "SLURM_CLUSTERS") or ""
+                partition = job.traits.slurm.partition or _option(job, "p", "partition", "SBATCH_PARTITION")
+                clusters.add(asked)
+                done = _submit(job, folder, nodes_of(asked, partition))
+                if done.ok and (found := re.search(r"^(\d+)(?:;(\S+))?$", done.output, re.MULTILINE)):
+                    clusters.add(cluster := found[2] or "")
+                    waiting[_JobId(cluster, found[1])] = job
+                    self.progress.notice(f"{job.name} is job {found[1]}{cluster and f' on {cluster}'}")
                 else:
                     yield JobResult(job, "refused", f"Slurm refused it: {_secrets(job).hide(done.last_line)}")
             total = len(waiting)
@@ -62,7 +80,24 @@ class SlurmScheduler:
                     yield JobResult(job, ending, f"its Slurm job ended as {state}", *_outputs(job, folder), reason)
         finally:
             # Cancel by name, to include a job whose sbatch was interrupted.
-            process.run(["scancel", "--name", folder.name], timeout=_COMMAND_SECONDS)
+            for cluster in sorted(clusters):
+                _ask("scancel", cluster, "--name", folder.name)
+
+
+def _ask(program: str, cluster: str, *args: str) -> process.Finished:
+    env = {name: value for name, value in os.environ.items() if not name.startswith(_FILTERS)}
+    where = [f"--clusters={cluster}"] if cluster else []
+    return process.run([program, *where, *args], env=env, timeout=_COMMAND_SECONDS)
+
+
+def _option(job: Job, letter: str, name: str, *variables: str) -> str | None:
+    """Return the value that sbatch will have for an option, from slurm.args or from its variables."""
+    given = re.findall(rf"(?:^| )(?:-{letter} ?|--{name}[= ])(\S+)", " ".join(job.traits.slurm.args))
+    return given[-1] if given else next(filter(None, map(os.environ.get, variables)), None)
+
+
+def _nodes(cluster: str, partition: str | None) -> list[Node]:
+    return read_nodes(_ask("sinfo", cluster, "--all", "--noheader", "--Node", "--format=%P %c %m").output, partition)
 
 
 def _outputs(job: Job, folder: Path) -> tuple[Path, Path]:
@@ -73,7 +108,7 @@ def _secrets(job: Job) -> Secrets:
     return Secrets.among([os.environ], job.argv)
 
 
-def _submit(job: Job, folder: Path) -> process.Finished:
+def _submit(job: Job, folder: Path, nodes: Sequence[Node]) -> process.Finished:
     slurm, (stdout, stderr) = job.traits.slurm, _outputs(job, folder)
     gpus = int(job.needs_gpu) if slurm.gpus is None else slurm.gpus
     flags = {
@@ -84,6 +119,7 @@ def _submit(job: Job, folder: Path) -> process.Finished:
         "partition": slurm.partition,
         "time": slurm.time,
         "gres": gpus and f"gpu:{gpus}",
+        **resources_for(job, nodes, os.environ),
     }
     command, variables = _command_without_secrets(job)
     given = (f"--{flag}={value}" for flag, value in flags.items() if value)
@@ -104,17 +140,20 @@ def _command_without_secrets(job: Job) -> tuple[str, dict[str, str]]:
     return " ".join(words), variables
 
 
-def _wait_for(jobs: dict[str, Job], name: str) -> Iterator[tuple[Job, str]]:
+def _wait_for(jobs: dict[_JobId, Job], name: str) -> Iterator[tuple[Job, str]]:
     """Yield each job with its final state, and remove it from `jobs`."""
-    pause, answered = 0.5, time.monotonic()
+    pause, answered = 0.5, dict.fromkeys((each.cluster for each in jobs), time.monotonic())
     while jobs:
         time.sleep(pause)
         pause = min(pause * 1.2, _LONGEST_PAUSE_SECONDS)
-        argv = ["squeue", "--noheader", "--states=all", "--name", name, "--format=%i %T"]
-        done = process.run(argv, timeout=_COMMAND_SECONDS)
-        if done.ok:
-            answered, states = time.monotonic(), dict(re.findall(r"^(\d+) (\w+)", done.output, re.MULTILINE))
-            for number in [number for number in jobs if states.get(number, _UNLISTED) in _ENDINGS]:
-                yield jobs.pop(number), states.get(number, _UNLISTED)
-        elif time.monotonic() - answered > _GIVE_UP_SECONDS:
-            raise PrerequisiteError(f"Slurm has not answered for half an hour: {done.last_line}", "Check the cluster.")
+        for cluster in sorted({each.cluster for each in jobs}):
+            # Without --all, squeue leaves out hidden partitions.
+            done = _ask("squeue", cluster, "--all", "--noheader", "--states=all", "--name", name, "--format=%i %T")
+            if done.ok:
+                answered[cluster], states = time.monotonic(), dict(re.findall(r"^(\d+) (\w+)", done.output, re.M))
+                for each in [each for each in jobs if each.cluster == cluster]:
+                    if (state := states.get(each.number, _UNLISTED)) in _ENDINGS:
+                        yield jobs.pop(each), state
+            elif time.monotonic() - answered[cluster] > _GIVE_UP_SECONDS:
+                summary = f"Slurm has not answered for half an hour: {done.last_line}"
+                raise PrerequisiteError(summary, "Check the cluster.")

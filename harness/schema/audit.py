@@ -17,3 +17,11 @@ class Audit(Frozen):
     derived: tuple[str, ...] = ()
     """The checks that were judged again. The others are as the record states them."""
     signed_by: str | None = None
+    artifact: Literal["passed", "not passed", "another"] | None = None
+    """With --artifact: whether this run verified that very file, and passed."""
+
+
+class Audits(Frozen):
+    """What `audit` prints for several runs."""
+
+    runs: tuple[Audit, ...]

@@ -21,6 +21,8 @@ Status = Literal["pass", "fail", "inconclusive", "missing", "built", "not run"]
 class CellResult(Frozen):
     id: str
     commit: str
+    artifact: str | None = None
+    """For a cell that names an artefact, the hash that it was gated by."""
     required: bool
     status: Status
     reason: str = ""
@@ -32,6 +34,10 @@ class CellResult(Frozen):
     @property
     def blocks(self) -> bool:
         return self.required and self.status != "pass" and not self.waiver
+
+    @property
+    def notes(self) -> list[str]:
+        return [note for note, holds in (("optional", not self.required), ("flaky", self.flaky)) if holds]
 
 
 class Gate(Frozen):

@@ -22,3 +22,7 @@ class Host(Frozen):
     """Logical cores within the affinity mask and the container's quota."""
     memory_bytes: int
     gpus: tuple[Gpu, ...]
+
+    @property
+    def drivers(self) -> list[str]:
+        return sorted({gpu.driver for gpu in self.gpus})

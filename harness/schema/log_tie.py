@@ -14,6 +14,12 @@ class Challenge(Frozen):
     predicted_n: int
 
 
+class Inputs(Frozen):
+    """The lengths of two inputs for a server that generates nothing. It logs those, and no timings."""
+
+    tokens: tuple[int, int]
+
+
 class ListeningProcess(Frozen):
     """The llama-server of this host that receives the requests."""
 
@@ -36,7 +42,9 @@ class ListeningProcess(Frozen):
 class LogTie(Frozen):
     """The evidence that ties a log to a running server."""
 
-    challenge: Challenge | None = None
+    challenge: Challenge | Inputs | None = None
+    is_binding: bool = False
+    """The server is llama-cpp-python's. It reports no timings, so any new timing line stands for the challenge."""
     challenge_error: str | None = None
     """Why there is no challenge."""
     challenge_was_logged: bool = False

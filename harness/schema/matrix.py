@@ -6,7 +6,8 @@ from typing import Annotated
 from pydantic import BeforeValidator, Field
 
 from harness.schema.base import Frozen
-from harness.schema.values import Natural, Scalar, Text, as_list, shaped
+from harness.schema.recipe import ArtifactSettings
+from harness.schema.values import Count, Natural, Scalar, Text, as_list, shaped
 
 Names = Annotated[tuple[Text, ...], BeforeValidator(as_list, json_schema_input_type=list[str] | str)]
 Word = Annotated[str, shaped(r"[A-Za-z0-9][A-Za-z0-9._-]*", "is not a plain word")]
@@ -19,6 +20,10 @@ class Slurm(Frozen):
     partition: Text | None = None
     gpus: Natural | None = None
     """By default 1 where the recipe wants a real GPU."""
+    cpus: Count | None = None
+    """By default 8, or as many as the smallest node has."""
+    memory: Scalar | None = None
+    """As sbatch takes it, such as 64G. By default, enough for the compilers and for a model that is on this host."""
     time: Scalar | None = None
     """As sbatch takes it, such as 90 or 1:30:00."""
     args: tuple[Scalar, ...] = ()
@@ -38,6 +43,8 @@ class Traits(Frozen):
     """The labels of the CI runner. Without any, a hosted runner takes the cell."""
     image: Label | None = None
     """The container for its CI job."""
+    image_options: Text | None = None
+    """The options of `docker create` for that container on GitHub. By default they pass in the backend's GPUs."""
     set: Names = ()
     """Changes to the recipe, as for --set."""
     slurm: Slurm = Slurm()
@@ -50,6 +57,8 @@ class Rule(Selector, Traits):
 class Extra(Selector, Traits):
     name: Word | None = None
     """Tells apart cells that differ only in their machine."""
+    artifact: ArtifactSettings | None = None
+    """What the cell verifies in place of a build. The gate goes by its hash."""
 
 
 class Waiver(Frozen):

@@ -3,12 +3,13 @@
 from typing import Literal
 
 from harness.schema.base import Frozen
+from harness.schema.offload import Offload
 
 
 class LineageStep(Frozen):
     """One thing that the harness did. Each step's inputs are an earlier one's outputs, or the user's files."""
 
-    step: Literal["download", "unpack", "convert", "quantize"]
+    step: Literal["download", "unpack", "convert", "imatrix", "quantize"]
     repository: str | None = None
     revision: str | None = None
     """The repository's commit, also where a branch was asked for."""
@@ -55,7 +56,22 @@ class ModelIdentity(Frozen):
     """Every file of a split model. Empty for a model in one file."""
     declared: dict[str, str]
     """The origin that the file's metadata claims. Nothing checks it."""
+    left_out: tuple[str, ...] = ()
+    """The parts of the original model, where that is known, that neither this GGUF nor a projector holds."""
     lineage: tuple[LineageStep, ...] = ()
     """The steps by which the harness made the file. Empty for a GGUF that it was given."""
     tokenizer: Tokenizer
     chat_template_sha256: str | None
+
+
+Role = Literal["projector", "draft", "adapter", "control vector"]
+
+
+class ExtraModel(Frozen):
+    """A GGUF that is loaded beside the model."""
+
+    role: Role
+    identity: ModelIdentity
+    scale: float | None = None
+    offload: Offload | None = None
+    """Null if it did not run, and for a control vector, which lies with its layer."""

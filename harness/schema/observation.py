@@ -4,6 +4,7 @@ from typing import Literal
 
 from harness.schema.base import Frozen
 from harness.schema.build import CLI
+from harness.schema.workload import Answers
 
 
 class DriverReading(Frozen):
@@ -40,6 +41,9 @@ class Observation(Frozen):
     stopped_because: str | None = None
     reply: str = ""
     thinking: str = ""
+    answers: Answers = Answers()
+    request_error: str | None = None
+    """What a server answered in place of a reply."""
     loaded: dict[str, str] | None = None
     """The hash of each llama.cpp file in the process, by path, taken while the model was loaded."""
     driver: DriverReading | None = None
@@ -58,13 +62,19 @@ class Observation(Frozen):
     why_untraced: str | None = None
     """Null for a process that was traced, or was not meant to be."""
     listed_devices: dict[str, str] | None = None
-    """What --list-devices printed. Only asked when no weights reached a device."""
+    """What --list-devices printed. Only asked when no weights reached the recipe's backend."""
     skipped_devices: dict[str, str] = {}
     """Devices that llama.cpp uses only when they are named."""
 
 
+class LoadedFiles(Frozen):
+    """The llama.cpp files in a server that someone else started. Null if its process cannot be examined."""
+
+    loaded: dict[str, str] | None
+
+
 class TokenComparison(Frozen):
-    """Token ids by text: the original tokenizer's, and llama.cpp's up to the first difference."""
+    """Token ids by text: the original tokenizer's, and llama.cpp's. Older records end at the first difference."""
 
     original: dict[str, list[int]]
     found: dict[str, list[int]]

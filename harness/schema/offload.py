@@ -27,7 +27,7 @@ class Device(Frozen):
 class Offload(Frozen):
     placement: Placement = "unknown"
     backend: str | None = None
-    """The backend that holds the weights: cpu for none, null for unknown. Several are joined with `+`."""
+    """The backend that holds the weights: cpu for none, and null if no buffer names it. Several are joined with `+`."""
     summary: str = "the model was not run"
     layers: Layers = Layers()
     devices: tuple[Device, ...] = ()

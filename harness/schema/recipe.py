@@ -11,17 +11,20 @@ from harness.schema.run_settings import RunSettings
 from harness.schema.server_settings import ServerSettings
 from harness.schema.values import (
     ANY_CASE,
+    COMMAS,
     Count,
     Name,
     Quantization,
     Scalar,
     Seconds,
     Sha256,
+    Share,
     Text,
     as_list,
     on_or_off,
     shaped,
 )
+from harness.schema.workload import Workload
 
 UPSTREAM = "https://github.com/ggml-org/llama.cpp.git"
 CANARY = "canary"
@@ -35,6 +38,10 @@ def _path_alone(value: object) -> object:
 Commit = Annotated[
     str, ANY_CASE, shaped("[0-9a-f]{40}", "is not a full commit hash: `llama-harness pin REF` resolves one")
 ]
+_LIST = BeforeValidator(as_list, json_schema_input_type=list[str] | str)
+Program = Annotated[str, shaped(r"(llama|test|ggml|rpc)(-[\w-]+)?", "is not a program's name, such as llama-server")]
+FurtherBackend = Annotated[Literal["cpu-variants", "rpc", "metal", "cuda", "vulkan", "hip", "sycl"], ANY_CASE]
+Version = Annotated[Scalar, shaped(r"\d{1,4}(\.\d{1,4}){1,3}", "is not a version such as 2.28 or 3.4.25")]
 ExpectedOffload = Literal["full", "partial", "none"]
 
 
@@ -67,6 +74,15 @@ class Pin(Frozen):
         default=(UPSTREAM,), validation_alias="from", serialization_alias="from"
     )
     """Git URLs, clones, bundles and sdists, tried in order."""
+    patches: Annotated[tuple[Text, ...], _LIST] = ()
+    """Patch files, applied in order to a copy of the commit. Such a build never counts as the plain commit."""
+
+
+class PatchedPin(Frozen):
+    """A short form, which is expanded when a recipe is loaded."""
+
+    pin: Text
+    patches: Annotated[tuple[Text, ...], _LIST] = ()
 
 
 class BuildSettings(Frozen):
@@ -79,6 +95,61 @@ class BuildSettings(Frozen):
     timeout: Seconds = 6 * 3600
     probe: bool = True
     """Whether to make the checks of `doctor` before a cold build."""
+    targets: Annotated[tuple[Program, ...], _LIST] = ()
+    """The programs to build and to pack. By default, llama-cli and those that the recipe's checks need."""
+    backends: Annotated[tuple[FurtherBackend, ...], _LIST] = ()
+    """Further backends, which are loaded when a program starts. Only the recipe's own backend is verified."""
+    wheel: bool = False
+    """Build a wheel of llama-cpp-python from the pin's sdist, in place of the programs."""
+
+
+class ArtifactSettings(Frozen):
+    """What to verify in place of a build from source. The first four keys are the flags of the same names."""
+
+    bin_dir: Text | None = None
+    """A folder, an install prefix, an executable, a tar or zip archive, or a pack."""
+    image: Annotated[str, shaped(r"\w[\w.:/@-]*", "is not the name of an image")] | None = None
+    """A container image on this host. Beside `bin_dir`, the image that those binaries are run in."""
+    wheel: Text | None = None
+    """A wheel of llama-cpp-python."""
+    python: Text | None = None
+    """A Python that has llama-cpp-python. Beside `wheel`, the Python that the wheel is run with."""
+    sha256: Sha256 | None = None
+    """The hash that the artefact must have. For an image, its id."""
+    image_options: tuple[Scalar, ...] = ()
+    """Further options for `podman run` or `docker run`."""
+
+
+class ExtraSettings(Frozen):
+    """A file that is loaded beside the model."""
+
+    path: Text
+    sha256: Sha256 | None = None
+    """The hash of the GGUF that is loaded."""
+
+
+class ScaledSettings(ExtraSettings):
+    scale: Annotated[float, Field(allow_inf_nan=False)] = 1
+
+
+Extra = Annotated[ExtraSettings, BeforeValidator(_path_alone, json_schema_input_type=str | ExtraSettings)]
+Scaled = Annotated[
+    tuple[Annotated[ScaledSettings, BeforeValidator(_path_alone, json_schema_input_type=str | ScaledSettings)], ...],
+    BeforeValidator(as_list, json_schema_input_type=list[str | ScaledSettings] | str | ScaledSettings),
+]
+NO_PROJECTOR = "none"
+Probe = Literal["contractions", "accents", "cjk", "scripts", "digits", "whitespace", "code", "added-tokens"]
+
+
+class OutputLimits(Frozen):
+    """How far the outputs may be from the original's. One that is null has the default of the quantization."""
+
+    kl_divergence: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    top_token: Share | None = None
+    """The least share of positions at which both have the same likeliest token."""
+    cosine: Share | None = None
+    rank_order: Share | None = None
+    """The least share of pairs of documents that both put in the same order."""
 
 
 class ModelSettings(Frozen):
@@ -93,11 +164,25 @@ class ModelSettings(Frozen):
     quantize: Quantization | None = None
     """A type of llama-quantize, such as Q4_K_M."""
     original: Text | None = None
-    """The weights that a GGUF was made from, to compare its tokenizer and template: a path, or hf:REPO@REVISION."""
+    """The weights that a GGUF was made from, to compare it with: a path, or hf:REPO@REVISION."""
     sha256: Sha256 | None = None
     """The hash of the GGUF that is run. For a split model, that of the first shard or of the whole set."""
     tokenizer_sha256: Sha256 | None = None
     chat_template_sha256: Sha256 | None = None
+    workload: Annotated[Workload, ANY_CASE] | None = None
+    """What the model is asked to do. By default it is chosen from the GGUF."""
+    projector: Extra | None = None
+    """A multimodal projector. By default it is converted with the model's weights, unless this is `none`."""
+    draft: Extra | None = None
+    """A draft model for speculative decoding."""
+    adapters: Scaled = ()
+    """LoRA adapters, as GGUF files or PEFT folders."""
+    control_vectors: Scaled = ()
+    imatrix: Text | None = None
+    """An importance matrix for `quantize`, or a text to compute one from."""
+    accept_probes: Annotated[tuple[Annotated[Probe, ANY_CASE], ...], COMMAS] = ()
+    """The probes on which the tokenizer may differ from the original's."""
+    limits: OutputLimits = OutputLimits()
 
 
 class Expectations(Frozen):
@@ -113,6 +198,15 @@ class Expectations(Frozen):
     """Whether a device that computes on the CPU, such as llvmpipe, may pass."""
     host_kv_cache: bool = False
     """Whether a full offload may keep the KV cache on the host."""
+    max_glibc: Version | None = None
+    """The newest glibc that the binaries may need, such as 2.28."""
+    max_glibcxx: Version | None = None
+    """The newest libstdc++ that they may need, by its GLIBCXX version, such as 3.4.25."""
+    libraries: Annotated[tuple[Text, ...], _LIST] | None = None
+    """The outside libraries that they may need beside the C and C++ runtimes. Each may be a pattern."""
+
+
+PORTABILITY_KEYS = ("max_glibc", "max_glibcxx", "libraries")
 
 
 Witness = Annotated[
@@ -140,10 +234,12 @@ class Recipe(Frozen):
     format: Annotated[int, Field(ge=1, le=1)] = 1
     name: Scalar = "recipe"
     """Shown in run ids and reports. The default is the file's name."""
-    source: Annotated[Pin, BeforeValidator(lambda value: value, json_schema_input_type=str | Pin)]
-    """A pin's name or file, a full commit hash, or the pin itself."""
+    source: Annotated[Pin, BeforeValidator(lambda value: value, json_schema_input_type=str | Pin | PatchedPin)]
+    """A pin's name or file, a full commit hash, the pin itself, or a pin's name with patches."""
     backend: Annotated[BackendName, ANY_CASE]
     build: BuildSettings = BuildSettings()
+    artifact: ArtifactSettings | None = None
+    """Binaries that were built elsewhere. `source` may then be left out."""
     model: Annotated[ModelSettings, BeforeValidator(_path_alone, json_schema_input_type=str | ModelSettings)] = (
         ModelSettings()
     )

@@ -4,23 +4,25 @@ from typing import Final, Literal
 
 from pydantic import AwareDatetime
 
+from harness.schema.artifact import Artifact
 from harness.schema.base import Frozen
 from harness.schema.build import Build, Source
 from harness.schema.fingerprint import Fingerprint
 from harness.schema.host import Host
-from harness.schema.model import ModelIdentity
+from harness.schema.model import ExtraModel, ModelIdentity
 from harness.schema.offload import Offload
 from harness.schema.recipe import Recipe
 from harness.schema.results import Check, Failure, Verdict
 from harness.schema.server import Server
 from harness.schema.speed import Bench, Bisection, Comparison, Tuning
 from harness.schema.watch import Watch
+from harness.schema.workload import Workload
 
 FORMAT: Final = 1
-EVIDENCE_FORMAT: Final = 2
+EVIDENCE_FORMAT: Final = 4
 
 Kind = Literal["verify", "build", "check-server", "bench", "tune", "compare", "bisect", "watch"]
-SubjectKind = Literal["source", "folder", "archive", "server"]
+SubjectKind = Literal["source", "folder", "archive", "server", "image", "wheel", "python"]
 
 
 class Run(Frozen):
@@ -36,7 +38,9 @@ class Run(Frozen):
     reply: str
     thinking: str
     timings: dict[str, int | float]
-    """As llama.cpp prints them. They are no measurement of speed."""
+    """As llama.cpp prints them. They are no measurement of speed. An emulated run has none."""
+    cpu_features: tuple[str, ...] = ()
+    """The extensions of the CPU backend that ran, as llama.cpp logs them."""
 
 
 class CellMark(Frozen):
@@ -60,8 +64,8 @@ class Record(Frozen):
     """One run of a command. A part is null if the run did not get that far."""
 
     format: Literal[1]
-    evidence_format: Literal[1, 2] = 1
-    """With 2, the files beside the record hold the evidence of every check. With 1, of most checks."""
+    evidence_format: Literal[1, 2, 3, 4] = 1
+    """From 2 on, the files beside the record hold the evidence of every check. Each number adds required checks."""
     id: str
     kind: Kind
     """A `build` record says that the build succeeded, and nothing about a run."""
@@ -70,8 +74,10 @@ class Record(Frozen):
     judge: str | None = None
     """A hash of the code that judged it."""
     cell: CellMark | None = None
+    self_test: str | None = None
+    """Set for a run of `self-test`: `recipe`, or the control's name. Such a record counts for no cell."""
     subject: SubjectKind | None = None
-    """What was verified: a build of the recipe's commit, the folder or archive of --bin-dir, or a running server."""
+    """What was verified: a build of the recipe's commit, a kind of artefact, or a running server."""
     fingerprint: Fingerprint | None = None
     repeats: Repeat | None = None
     started: AwareDatetime
@@ -86,9 +92,14 @@ class Record(Frozen):
     source: Source | None = None
     """Null with --bin-dir."""
     build: Build | None = None
+    artifact: Artifact | None = None
+    """What was verified, where that was built elsewhere; or the pack or wheel that this run made."""
     model: ModelIdentity | None = None
+    workload: Workload | None = None
+    """What the model was asked to do. Null in older records, where it was chat."""
     run: Run | None = None
     offload: Offload = Offload()
+    extra_models: tuple[ExtraModel, ...] = ()
     server: Server | None = None
     bench: Bench | None = None
     tuning: Tuning | None = None

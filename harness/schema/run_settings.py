@@ -78,6 +78,8 @@ class RunSettings(Frozen):
     continuous_batching: bool | None = None
     seed: Annotated[int, Field(ge=0, lt=2**32 - 1)] = 42
     timeout: Seconds = 900
+    emulate: Annotated[str, shaped(r"\w[\w.,+=-]*", "is not a CPU model of qemu, such as Nehalem")] | None = None
+    """Run the programs on this CPU model of qemu-user. Such a run gives no speeds, and does not stand for hardware."""
     args: tuple[Scalar, ...] = ()
     """Passed on as they are. The programs run in an empty folder, so paths must be absolute."""
     env: dict[Name, Scalar] = {}
@@ -89,8 +91,7 @@ class RunSettings(Frozen):
         return RunSettings.model_validate({**self.model_dump(), **own, "env": {**self.env, **env}})
 
 
-SETTINGS = tuple(
-    name for name in RunSettings.model_fields if name not in ("prompt", "tokens", "seed", "timeout", "args", "env")
-)
+_NOT_SETTINGS = ("prompt", "tokens", "seed", "timeout", "emulate", "args", "env")
+SETTINGS = tuple(name for name in RunSettings.model_fields if name not in _NOT_SETTINGS)
 """The vocabulary: what can change the speed."""
 OF_A_SERVER = ("slots", "continuous_batching")

@@ -1,5 +1,7 @@
 """The `server` part of a record."""
 
+from typing import Any
+
 from harness.schema.base import Frozen
 from harness.schema.offload import Offload
 from harness.schema.server_settings import Match
@@ -42,4 +44,4 @@ class Server(Frozen):
     held_out: Score | None = None
 
 
-Message = dict[str, str]
+Message = dict[str, Any]

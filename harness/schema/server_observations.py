@@ -6,8 +6,10 @@ from pydantic import BaseModel
 
 from harness.backends import BackendName
 from harness.schema.base import Frozen
+from harness.schema.model import Role
 from harness.schema.recipe import Expectations, Recipe
 from harness.schema.server import Client
+from harness.schema.workload import Answers
 
 
 class ServerTarget(Frozen):
@@ -39,6 +41,8 @@ class FailedRequest(Frozen):
 
 class Health(Frozen):
     seconds: float
+    is_binding: bool = False
+    """The server is that of llama-cpp-python, which has few of llama-server's endpoints."""
 
 
 class Props(BaseModel):
@@ -48,6 +52,7 @@ class Props(BaseModel):
     build_info: str = ""
     bos_token: str = ""
     eos_token: str = ""
+    modalities: dict[str, object] = {}
 
 
 class Meta(BaseModel):
@@ -62,7 +67,8 @@ class Identity(Frozen):
 
     model_path: str
     build_info: str
-    meta: Meta
+    meta: Meta | None
+    """Null for the server of llama-cpp-python."""
     tensor_bytes: int | None
     """Of the model that the server should have."""
     sha256: str | None = None
@@ -83,7 +89,34 @@ class Adapters(Frozen):
     """Null if the server has no /lora-adapters."""
     named: dict[str, str | None]
     """The SHA-256 of each adapter that the recipe names. Null if the file is not on this host."""
+    scales: dict[str, float] = {}
+    """The scale that the recipe gives each of them."""
     changed_path: str | None = None
+
+
+class ServedExtra(Frozen):
+    role: Role
+    path: str
+    """As the server was given it."""
+    scale: float | None
+    sha256: str | None
+    """Null if the file cannot be read, or has changed since the server started."""
+
+
+class ServedExtras(Frozen):
+    """The projector, draft model and control vectors of a server that someone else started."""
+
+    found: tuple[ServedExtra, ...] | None
+    """By its process's arguments and variables. Null if those cannot be seen."""
+    has_download: bool = False
+    """With -hf, a projector or a draft model may have come with the model, and the arguments do not show it."""
+
+
+class Served(Frozen):
+    """A server's answers to a workload other than chat."""
+
+    reply: str = ""
+    answers: Answers = Answers()
 
 
 class Prompt(Frozen):
@@ -98,8 +131,12 @@ class Sample(Frozen):
     own: tuple[Prompt, ...]
     """What the template makes of it, under each setting of date and thinking."""
     served: Prompt
+    counted: int | None = None
+    """The number of the prompt's tokens, from a server that does not show the prompt. `served` is then empty."""
 
     def matches(self) -> bool:
+        if self.counted is not None:
+            return any(len(each.ids) == self.counted for each in self.own)
         return any(each.ids == self.served.ids for each in self.own)
 
 

@@ -1,12 +1,12 @@
 """Compute the same batches on the device and on the CPU, case by case, for the arithmetic witness."""
 
-import re
 from collections.abc import Iterator, Sequence
 
 from harness.analysis import plan
 from harness.analysis.plan import Case
 from harness.checks.arithmetic import NAME, OBSERVED, QUICK, why_no_quick
 from harness.checks.canary import may_change_attention, splits_tensors
+from harness.checks.each_device import as_word, devices_of_the_run
 from harness.checks.evidence import process_of
 from harness.checks.placement.check import offload_of
 from harness.checks.process import RUN
@@ -14,6 +14,7 @@ from harness.schema.build import SERVER
 from harness.schema.logits import ComparedCase, ComparedLogits
 from harness.schema.offload import Device
 from harness.schema.recipe import Recipe
+from harness.schema.workload import Workload
 from harness.steps.base import Context, Parts, Step
 
 
@@ -24,7 +25,7 @@ def compare_logits(recipe: Recipe) -> Step:
 
 def _run_quick(context: Context) -> Parts:
     devices = _devices(context)
-    cases = () if why_no_quick(context.folder) else _on_each(devices, context.recipe, _quick_cases(context.recipe))
+    cases = () if why_no_quick(context.folder) else _on_each(context, _quick_cases(context.recipe))
     context.folder.write(QUICK, ComparedLogits(cases=tuple(_compared(context, devices, cases))))
     yield None
 
@@ -58,16 +59,12 @@ def _compared(context: Context, devices: Sequence[Device], cases: Sequence[Case]
             return
 
 
-def _on_each(devices: Sequence[Device], recipe: Recipe, cases: Sequence[Case]) -> Sequence[Case]:
+def _on_each(context: Context, cases: Sequence[Case]) -> Sequence[Case]:
     """A generated model is too small to reach every device of a split, so each device gets it alone."""
-    names = [each.name for each in devices]
-    if len(names) == 1 and not splits_tensors(recipe.run):
+    names = devices_of_the_run(context.folder)
+    if len(names) <= 1 and not splits_tensors(context.recipe.run):
         return cases
-    return [case._replace(name=f"{case.name}-{_word(name)}", device=name) for case in cases for name in names]
-
-
-def _word(name: str) -> str:
-    return re.sub(r"\W", "_", name)
+    return [case._replace(name=f"{case.name}-{as_word(name)}", device=name) for case in cases for name in names]
 
 
 def _quick_cases(recipe: Recipe) -> tuple[Case, ...]:
@@ -77,13 +74,24 @@ def _quick_cases(recipe: Recipe) -> tuple[Case, ...]:
 def _deep_cases(context: Context, devices: Sequence[Device]) -> Iterator[Case]:
     is_software = any(each.software for each in devices)
     generated = plan.FOR_SOFTWARE if is_software else plan.FOR_A_GPU
-    yield from _on_each(devices, context.recipe, (*_quick_cases(context.recipe), *generated))
+    yield from _on_each(context, (*_quick_cases(context.recipe), *generated))
     run, model = context.recipe.run, context.model
     if not model.is_canary:
         trained = model.headers[0].number(f"{model.identity.architecture}.context_length")
         prompt = plan.prompt_for(model.identity.bytes, trained, is_software)
-        yield Case("model", None, prompt, is_unified=run.slots is None)
+        left_out = tuple(
+            f"the {each.role}"
+            for each in context.extras
+            if not each.is_in_arguments or each.role in ("projector", "draft")
+        )
+        case = Case("model", None, prompt, is_unified=run.slots is None, left_out=left_out)
+        # Only one sequence has been through the encoder.
+        yield (
+            case._replace(prompt=min(prompt, plan.QUICK.prompt), is_brief=True)
+            if context.workload is Workload.ENCODER_DECODER
+            else case
+        )
     elif any(types := (run.cache_type_k, run.cache_type_v)):
         # The canary's thresholds turn rounding into large differences on any text but its own.
         case = generated[0]._replace(name="recipe", flash_attention=None, cache_types=types)
-        yield from _on_each(devices, context.recipe, [case])
+        yield from _on_each(context, [case])

@@ -7,6 +7,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal
 
+import numpy as np
+
 from harness.analysis import plan
 from harness.analysis.logits import compare, first_divergence, has_no_number
 from harness.analysis.plan import ATTENTION, LOGITS, Case
@@ -20,6 +22,7 @@ from harness.checks.arithmetic import (
 )
 from harness.checks.canary import canary_recipe
 from harness.checks.evidence import process_of
+from harness.checks.outputs import NAME as NAME_OF_OUTPUTS
 from harness.checks.process import RUN
 from harness.ggml_types import TENSOR_TYPES
 from harness.models.generated import generated_model
@@ -27,6 +30,7 @@ from harness.models.gguf_file import Model, open_unhashed
 from harness.parsers import device_names
 from harness.parsers.server_answers import RequestError
 from harness.programs import logits
+from harness.programs.flags.help import Flags
 from harness.programs.logits import Computed, Request
 from harness.recipe.shipped import RECIPES
 from harness.schema.build import SERVER
@@ -34,9 +38,10 @@ from harness.schema.logits import ComparedCase, Errors
 from harness.schema.observation import Observation
 from harness.schema.recipe import Recipe
 from harness.schema.server_settings import ServerSettings
+from harness.schema.workload import Workload
 from harness.steps.base import Context
 from harness.steps.observe import about_model, has_experts
-from harness.steps.run_model import run_cli
+from harness.steps.run_model import remove_files, run_cli
 from harness.steps.server.start import live_server
 from harness.system import files, native
 
@@ -47,7 +52,9 @@ _UNKNOWN_TYPE = re.compile(r"has invalid ggml type (\d+)")
 # Flags that add a second model, sample on the device, or size the context and its batches.
 _NEVER = re.compile(
     r"-md|-hfd|-hfrd|-bs|-np|-c|-b|--(spec|draft|backend-sampling|parallel|ctx-size|batch-size).*|.*-draft"
+    r"|-mm|--mmproj"
 )
+_NOT_WITH_THE_ORIGINAL = re.compile(rf"{_NEVER.pattern}|--lora.*|--control-vector.*")
 _PLACING = re.compile(r"-dev|-ot|-sm|-ts|-mg|--(device|override-tensor|split-mode|tensor-split|main-gpu)")
 _PLACING_VARIABLES = {
     f"LLAMA_ARG_{name}" for name in ("DEVICE", "OVERRIDE_TENSOR", "SPLIT_MODE", "TENSOR_SPLIT", "MAIN_GPU")
@@ -63,8 +70,9 @@ class Comparer:
 
     def compare(self, case: Case) -> ComparedCase:
         model = open_unhashed(generated_model(case.design)) if case.design else self.context.model
-        text = (RECIPES / "sets/prose.txt").read_text(encoding="utf-8")
-        request = Request(text, plan.batches(case), 1 if case.design else _MODEL_STRIDE)
+        if not (case.design or self.context.workload.generates):
+            return self._compare_results(case)
+        request = Request(fixed_text(), plan.batches(case), 1 if case.design else _MODEL_STRIDE)
         device = self._compute(case, model, request, DEVICE)
         if isinstance(device, str):
             reduced = self._reduced(case)
@@ -77,6 +85,21 @@ class Comparer:
         if self.method == "probe" and (excess := limits_of(self.context.folder).first_excess(found)):
             return self._located(found, case, model, request._replace(watched=excess.scenario))
         return found
+
+    def _compare_results(self, case: Case) -> ComparedCase:
+        """An embedding model or a reranker has no logits, so its results for the fixed texts are compared."""
+        sides = []
+        for side in (CPU, DEVICE):
+            run_cli(
+                side_of(self.context, case, self.context.model, side, self.first_device),
+                name := process_name(case.name, side),
+            )
+            seen = self.context.folder.read(name, Observation)
+            if not (seen and seen.answers.results):
+                return ComparedCase(name=case.name, gap=f"{name} gave no results")
+            sides.append(np.array(seen.answers.results.rows, np.float32))
+        errors = compare(sides[0], sides[1], ["the fixed texts"] * len(sides[0]), {LOGITS: slice(None)})
+        return ComparedCase(name=case.name, errors=tuple(errors))
 
     def has_failed(self, found: ComparedCase) -> bool:
         problem = check_sides(self.context.folder, found)
@@ -110,7 +133,11 @@ class Comparer:
         request = request._replace(batches=request.batches[: last + 1])
         with self.context.progress.step("Looking for the first operation that diverges"):
             cpu, device = (
-                _with_probe(self._side(case, model, side), request, process_name(case.name, f"{side}-nodes"))
+                _with_probe(
+                    side_of(self.context, case, model, side, self.first_device),
+                    request,
+                    process_name(case.name, f"{side}-nodes"),
+                )
                 for side in (CPU, DEVICE)
             )
         return found.model_copy(update={"divergence": cpu and device and first_divergence(cpu.nodes, device.nodes)})
@@ -134,7 +161,7 @@ class Comparer:
 
     def _compute(self, case: Case, model: Model, request: Request, side: str) -> Computed | str:
         """Return the logits, or why there are none."""
-        context, name = self._side(case, model, side), process_name(case.name, side)
+        context, name = side_of(self.context, case, model, side, self.first_device), process_name(case.name, side)
         if self.method == "probe" and native.library(_PROBE):
             computed, seen = _with_probe(context, request, name), context.folder.read(name, Observation)
             run = context.folder.read(RUN, Observation)
@@ -148,33 +175,52 @@ class Comparer:
     def _give_up_probe(self) -> None:
         is_built = native.library(_PROBE)
         self.why_no_probe = "the probe has no effect on these binaries" if is_built else native.why_missing(_PROBE)
-        self.method = "server" if SERVER in self.context.binaries.build.files else None
+        self.method = "server" if self.context.binaries.has(SERVER) else None
         if self.method:
             self.context.progress.notice(f"{SERVER} computes the logits, since {self.why_no_probe}.")
 
-    def _side(self, case: Case, model: Model, side: str) -> Context:
-        context = self.context
-        recipe = _generated_recipe(context.recipe, case) if case.design else context.recipe
-        is_placed_here = side == CPU or case.device
-        groups = (each for each in context.flags.grouped(recipe.run.args) if not _NEVER.fullmatch(each[0]))
-        kept = ((flag, *values) for flag, values in groups if not (is_placed_here and _PLACING.fullmatch(flag)))
-        args = [*self._own_args(case, side), *(word for group in kept for word in group)]
-        changes = {"args": tuple(args), "prompt": "Hi", "tokens": 1, "slots": None, "context": case.context}
-        run = recipe.run.model_copy(update={**changes, "batch": max(plan.DEEP, recipe.run.micro_batch or 0)})
-        recipe = recipe.model_copy(update={"run": run, "server": ServerSettings()})
-        return context.with_recipe(
-            _placed(recipe, None if side == CPU else case.device) if is_placed_here else recipe, model
-        )
 
-    def _own_args(self, case: Case, side: str) -> Iterator[str]:
-        flags = self.context.flags
-        yield from ("--parallel", str(plan.SEQUENCES))
-        if "--no-warmup" in flags:
-            yield "--no-warmup"
-        if case.is_unified and "-kvu" in flags:
-            yield "-kvu"
-        if side == DEVICE and case.design and case.design.embeddings != "F32" and "-ot" in flags:
-            yield from ("-ot", f"token_embd={case.device or self.first_device}")  # llama.cpp would leave it on the host
+def fixed_text() -> str:
+    return (RECIPES / "sets/prose.txt").read_text(encoding="utf-8")
+
+
+def logits_on_the_cpu(context: Context, case: Case, request: Request) -> Computed | str:
+    """Return the logits of the context's model, or why there are none."""
+    side = side_of(context, case, context.model, CPU, "")
+    if not native.library(_PROBE):
+        return native.why_missing(_PROBE)
+    name = f"{case.name}-{CPU}"
+    return _with_probe(side, request, name) or f"the probe gave no logits, as with a static program; see {name}.log"
+
+
+def side_of(context: Context, case: Case, model: Model, side: str, first_device: str) -> Context:
+    """Return the context in which one side computes a case. Only the text model of a vision model is run."""
+    recipe = _generated_recipe(context.recipe, case) if case.design else context.recipe
+    if case.design or context.workload is Workload.VISION:
+        context = context.changed(workload=Workload.CHAT)
+    is_placed_here = side == CPU or case.device
+    never = _NEVER if case.name != NAME_OF_OUTPUTS else _NOT_WITH_THE_ORIGINAL
+    groups = (each for each in context.flags.grouped(recipe.run.args) if not never.fullmatch(each[0]))
+    kept = ((flag, *values) for flag, values in groups if not (is_placed_here and _PLACING.fullmatch(flag)))
+    # llama.cpp aborts if a model with an encoder is given several sequences.
+    sequences = 1 if context.workload is Workload.ENCODER_DECODER else plan.SEQUENCES
+    own = ("--parallel", str(sequences), *_own_args(context.flags, case, side, first_device))
+    args = [*own, *(word for group in kept for word in group)]
+    changes = {"args": tuple(args), "prompt": "Hi", "tokens": 1, "slots": None, "context": case.context}
+    run = recipe.run.model_copy(update={**changes, "batch": max(plan.DEEP, recipe.run.micro_batch or 0)})
+    recipe = recipe.model_copy(update={"run": run, "server": ServerSettings()})
+    return context.with_recipe(
+        _placed(recipe, None if side == CPU else case.device) if is_placed_here else recipe, model
+    )
+
+
+def _own_args(flags: Flags, case: Case, side: str, first_device: str) -> Iterator[str]:
+    if "--no-warmup" in flags:
+        yield "--no-warmup"
+    if case.is_unified and "-kvu" in flags:
+        yield "-kvu"
+    if side == DEVICE and case.design and case.design.embeddings != "F32" and "-ot" in flags:
+        yield from ("-ot", f"token_embd={case.device or first_device}")  # llama.cpp would leave it on the host
 
 
 def _placed(recipe: Recipe, device: str | None) -> Recipe:
@@ -216,7 +262,7 @@ def parts_on_host(design: plan.Design, backends: frozenset[tuple[str, ...]]) -> 
 def _with_probe(context: Context, request: Request, name: str) -> Computed | None:
     library = native.library(_PROBE)
     assert library
-    _remove_files(context, name)
+    remove_files(context, name)
     with TemporaryDirectory(prefix="llama-harness-") as folder:
         logits.write_request(Path(folder), request)
         run_cli(context.with_env({**native.preloading(library, context.box.env), logits.PROBE_VARIABLE: folder}), name)
@@ -224,7 +270,7 @@ def _with_probe(context: Context, request: Request, name: str) -> Computed | Non
 
 
 def _with_server(context: Context, request: Request, name: str) -> Computed | str:
-    _remove_files(context, name)
+    remove_files(context, name)
     computed: Computed | str
     with live_server(context, f"{name}.log") as live:
         endpoint = replace(live.endpoint, log=context.folder.path(f"{name}.requests.jsonl"))
@@ -238,9 +284,3 @@ def _with_server(context: Context, request: Request, name: str) -> Computed | st
             seen |= about_model(context.model, live.log_format)
     context.folder.write(name, Observation(**seen))
     return computed
-
-
-def _remove_files(context: Context, name: str) -> None:
-    """Logs are appended to, and an earlier try has the same name."""
-    for path in context.folder.root.glob(f"{name}.*"):
-        path.unlink()

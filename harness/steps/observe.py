@@ -2,13 +2,16 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+from harness.models.extra import Extra
 from harness.models.gguf_file import Model
 from harness.observers.tracer import Tracer
 from harness.parsers.llama_log import IMITATION
 from harness.schema.observation import TensorTable
+from harness.workloads.choose import has_kv_cache
 
 # In a log of unknown format, a fact counts anywhere in a line.
 _IMITATION_WITHIN_A_LINE = re.compile(
@@ -16,7 +19,9 @@ _IMITATION_WITHIN_A_LINE = re.compile(
 )
 
 
-def about_model(model: Model, log_format: Literal["text", "json", "foreign"]) -> dict[str, Any]:
+def about_model(
+    model: Model, log_format: Literal["text", "json", "foreign"], extras: Sequence[Extra] = ()
+) -> dict[str, Any]:
     """Return the fields of an `Observation` that `check_placement` needs. Call it after the model was loaded."""
     patterns = {"json": (), "text": (IMITATION,), "foreign": (IMITATION, _IMITATION_WITHIN_A_LINE)}[log_format]
     # Prompts and replies are logged only after the load, when nothing more is read about it.
@@ -24,7 +29,7 @@ def about_model(model: Model, log_format: Literal["text", "json", "foreign"]) ->
     return {
         "log_format": log_format,
         "model_path": str(model.path),
-        "model_unchanged": model.is_unchanged(),
+        "model_unchanged": all(each.is_unchanged() for each in (model, *(extra.model for extra in extras))),
         "table": tensor_table(model),
         "imitates_log": any(pattern.search(path) or model.header_matches(pattern) for pattern in patterns),
     }
@@ -49,9 +54,9 @@ def tensor_table(model: Model) -> TensorTable:
     return TensorTable(
         blocks=header.number(f"{architecture}.block_count") or 0,
         sizes={tensor.name: tensor.bytes for header in model.headers for tensor in header.tensors},
-        has_kv_cache=header.metadata.get(f"{architecture}.attention.causal") is not False,
+        has_kv_cache=has_kv_cache(model),
     )
 
 
 def has_experts(model: Model) -> bool:
-    return any("_exps" in tensor.name for header in model.headers for tensor in header.tensors)
+    return any("_exps" in name for name in model.tensor_names)

@@ -12,7 +12,7 @@ def _run(context: Context) -> Parts:
         return
     # A separate, short process: the dump is long, and the main run keeps the recipe's conditions.
     recipe = context.recipe
-    run = recipe.run.model_copy(update={"args": (*recipe.run.args, "--ignore-eos", "-n", "3")})
+    run = recipe.run.model_copy(update={"args": (*recipe.run.args, "--ignore-eos", "-n", "3"), "tokens": 3})
     dumping = context.with_env({"GGML_SCHED_DEBUG": "2"}).changed(recipe=recipe.model_copy(update={"run": run}))
     with context.progress.step("Listing the operations"):
         run_cli(dumping, NAME, trace=False)

@@ -1,54 +1,60 @@
-"""From what the user has (a GGUF, a folder, an archive, a repository) to the GGUF that is run."""
+"""From what the user has (a GGUF, a folder, an archive, a repository) to the GGUF files that are run."""
 
-import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property
 from pathlib import Path
+from typing import Any, Literal
 
 from harness.builds.binaries import Binaries
 from harness.builds.source import check_tree, ensure_source, tree_for
 from harness.checks.tokenizer import Original
-from harness.errors import bad_model
-from harness.models import archive, convert, hub
-from harness.models.derived import Made, hash_files
+from harness.errors import StageError, UsageError, bad_model
+from harness.models import quantize
+from harness.models.convert import Converter
+from harness.models.extra import Extra
 from harness.models.gguf_file import Model, hashed, open_model, open_unhashed
 from harness.models.hashing import Hashing
+from harness.models.left_out import encoders_of, left_out
 from harness.models.original_tokenizer import read_original
-from harness.models.safetensors_folder import (
-    Weights,
-    check_names,
-    check_tensors,
-    model_folder,
-    names_in,
-    signatures,
-    used_files,
-)
-from harness.recipe.paths import model_from
-from harness.schema.build import QUANTIZE, TOKENIZE
-from harness.schema.model import LineageStep
-from harness.schema.recipe import CANARY, ModelSettings, Pin, Recipe
+from harness.models.safetensors_folder import Weights, check_tensors, has_tensors
+from harness.programs.clean_environment import sandbox
+from harness.recipe import extra_models
+from harness.schema.build import IMATRIX, QUANTIZE, TOKENIZE
+from harness.schema.model import LineageStep, Role
+from harness.schema.recipe import ExtraSettings, Recipe
+from harness.steps.obtain import Obtainer
 from harness.subjects.base import Request, Subject
-from harness.system import cache, environment
+from harness.subjects.choose import supply
+from harness.system import cache, process
 from harness.system.progress import Progress
 
 
 @dataclass(frozen=True)
 class PreparedModel:
     model: Model
-    original: Original | None
-    quantize: str | None
+    original: Original | None = None
+    weights: Weights | None = None
+    """What the model was made from, by the harness or by the recipe's word."""
+    quantize: str | None = None
     """The type that it is still to be quantized to."""
-    beside: Path | None
+    beside: Path | None = None
     """The folder around the weights, where a client script would be."""
     hashing: Hashing | None = None
     """While this goes on, the model's hashes are empty."""
+    extras: tuple[Extra, ...] = ()
+    imatrix: Path | None = None
 
     @property
     def programs(self) -> list[str]:
-        return [name for name, needed in ((QUANTIZE, self.quantize), (TOKENIZE, self.original)) if needed]
+        has_text = self.imatrix and quantize.is_text(self.imatrix)
+        return [
+            name
+            for name, needed in ((QUANTIZE, self.quantize), (IMATRIX, has_text), (TOKENIZE, self.original))
+            if needed
+        ]
 
 
 @dataclass(frozen=True)
@@ -59,35 +65,43 @@ class ModelPreparer:
     held: ExitStack
     """Keeps `clean` away from the derived files."""
 
+    @cached_property
+    def obtainer(self) -> Obtainer:
+        return Obtainer(self.progress, self.held)
+
+    @cached_property
+    def converter(self) -> Converter:
+        return Converter(self.recipe.source.commit, self._tree, self.logs / "convert.log", self.progress)
+
     def prepare(self) -> PreparedModel:
         """Find, download or convert the model: all that needs no build."""
-        settings, log = self.recipe.model, self.logs / "convert.log"
-        found, beside = self._obtain(settings, tensors=True)
-        weights = found if isinstance(found, Weights) else None
-        if isinstance(found, Weights):
-            check_tensors(found)
-            pin = self.recipe.source
-            made = self.held.enter_context(
-                convert.converted(found, pin.commit, partial(self._tree, pin), log, self.progress)
-            )
-            found = self._open(made, found.lineage)
-        if settings.original:
-            named, beside = self._obtain(
-                ModelSettings.model_construct(None, **model_from(settings.original)), tensors=False
-            )
-            assert isinstance(named, Weights)
-            weights = named
-        quantize = settings.quantize if convert.needs_quantizing(found, settings.quantize) else None
-        return PreparedModel(found, read_original(weights, log, self.progress) if weights else None, quantize, beside)
+        settings = self.recipe.model
+        found, beside = self.obtainer.obtain(settings)
+        model, converted = (self.convert(found), found) if isinstance(found, Weights) else (found, None)
+        named, beside = self._original(settings.original) if settings.original else (None, beside)
+        extras = tuple(self._extras(converted, converted or named))
+        weights = named if named and has_tensors(named.files) else converted or named
+        if weights and has_tensors(weights.files):
+            model = self._with_left_out(model, weights, extras)
+        tokenizer = named or converted
+        return PreparedModel(
+            model,
+            read_original(tokenizer, self.converter.log, self.progress) if tokenizer else None,
+            weights,
+            self._quantization(model),
+            beside,
+            extras=extras,
+            imatrix=Path(settings.imatrix) if settings.imatrix else None,
+        )
 
     def begin(self, remember: bool) -> PreparedModel:
         """As `prepare`, but hash a plain GGUF in the background, unless the recipe names a hash to check first."""
         settings, path = self.recipe.model, Path(self.recipe.model.path or "")
-        is_plain = path.suffix.lower() == ".gguf" and path.is_file() and not (settings.quantize or settings.original)
-        if settings.sha256 or not is_plain:
+        is_plain = path.suffix.lower() == ".gguf" and path.is_file()
+        if settings.sha256 or settings.quantize or settings.original or settings.imatrix or not is_plain:
             return self.prepare()
         model = open_unhashed(path)
-        return PreparedModel(model, None, None, None, Hashing(model.paths, remember))
+        return PreparedModel(model, hashing=Hashing(model.paths, remember), extras=tuple(self._extras(None, None)))
 
     def finish(self, prepared: PreparedModel, binaries: Binaries) -> PreparedModel:
         if prepared.hashing:
@@ -99,82 +113,108 @@ class ModelPreparer:
             return replace(prepared, model=model, hashing=None)
         if not prepared.quantize:
             return prepared
-        program, model = binaries.program(QUANTIZE), prepared.model
-        parts = re.compile(rf"(lib)?{QUANTIZE}(-impl)?(\.so|\.dylib)?|lib(llama|ggml-base)\.(so|dylib)")
-        tool = LineageStep(
-            step="quantize",
-            tool=QUANTIZE,
-            commit=binaries.source.commit if binaries.source else None,
-            tool_files={name: digest for name, digest in binaries.build.files.items() if parts.fullmatch(name)},
-        )
-        env, log = environment.for_backend(self.recipe.backend, {}), self.logs / "quantize.log"
-        made = self.held.enter_context(
-            convert.quantized(model, prepared.quantize, program, tool, env, log, self.progress)
-        )
-        return replace(prepared, model=self._open(made, model.identity.lineage), quantize=None)
+        model, imatrix, lineage = prepared.model, prepared.imatrix, prepared.model.identity.lineage
+        if imatrix and quantize.is_text(imatrix):
+            with self._tool("imatrix", binaries) as tool:
+                computed = self.held.enter_context(tool.imatrix(model, imatrix))
+            imatrix, lineage = computed.first, (*lineage, computed.step)
+        with self._tool("quantize", binaries) as tool:
+            made = self.held.enter_context(tool.quantized(model, prepared.quantize, imatrix))
+        smaller = self.obtainer.open(made, lineage)
+        identity = smaller.identity.model_copy(update={"left_out": model.identity.left_out})
+        return replace(prepared, model=replace(smaller, identity=identity), quantize=None)
 
     def binaries(self, subject: Subject, programs: Sequence[str]) -> Binaries:
         request = Request(self.recipe, programs, self.logs, will_run=False)
-        return self.held.enter_context(subject.open(request, self.progress)).binaries
+        return self.held.enter_context(supply(subject, request, self.progress)).binaries
 
     def quantize_if_needed(self, prepared: PreparedModel, subject: Subject) -> PreparedModel:
         """Quantize the model if that is still to do. Only then are binaries needed."""
-        return self.finish(prepared, self.binaries(subject, [QUANTIZE])) if prepared.quantize else prepared
+        return self.finish(prepared, self.binaries(subject, prepared.programs)) if prepared.quantize else prepared
 
-    def _open(self, made: Made, before: tuple[LineageStep, ...]) -> Model:
-        return open_model(str(made.first), self.progress, (*before, made.step))
+    def convert(self, weights: Weights, as_projector: bool = False) -> Model:
+        check_tensors(weights)
+        convert = self.converter.projector if as_projector else self.converter.model
+        return self.obtainer.open(self.held.enter_context(convert(weights)), weights.lineage)
 
-    def _obtain(self, settings: ModelSettings, tensors: bool) -> tuple[Model | Weights, Path | None]:
-        if settings.hf:
-            made = self.held.enter_context(hub.downloaded(settings, self.progress, tensors))
-            if made.first.suffix.lower() == ".gguf":
-                return self._open(made, ()), None
-            return _made_weights(settings.hf.rpartition("/")[2], made.folder, made.step.outputs, made.step), None
-        assert settings.path
-        path = Path(settings.path)
-        if settings.path != CANARY and path.is_dir():
-            return self._from_folder(path, tensors), path
-        if settings.path != CANARY and os.access(path, os.R_OK) and path.is_file() and archive.is_archive(path):
-            return self._from_archive(path, tensors)
-        if not tensors:
-            raise bad_model(f"model.original, {path}, is neither a folder nor a tar archive", "Give the weights.")
-        return open_model(settings.path, self.progress), None
+    def _original(self, name: str) -> tuple[Weights, Path | None]:
+        found, beside = self.obtainer.named(name, "original")
+        if not isinstance(found, Weights):
+            raise bad_model(f"model.original, {name}, is a GGUF", "Give the weights.")
+        check_tensors(found)
+        return found, beside
 
-    def _from_folder(self, path: Path, tensors: bool) -> Weights:
-        nested = [f"model/{name}" for name in names_in(path / "model")] if (path / "model").is_dir() else []
-        folder = path / model_folder([*names_in(path), *nested], str(path))
-        names = names_in(folder)
-        check_names(names, str(folder), tensors)
-        before = signatures(folder, used_files(names, tensors))
-        if lost := [name for name, signature in before.items() if signature is None]:
-            raise bad_model(f"{folder / lost[0]} is a link to nothing", "Copy the model again, with `cp -rL`.")
-        return Weights(_plain(path.resolve().name), folder, hash_files(folder, before, self.progress), before)
+    def _quantization(self, model: Model) -> str | None:
+        settings, bench = self.recipe.model, self.recipe.bench
+        wanted = settings.quantize if quantize.needs_quantizing(model, settings.quantize) else None
+        if settings.imatrix and not (wanted or (bench and bench.quants)):
+            self.progress.notice("model.imatrix is not used, because nothing is quantized.")
+        return wanted
 
-    def _from_archive(self, path: Path, tensors: bool) -> tuple[Weights, Path]:
-        made = self.held.enter_context(archive.unpacked(path, self.progress))
-        inner = model_folder(made.step.outputs, str(path))
-        hashes = {
-            str(Path(name).relative_to(inner)): digest
-            for name, digest in made.step.outputs.items()
-            if Path(name).is_relative_to(inner)
-        }
-        check_names(hashes, str(path), tensors)
-        used = {name: hashes[name] for name in used_files(hashes, tensors)}
-        name = re.sub(r"\.t(ar|gz)\b.*", "", path.name)
-        return _made_weights(name, made.folder / inner, used, made.step), made.folder / inner.parent
+    def _extras(self, converted: Weights | None, base: Weights | None) -> Iterator[Extra]:
+        settings, run = self.recipe.model, self.recipe.run
+        flagged = extra_models.in_arguments(run.args, run.env)
+        for key, role, given in extra_models.by_key(settings):
+            model = self._extra(role, given, base)
+            if given.sha256 not in (None, model.identity.sha256):
+                summary = (
+                    f"{model.identity.filename} has sha256 {model.identity.sha256}, and the recipe wants {given.sha256}"
+                )
+                raise bad_model(summary, f"Fetch the right file or, if this one is right, update model.{key}.sha256.")
+            yield Extra(role, model, getattr(given, "scale", None))
+        for each in (each for each in flagged if each.path.startswith("/")):
+            with suppress(StageError):  # llama.cpp then says what is wrong with the file
+                yield Extra(each.role, open_model(each.path, self.progress), each.scale, is_in_arguments=True)
+        has_projector = settings.projector or any(each.role == "projector" for each in flagged)
+        if converted and encoders_of(converted) and not has_projector:
+            try:
+                yield Extra("projector", self.convert(converted, as_projector=True))
+            except StageError as error:
+                error.hint += " To verify the text model alone, set model.projector to none."
+                raise
+
+    def _extra(self, role: Role, given: ExtraSettings, base: Weights | None) -> Model:
+        found = self.obtainer.named(given.path, "adapter" if role == "adapter" else "model").found
+        if isinstance(found, Model):
+            return found
+        if role == "control vector":
+            raise bad_model(f"{given.path} is not a GGUF", "Give a file that llama-cvector-generator wrote.")
+        if role != "adapter":
+            return self.convert(found, as_projector=role == "projector")
+        if not (base and base.config()):
+            raise UsageError(
+                f"converting {given.path} needs its base model's config", "Set model.original to the base."
+            )
+        check_tensors(found)
+        return self.obtainer.open(self.held.enter_context(self.converter.adapter(found, base)), found.lineage)
+
+    def _with_left_out(self, model: Model, weights: Weights, extras: Sequence[Extra]) -> Model:
+        parts = tuple(left_out(weights, model, [each.model for each in extras if each.role == "projector"]))
+        for part in parts:
+            self.progress.notice(f"LEFT OUT of {model.identity.filename}: {part}.")
+        return replace(model, identity=model.identity.model_copy(update={"left_out": parts}))
 
     @contextmanager
-    def _tree(self, pin: Pin) -> Iterator[Path]:
+    def _tool(self, step: Literal["imatrix", "quantize"], binaries: Binaries) -> Iterator[quantize.Tool]:
+        program = binaries.program(name := f"llama-{step}")
+        parts = re.compile(rf"(lib)?{name}(-impl)?(\.so|\.dylib)?|lib(llama|ggml-base)\.(so|dylib)")
+        described = LineageStep(
+            step=step,
+            tool=name,
+            commit=binaries.source.commit if binaries.source else None,
+            tool_files={file: digest for file, digest in binaries.build.files.items() if parts.fullmatch(file)},
+        )
+        with sandbox(self.recipe.backend, {}, binaries.launcher, binaries.library_path) as box:
+
+            def run(args: process.Argv, **options: Any) -> process.Finished:
+                return box.run([program, *args], **options)
+
+            yield quantize.Tool(run, box.cwd, described, self.logs / f"{step}.log", self.progress)
+
+    @contextmanager
+    def _tree(self) -> Iterator[Path]:
+        pin = self.recipe.source
         with cache.using(tree_for(pin.commit)):
             tree = ensure_source(pin, self.progress, self.logs / "source.log")
             yield tree
             check_tree(tree, pin.commit)
-
-
-def _made_weights(name: str, folder: Path, hashes: dict[str, str], step: LineageStep) -> Weights:
-    return Weights(_plain(name), folder, hashes, signatures(folder, hashes), (step,))
-
-
-def _plain(name: str) -> str:
-    """The converter names the model after its folder, and reads braces in a file name as placeholders."""
-    return re.sub(r"[^\w.-]+", "-", name).strip(".-")[:100] or "model"

@@ -1,4 +1,4 @@
-"""Run a model once with llama-cli, and store what was observed."""
+"""Run a model once, with llama-cli or what takes its place, and store what was observed."""
 
 import os
 import re
@@ -7,19 +7,26 @@ from pathlib import Path
 from typing import Any
 
 from harness.backends import BACKENDS
-from harness.checks.evidence import process_from
+from harness.checks.each_device import devices_in_use
+from harness.checks.evidence import process_from, process_of
 from harness.checks.placement.check import offload_of
-from harness.checks.process import RUN
+from harness.checks.process import RUN, missed_backend
 from harness.observers.tracer import tracing
+from harness.parsers.cpu_features import read_cpu_features
 from harness.programs import llama_cli
 from harness.recipe.system_config import check_system_config
-from harness.schema.build import CLI
+from harness.schema.build import SERVER
 from harness.schema.observation import Observation
+from harness.schema.recipe import CANARY, CANARY_REPLY
 from harness.schema.record import Run
 from harness.steps.base import Context, Parts, Step
 from harness.steps.observe import about_model, about_trace
 from harness.system import environment, files, host
 from harness.workloads import chat
+from harness.workloads.base import Answer, Examined
+
+# A block keeps its other matrices, and so its device keeps some weights.
+_MOVABLE = re.compile(r"\.(ffn_(gate|up|down)|attn_[qkv])\.")
 
 
 def _run(context: Context) -> Parts:
@@ -27,11 +34,16 @@ def _run(context: Context) -> Parts:
     inputs = _hash_named_files([*settings.args, *settings.env.values(), *map(str, config.files if config else ())])
     with context.progress.step(f"Running {context.model.identity.filename}"):
         argv = run_cli(context, RUN)
+        if overrides := _overrides_for_idle_devices(context):
+            remove_files(context, RUN)
+            run = settings.model_copy(update={"args": (*settings.args, "--override-tensor", overrides)})
+            argv = run_cli(context.changed(recipe=context.recipe.model_copy(update={"run": run})), RUN)
     yield Run(
         argv=argv,
         env=environment.for_record(context.box.env, settings.env),
         removed_env=tuple(environment.hidden_inputs(settings.env)),
         inputs=inputs,
+        cpu_features=context.folder.parse(f"{RUN}.log", read_cpu_features),
         # These four are filled in from the evidence.
         tokens=0,
         reply="",
@@ -43,45 +55,70 @@ def _run(context: Context) -> Parts:
 RUN_MODEL = Step((RUN,), _run)
 
 
+def _overrides_for_idle_devices(context: Context) -> str:
+    """The canary has five layers. Return the overrides that give one of its matrices to each device without any."""
+    recipe, process = context.recipe, process_of(context.folder, RUN)
+    if recipe.model.path != CANARY or not process or process.observation.status != 0:
+        return ""
+    offload = offload_of(process)
+    if (offload.placement, offload.backend, process.observation.reply) != ("full", recipe.backend, CANARY_REPLY):
+        return ""  # a failure must stay in the evidence
+    idle = [name for name in devices_in_use(process, recipe) if name not in {each.name for each in offload.devices}]
+    matrices = filter(_MOVABLE.search, context.model.tensor_names)
+    return ",".join(f"{re.escape(matrix)}={device}" for matrix, device in zip(matrices, idle, strict=False))
+
+
+def remove_files(context: Context, name: str) -> None:
+    """Remove the files of the process NAME before it runs again. Logs are appended to."""
+    for path in context.folder.root.glob(f"{name}.*"):
+        path.unlink()
+
+
 def run_cli(context: Context, name: str, trace: bool = True) -> tuple[str, ...]:
     """Write NAME.log, NAME.observed.json and, with `trace`, NAME.trace.jsonl. Return the command line."""
     recipe, log, memory = context.recipe, context.folder.path(f"{name}.log"), host.usable_memory()
-    answer, traced = _answer_with_tracer(context, name, log) if trace else (_answer(context, log), {})
-    examined = answer.session.seen or chat.Examined()
+    said, traced = _answer_with_tracer(context, name, log) if trace else (answer(context, log), {})
+    examined = said.session.seen or Examined()
     seen = Observation(
-        status=answer.session.status,
-        stopped_because=answer.session.stopped_because,
-        reply=answer.reply.text,
-        thinking=answer.reply.thinking,
+        program=context.program,
+        answers=said.answers,
+        status=said.session.status,
+        request_error=said.reply.refusal,
+        stopped_because=said.session.stopped_because,
+        reply=said.reply.text,
+        thinking=said.reply.thinking,
         loaded=examined.loaded,
         driver=examined.driver,
         memory_bytes=memory,
-        **about_model(context.model, context.log_format),
+        **about_model(context.model, context.log_format, context.extras),
         **traced,
     )
     process = process_from(context.folder, name, seen)
-    if seen.status == 0 and recipe.expected_offload != "none" and offload_of(process).placement == "none":
+    if seen.status == 0 and missed_backend(recipe, offload_of(process)):
         seen = _with_devices(seen, context)
     context.folder.write(name, seen)
-    return answer.argv
+    return said.argv
 
 
-def _answer(context: Context, log: Path) -> chat.Answer:
-    return chat.answer(
-        context.binaries.program(CLI), context.recipe, context.model.path, context.flags, context.box, log
-    )
+def answer(context: Context, log: Path) -> Answer:
+    program, recipe = context.binaries.program(context.program), context.recipe_to_start(context.flags)
+    if context.program == SERVER:
+        from harness.workloads import served  # imports httpx
+
+        return served.answer(program, recipe, context.model.path, context.flags, context.box, log, context.workload)
+    return chat.answer(program, recipe, context.model.path, context.flags, context.box, log)
 
 
-def _answer_with_tracer(context: Context, name: str, log: Path) -> tuple[chat.Answer, dict[str, Any]]:
-    context.flags_of(CLI)  # asked before the tracer is in the environment
-    with tracing(name) as tracer:
-        answer = _answer(context.with_env(tracer.environment(context.box.env)), log)
-        if answer.session.status and tracer.library and not tracer.was_loaded and _mentions(log, tracer.library.name):
+def _answer_with_tracer(context: Context, name: str, log: Path) -> tuple[Answer, dict[str, Any]]:
+    program = context.flags.program  # the flags are asked for before the tracer is in the environment
+    with tracing(name, context.box.launcher.why_no_preload) as tracer:
+        said = answer(context.with_env(tracer.environment(context.box.env)), log)
+        if said.session.status and tracer.library and not tracer.was_loaded and _mentions(log, tracer.library.name):
             # The program has another C library than the tracer, and its loader gave up before anything ran.
-            context.progress.notice(f"{CLI} does not start with the tracer preloaded, so it runs without.")
+            context.progress.notice(f"{program} does not start with the tracer preloaded, so it runs without.")
             log.unlink()
-            return _answer(context, log), {"why_untraced": f"{CLI} does not start with the tracer preloaded"}
-        return answer, about_trace(tracer, context.model, context.folder.root)
+            return answer(context, log), {"why_untraced": f"{program} does not start with the tracer preloaded"}
+        return said, about_trace(tracer, context.model, context.folder.root)
 
 
 def _mentions(log: Path, name: str) -> bool:
@@ -99,7 +136,7 @@ def _hash_named_files(values: Iterable[str]) -> dict[str, str]:
 
 def _with_devices(seen: Observation, context: Context) -> Observation:
     """Add the devices that llama.cpp lists, which tell a missing device from an unused one."""
-    program, box, log = context.binaries.program(CLI), context.box, context.folder.path("devices.log")
+    program, box, log = context.binaries.program(context.binaries.main), context.box, context.folder.path("devices.log")
     listed, skipped = llama_cli.list_devices(program, box, log, {}), None
     if not listed and (variable := BACKENDS[context.recipe.backend].names_software_device):
         # No device and a software device alone both log "No devices found". Naming one tells them apart.

@@ -6,7 +6,6 @@ from pathlib import Path
 from harness.programs.flags.ineffective import find_limits, warn_about_ineffective_settings
 from harness.programs.flags.renamed import update_renamed_flags
 from harness.programs.flags.to_settings import flags_to_settings, warn_about_overridden_settings
-from harness.schema.build import CLI
 from harness.schema.run_settings import RunSettings
 from harness.steps.base import Context
 from harness.steps.observe import has_experts
@@ -23,5 +22,6 @@ def about_flags(context: Context) -> Iterator[str]:
 
 def about_limits(context: Context, run: RunSettings) -> Iterator[str]:
     build, model = context.binaries.build, context.model
-    libraries = [Path(build.bin_dir, name) for name in build.files if name.startswith("libggml-cpu") or name == CLI]
+    names = (name for name in build.files if name.startswith("libggml-cpu") or name == context.binaries.main)
+    libraries = [Path(build.bin_dir, name) for name in names]
     return warn_about_ineffective_settings(run, find_limits(run, libraries, model.identity.bytes, has_experts(model)))

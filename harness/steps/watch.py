@@ -13,6 +13,7 @@ import psutil
 
 from harness.checks.outcome import first_failure
 from harness.checks.watch import NAME, judge_load
+from harness.launchers.base import Live
 from harness.models.loaded_file import LoadedFile
 from harness.observers.gpu_memory import read_driver
 from harness.observers.libraries import loaded_files, unloaded_backends
@@ -101,7 +102,7 @@ class _Watcher:
             return []
         env = _environment_of(call.pid)
         if model.id not in self._loads:
-            loaded = loaded_files(call.pid, env)
+            loaded = loaded_files(Live(call.pid), env)
             self._loads[model.id] = ExaminedLoad(loaded=loaded, unloaded_backends=unloaded_backends(loaded or {}))
             if (key := (model.path, model.files)) not in self._files:
                 self._files[key] = LoadedFile(model.path, model.files, self._ended)

@@ -1,29 +1,139 @@
-"""The subject that --bin-dir names."""
+"""The subject that a recipe names, and how its programs are started."""
 
 import os
+import platform
 import tarfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
-from harness.errors import UsageError
-from harness.records.store import RECORD
-from harness.schema.build import CLI
-from harness.subjects.archive import Pack
-from harness.subjects.base import Subject
-from harness.subjects.folder import Folder
+from harness.builds.binaries import Binaries
+from harness.errors import HarnessError, StageError, UsageError
+from harness.records.fingerprint import hash_file
+from harness.schema.build import CLI, SERVER
+from harness.schema.recipe import Recipe
+from harness.subjects.base import Installation, Request, Subject
+from harness.subjects.folder import ANSWERING, PROGRAMS, Folder, programs_in
 from harness.subjects.source import SourceBuild
+from harness.system.progress import Progress
 
-_HINT = f"Give --bin-dir the folder that holds {CLI}, or a pack from `build --export`."
+_HINT = f"Give --bin-dir a folder, an install prefix or an archive that holds {CLI} or {SERVER}, or one of those two."
+_EXECUTABLE = (b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe", b"#!")
 
 
-def subject_for(bin_dir: Path | None) -> Subject:
-    """Raises `UsageError`, so that a mistake on the command line leaves no record."""
-    if bin_dir is None:
+def subject_for(recipe: Recipe) -> Subject:
+    """Find and hash the artefact. Raises `UsageError`, so that a mistake on the command line leaves no record."""
+    if (named := recipe.artifact) is None:
         return SourceBuild()
-    if bin_dir.is_file() and tarfile.is_tarfile(bin_dir):
-        return Pack.of_archive(bin_dir.absolute())
-    folder = next((each.absolute() for each in (bin_dir, bin_dir / "bin") if (each / CLI).is_file()), None)
-    if folder is None:
-        raise UsageError(f"{bin_dir} has no {CLI}", _HINT)
-    if not os.access(folder / CLI, os.X_OK):
-        raise UsageError(f"{folder / CLI} is not executable", "Fix that with chmod +x.")
-    return Pack(folder.parent) if folder.name == "bin" and (folder.parent / RECORD).is_file() else Folder(folder)
+    if named.image:
+        from harness.subjects.image import ContainerImage
+        from harness.system.containers import find_image
+
+        image = ContainerImage(*find_image(named.image))
+        if not named.bin_dir:
+            return image
+    if named.bin_dir:
+        return _at_path(Path(named.bin_dir))
+    from harness.subjects.binding import InstalledBinding, Wheel
+
+    return Wheel.of(Path(named.wheel), named.python) if named.wheel else InstalledBinding.of(named.python or "")
+
+
+def hash_on_this_host(recipe: Recipe) -> str | None:
+    """Return the hash of the artefact that a recipe names, or None if it is not here. A damaged file has one too."""
+    named = recipe.artifact
+    if (
+        named
+        and (path := named.bin_dir or named.wheel)
+        and not _is_executable(Path(path))
+        and (digest := hash_file(Path(path)))
+    ):
+        return digest
+    with suppress(HarnessError, OSError):
+        # The image that binaries are run in is a setting of the run, and need not be on this host.
+        alone = named.model_copy(update={"image": None}) if named and named.bin_dir else named
+        artifact = subject_for(recipe.model_copy(update={"artifact": alone})).artifact
+        return artifact.sha256 if artifact else None
+    return None
+
+
+def _at_path(path: Path) -> Subject:
+    from harness.subjects.archive import Archive
+    from harness.subjects.pack import PackFolder, is_pack
+    from harness.subjects.unpacked import is_zip
+
+    if _is_executable(path):
+        programs = _beside_executable(path)
+    elif path.is_file():
+        if not (is_zip(path) or tarfile.is_tarfile(path)):
+            raise UsageError(f"{path} is not a program, nor a tar or zip archive that can be read", _HINT)
+        return Archive.of(path)
+    else:
+        programs = programs_in(path) or programs_in(path / "bin")
+    if not programs:
+        raise UsageError(f"{path} has no {CLI} and no {SERVER}", _HINT)
+    if not os.access(first := next(iter(programs.values())), os.X_OK):
+        raise UsageError(f"{first} is not executable", "Fix that with chmod +x.")
+    if path.is_dir() and is_pack(first.parent):
+        return PackFolder.of(first.parent.parent)
+    return Folder.of(programs, f"{path.parent.name}/bin" if path.name == "bin" else path.name)
+
+
+def _is_executable(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(4).startswith(_EXECUTABLE)
+
+
+def _beside_executable(path: Path) -> dict[str, Path]:
+    """The program that was named answers the prompt, under any name. It is the server if its name says so."""
+    if path.name in set(PROGRAMS) - set(ANSWERING):
+        return programs_in(path.parent)
+    role = SERVER if "server" in path.name.lower() else CLI
+    others = programs_in(path.parent) if path.name in ANSWERING else {}
+    return {role: path} | {name: each for name, each in others.items() if name not in (role, CLI)}
+
+
+@contextmanager
+def supply(subject: Subject, request: Request, progress: Progress) -> Iterator[Installation]:
+    """Open a subject, and have its programs started where the recipe says: in an image, or under qemu."""
+    recipe, named = request.recipe, request.recipe.artifact
+    with ExitStack() as held:
+        installed = held.enter_context(subject.open(request, progress))
+        binaries, artifact = installed.binaries, installed.artifact or subject.artifact
+        if named and named.image and named.bin_dir and artifact:
+            from harness.subjects.image import ContainerImage
+            from harness.system.containers import find_image
+
+            image = ContainerImage(*find_image(named.image))
+            held.enter_context(image.files(recipe, progress))
+            binaries = replace(binaries, launcher=image.launcher(recipe, _folders_of(binaries)))
+            artifact = artifact.model_copy(update={"image": image.artifact.image})
+        elif recipe.run.emulate and request.starts_programs:
+            from harness.launchers.qemu import Qemu
+
+            needs = binaries.build.needs
+            binaries = replace(
+                binaries, launcher=Qemu(recipe.run.emulate, needs.machine if needs else platform.machine())
+            )
+        if request.starts_programs and not recipe.run.emulate:
+            _check_machine(binaries)
+        yield installed._replace(binaries=binaries, artifact=artifact)
+
+
+def _folders_of(binaries: Binaries) -> list[Path]:
+    """Return what to mount: the programs' folder, and their prefix's libraries unless that is the system's own."""
+    folder = Path(binaries.build.bin_dir)
+    if folder.resolve().parent in (Path("/"), Path("/usr")):
+        raise UsageError(f"{folder} would hide the image's own", "Give --bin-dir an archive, or a folder of its own.")
+    beside = any(Path(folder, name).exists() for name in binaries.build.files if name.startswith("libllama."))
+    return [folder, *(() if beside else (each for each in folder.parent.glob("lib*") if each.is_dir()))]
+
+
+def _check_machine(binaries: Binaries) -> None:
+    if (needs := binaries.build.needs) and needs.machine != platform.machine():
+        summary = f"the binaries are for {needs.machine}, and this host is {platform.machine()}"
+        hint = "Verify them on such a host, or under qemu with run.emulate, such as cortex-a72 for aarch64."
+        raise StageError("runtime-environment", "run", summary, hint)

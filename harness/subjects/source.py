@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from harness.schema.record import SubjectKind
 from harness.subjects.base import Installation, Request
@@ -10,10 +11,20 @@ from harness.system.progress import Progress
 
 class SourceBuild:
     kind: SubjectKind = "source"
+    artifact = None
 
     @contextmanager
     def open(self, request: Request, progress: Progress) -> Iterator[Installation]:
-        from harness.builds.cached_build import built  # imports cmake, which lists its thousands of files
+        from harness.builds.cached_build import built  # only a build from source needs all that this imports
 
         with built(request.recipe, request.programs, request.logs, progress, will_run=request.will_run) as binaries:
-            yield Installation(binaries)
+            if not request.recipe.build.wheel:
+                yield Installation(binaries)
+                return
+            from harness.subjects.binding import Wheel
+
+            made, wheel = binaries.build, Wheel.of(binaries.wheel, None)
+            with wheel.open(request, progress) as installed:
+                own = installed.binaries.build
+                build = made.model_copy(update={"files": own.files, "bin_dir": own.bin_dir, "needs": own.needs})
+                yield installed._replace(binaries=replace(installed.binaries, source=binaries.source, build=build))

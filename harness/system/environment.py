@@ -49,6 +49,11 @@ def hidden_inputs(settings: Mapping[str, str]) -> list[str]:
     return sorted(name for name in os.environ if _HIDDEN_INPUT.match(name) and name not in settings)
 
 
+def steering(env: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that steer llama.cpp, a driver or the loader."""
+    return for_record(env, {name: value for name, value in env.items() if _HIDDEN_INPUT.match(name)})
+
+
 def for_record(env: Mapping[str, str], settings: Mapping[str, str]) -> dict[str, str]:
     """The recipe's variables and the drivers'. The rest of an environment is private."""
     drivers = (name for backend in BACKENDS.values() for name in backend.driver_variables)

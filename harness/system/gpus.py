@@ -4,10 +4,12 @@ import platform
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from harness.schema.host import Gpu
+from harness.system.facts import ask
 from harness.system.files import read_fact
 
 _BUSY = "class/drm/renderD*/device/gpu_busy_percent"
@@ -18,8 +20,8 @@ def find_gpus(sysfs: Path = Path("/sys")) -> tuple[Gpu, ...]:
     if platform.system() == "Darwin":
         on_chip = platform.machine() == "arm64"
         return (Gpu(vendor="Apple", name="Apple silicon GPU", driver="Metal"),) if on_chip else ()
-    nvidia = _nvidia_gpus()
-    return (*nvidia, *(gpu for gpu in _drm_gpus(sysfs) if not (nvidia and gpu.vendor == "NVIDIA")))
+    nvidia, others = ask(_nvidia_gpus, ()), ask(lambda: list(_drm_gpus(sysfs)), ())
+    return (*nvidia, *(gpu for gpu in others if not (nvidia and gpu.vendor == "NVIDIA")))
 
 
 @contextmanager
@@ -31,39 +33,40 @@ def nvml() -> Iterator[Any]:
     try:
         yield pynvml
     finally:
-        pynvml.nvmlShutdown()
+        ask(pynvml.nvmlShutdown, None)
 
 
 def utilisation(sysfs: Path = Path("/sys")) -> int | None:
     """The percentage of the busiest GPU, whoever is using it. NVIDIA's and AMD's drivers give one."""
-    import pynvml
-
     figures = [int(text) for path in sysfs.glob(_BUSY) if (text := read_fact(path)).isdigit()]
-    with suppress(pynvml.NVMLError), nvml() as library:
-        for handle in map(library.nvmlDeviceGetHandleByIndex, range(library.nvmlDeviceGetCount())):
-            figures.append(library.nvmlDeviceGetUtilizationRates(handle).gpu)
-    return max(figures, default=None)
+    return max([*figures, *ask(_nvidia_utilisation, ())], default=None)
+
+
+def _nvidia_utilisation() -> list[int]:
+    with nvml() as library:
+        return [library.nvmlDeviceGetUtilizationRates(handle).gpu for handle in handles(library)]
+
+
+def handles(library: Any) -> list[Any]:
+    """Return the GPUs that NVML will open. It counts those too that a job may not use, or that have been lost."""
+    found = (ask(partial(library.nvmlDeviceGetHandleByIndex, n), None) for n in range(library.nvmlDeviceGetCount()))
+    return [handle for handle in found if handle is not None]
 
 
 def _nvidia_gpus() -> list[Gpu]:
-    import pynvml
+    with nvml() as library:
+        return [_nvidia_gpu(library, handle) for handle in handles(library)]
 
-    gpus = []
-    with suppress(pynvml.NVMLError), nvml() as library:
-        for handle in map(library.nvmlDeviceGetHandleByIndex, range(library.nvmlDeviceGetCount())):
-            memory = None
-            with suppress(pynvml.NVMLError):  # not given for unified memory, nor under MIG without privileges
-                memory = library.nvmlDeviceGetMemoryInfo(handle).total
-            gpus.append(
-                Gpu(
-                    vendor="NVIDIA",
-                    name=library.nvmlDeviceGetName(handle),
-                    driver=library.nvmlSystemGetDriverVersion(),
-                    architecture="{}.{}".format(*library.nvmlDeviceGetCudaComputeCapability(handle)),
-                    memory_bytes=memory,
-                )
-            )
-    return gpus
+
+def _nvidia_gpu(library: Any, handle: Any) -> Gpu:
+    """Under WSL, driver 555 gives a name that is not text. Unified memory has no size, nor has MIG for a user."""
+    return Gpu(
+        vendor="NVIDIA",
+        name=ask(lambda: library.nvmlDeviceGetName(handle), "NVIDIA GPU"),
+        driver=ask(library.nvmlSystemGetDriverVersion, "unknown"),
+        architecture=ask(lambda: "{}.{}".format(*library.nvmlDeviceGetCudaComputeCapability(handle)), None),
+        memory_bytes=ask(lambda: library.nvmlDeviceGetMemoryInfo(handle).total, None),
+    )
 
 
 def _drm_gpus(sysfs: Path) -> Iterator[Gpu]:

@@ -1,7 +1,8 @@
 """A process that outlives the harness just long enough to clean up after it, even after SIGKILL.
 
 The guardian reads a pipe that only the harness holds open. `+KEY TASK` adds a task, in JSON, and `-KEY` removes it.
-When the pipe closes, the guardian carries out the tasks that are left: it kills children, then hides secrets in files.
+When the pipe closes, the guardian carries out the tasks that are left: it kills children, removes containers, and
+hides secrets in files.
 It runs as a script, and imports nothing of the harness before it has work to do.
 """
 
@@ -22,6 +23,7 @@ def _read_tasks() -> list[str]:
 def _carry_out(lines: list[str], root: str) -> None:
     import json
     import site  # the interpreter starts without it, which saves time on every run
+    import subprocess
 
     site.main()
     sys.path.insert(0, root)
@@ -31,6 +33,9 @@ def _carry_out(lines: list[str], root: str) -> None:
     for task in tasks:
         if "leader" in task:
             Tree(task["leader"], task["mark"]).kill()
+    for task in tasks:
+        if "command" in task:
+            subprocess.run(task["command"], check=False)
     for task in tasks:
         if "folder" in task:
             _hide_secrets(task["folder"], task["secrets"], task["except"])

@@ -5,13 +5,13 @@ import os
 import platform
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 from harness.schema.host import Host
 from harness.system import process
+from harness.system.facts import ask
 from harness.system.files import read_fact
 from harness.system.gpus import find_gpus
 
@@ -25,9 +25,9 @@ def describe() -> Host:
         kernel=platform.release(),
         machine=platform.machine(),
         cpu=_cpu_name(),
-        physical_cores=psutil.cpu_count(logical=False),
+        physical_cores=ask(lambda: psutil.cpu_count(logical=False), None),
         usable_cores=usable_cores(),
-        memory_bytes=psutil.virtual_memory().total,
+        memory_bytes=ask(lambda: psutil.virtual_memory().total, 0) or _physical_memory(),
         gpus=find_gpus(),
     )
 
@@ -35,17 +35,14 @@ def describe() -> Host:
 def os_name() -> str:
     if platform.system() == "Darwin":
         return f"macOS {platform.mac_ver()[0]}"
-    with suppress(OSError):
-        return platform.freedesktop_os_release()["PRETTY_NAME"]
-    return platform.system()
+    return ask(lambda: platform.freedesktop_os_release()["PRETTY_NAME"], platform.system())
 
 
 def advice_for_os(advice: Mapping[str, str]) -> str:
     """Pick from advice by family of system: debian, fedora, arch, macos or any."""
     families = ["macos"] if platform.system() == "Darwin" else []
-    with suppress(OSError):
-        release = platform.freedesktop_os_release()
-        families += [release["ID"], *release.get("ID_LIKE", "").split()]
+    release = ask(platform.freedesktop_os_release, dict[str, str]())
+    families += [release.get("ID", ""), *release.get("ID_LIKE", "").split()]
     return next((advice[family] for family in families if family in advice), advice["any"])
 
 
@@ -77,7 +74,7 @@ def usable_cores(cgroups: Path = _CGROUPS) -> int:
             read_fact(group / "cpu.max")
             or f"{read_fact(group / 'cpu.cfs_quota_us')} {read_fact(group / 'cpu.cfs_period_us')}"
         )
-        if quota := re.fullmatch(r"(\d+) (\d+)", limit):
+        if quota := re.fullmatch(r"([1-9]\d*) ([1-9]\d*)", limit):
             cores = min(cores, math.ceil(int(quota[1]) / int(quota[2])))
     return cores
 
@@ -85,13 +82,17 @@ def usable_cores(cgroups: Path = _CGROUPS) -> int:
 def usable_memory(cgroups: Path = _CGROUPS) -> int:
     names = ("memory.max", "memory.limit_in_bytes")
     limits = (read_fact(group / name) for group in _own_cgroups(cgroups, "memory") for name in names)
-    return min([psutil.virtual_memory().available, *(int(limit) for limit in limits if limit.isdigit())])
+    available = ask(lambda: psutil.virtual_memory().available, 0) or _physical_memory()
+    return min([available, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def _physical_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def _own_cgroups(root: Path, controller: str) -> Iterator[Path]:
     """This process's control group and those above it, in either version of cgroups."""
-    for line in read_fact(Path("/proc/self/cgroup")).splitlines():
-        _, controllers, name = line.split(":", 2)
+    for controllers, name in re.findall(r"^\d+:([^:\n]*):(.*)$", read_fact(Path("/proc/self/cgroup")), re.MULTILINE):
         if not controllers or controller in controllers.split(","):
             group = Path(name.lstrip("/"))
             yield from (root / controllers / part for part in (group, *group.parents))

@@ -4,10 +4,10 @@ import fcntl
 import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from harness.system import lock_holders
-from harness.system.cache import wait_for_lock
+from harness.system.lock_files import opened_for_locking, try_lock, wait_for_lock
 from harness.system.progress import Progress
 
 # Not under TMPDIR or the cache, which differ between the users and jobs of one host.
@@ -46,36 +46,14 @@ def _holding(mode: int, title: str, progress: Progress, suffix: str = "") -> Ite
         holders, waiters = lock_holders.describe(path), lock_holders.describe(gate)
         return title + (f". Held by {holders}" if holders else "") + (f". Next is {waiters}" if waiters else "")
 
-    with _opened(path) as lock_file, ExitStack() as held:
+    with opened_for_locking(path) as lock_file, ExitStack() as held:
         # A measurement that waits keeps the gate, so that builds which start later cannot starve it.
-        with _opened(gate) as gate_file:
-            if not _try_lock(gate_file, fcntl.LOCK_EX):
+        with opened_for_locking(gate) as gate_file:
+            if not try_lock(gate_file, fcntl.LOCK_EX):
                 wait_for_lock(gate_file, fcntl.LOCK_EX, describe(), progress)
-            if not _try_lock(lock_file, mode):
+            if not try_lock(lock_file, mode):
                 waiting = describe()
                 with lock_holders.announce(gate):
                     wait_for_lock(lock_file, mode, waiting, progress)
             held.enter_context(lock_holders.announce(path))
         yield
-
-
-def _try_lock(file: int, mode: int) -> bool:
-    try:
-        fcntl.flock(file, mode | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
-
-
-@contextmanager
-def _opened(path: str) -> Iterator[int]:
-    # Under /tmp, another user's file can be read but not opened for creation.
-    with suppress(FileExistsError):
-        made = os.open(path, os.O_CREAT | os.O_EXCL, 0o444)
-        os.fchmod(made, 0o444)
-        os.close(made)
-    file = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    try:
-        yield file
-    finally:
-        os.close(file)

@@ -208,15 +208,21 @@ def _start_child(
 def _start_tree(spawn: Callable[[dict[str, str]], _Started], env: Mapping[str, str]) -> _Started:
     """Start a child with a mark in its environment, and have the guardian kill its tree if the harness is killed."""
     mark, older = uuid.uuid4().hex, frozenset(psutil.pids())
+    # A signal can come when the child exists and its pid is not yet known. Until then, the mark alone finds it.
+    guardian_pipe.add_task(mark, {"leader": None, "mark": mark})
     with _TREES_LOCK:
         _keep_exit_statuses(True)
         try:
             child = spawn({**env, MARK: mark})
             assert child.pid is not None
             _trees[child.pid] = Tree(child.pid, mark, older)
+            guardian_pipe.add_task(str(child.pid), {"leader": child.pid, "mark": mark})
+        except KeyboardInterrupt:
+            Tree(None, mark, older).kill()
+            raise
         finally:
             _keep_exit_statuses(bool(_trees))
-    guardian_pipe.add_task(str(child.pid), {"leader": child.pid, "mark": mark})
+            guardian_pipe.remove_task(mark)
     return child
 
 

@@ -19,7 +19,7 @@ _BUSY = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
 class Tree:
     """A child that leads a session, and its descendants."""
 
-    leader: int
+    leader: int | None
     mark: str | None = None
     older: frozenset[int] = frozenset()
     """The pids that existed before the child. Their environments are not read."""

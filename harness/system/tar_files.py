@@ -49,10 +49,10 @@ def pack(target: Path, members: Mapping[str, Path]) -> None:
                     archive.addfile(member, content)
 
 
-def has_member(archive: Path, name: str, max_members: int = MAX_MEMBERS) -> bool:
-    """Whether the archive has a regular file of this name. Raises `ArchiveError` if it cannot be read that far."""
+def names(archive: Path, max_members: int = MAX_MEMBERS) -> Iterator[str]:
+    """Yield the members' names. Raises `ArchiveError` if the archive cannot be read that far."""
     with _reading(archive) as tar:
-        return any(each.isfile() and posixpath.normpath(each.name) == name for each in _members(tar, max_members))
+        yield from (posixpath.normpath(each.name) for each in _members(tar, max_members))
 
 
 def extract(
@@ -62,39 +62,53 @@ def extract(
     max_members: int = MAX_MEMBERS,
     need_room: Callable[[int], None] = lambda size: None,
     rename: Callable[[str], str | None] = lambda name: name,
+    links: bool = True,
 ) -> None:
     """Extract an archive as the new `folder`, which appears only when complete. Raises `ArchiveError`.
 
     `need_room` is called with each file's size before the file is written, and may raise. `rename` returns a member's
-    path within the folder, or `None` to skip the member.
+    path within the folder, or `None` to skip the member. Without `links`, only regular files are taken.
     """
+    with new_folder(folder) as scratch, _reading(archive) as tar:
+        for member in _members(tar, max_members):
+            if (links or member.isfile()) and (name := rename(member.name)) is not None:
+                need_room(member.size)
+                _create(tar, member, scratch, name)
+
+
+@contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """Yield a scratch folder that becomes `folder` if the block succeeds."""
     scratch = folder.with_name(f".{folder.name}")
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir(parents=True)
     try:
-        with _reading(archive) as tar:
-            for member in _members(tar, max_members):
-                if (name := rename(member.name)) is not None:
-                    need_room(member.size)
-                    _create(tar, member, scratch, name)
+        yield scratch
         scratch.rename(folder)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
 @contextmanager
-def _reading(archive: Path) -> Iterator[tarfile.TarFile]:
+def reporting_damage(*more: type[Exception]) -> Iterator[None]:
+    damage = _DAMAGE + more
     try:
-        if not tarfile.is_tarfile(archive):
-            raise ArchiveError("it is not a tar archive")
-        with tarfile.open(archive) as tar:
-            yield tar
-    except _DAMAGE as error:
+        yield
+    except damage as error:
         raise ArchiveError(str(error)) from None
     except OSError as error:
         if error.errno not in _DAMAGE_NUMBERS:
             raise
         raise ArchiveError(str(error)) from None
+
+
+@contextmanager
+def _reading(archive: Path) -> Iterator[tarfile.TarFile]:
+    with reporting_damage():
+        if not tarfile.is_tarfile(archive):
+            raise ArchiveError("it is not a tar archive")
+        with tarfile.open(archive) as tar:
+            yield tar
 
 
 def _members(tar: tarfile.TarFile, limit: int) -> Iterator[tarfile.TarInfo]:
@@ -105,29 +119,32 @@ def _members(tar: tarfile.TarFile, limit: int) -> Iterator[tarfile.TarInfo]:
 
 
 def _create(tar: tarfile.TarFile, member: tarfile.TarInfo, root: Path, name: str) -> None:
-    path = _inside(root, name)
+    path = inside(root, name)
     (path if member.isdir() else path.parent).mkdir(parents=True, exist_ok=True)
     if member.isfile() and (content := tar.extractfile(member)):
         mode = 0o755 if member.mode & 0o100 else 0o644
         with open(path, "xb", opener=lambda file, flags: os.open(file, flags, mode)) as file:
             shutil.copyfileobj(content, file)
     elif member.issym():
-        # Once normalised, a target has `..` only at its start, where it passes through real folders.
-        target = posixpath.normpath(member.linkname)
-        if _leaves_archive(name, target):
-            raise ArchiveError(f"{name!r} is a link to a place outside the archive")
-        path.symlink_to(target)
-    elif member.islnk() and (original := _inside(root, member.linkname)).is_file():
+        make_link(root, name, member.linkname)
+    elif member.islnk() and (original := inside(root, member.linkname)).is_file():
         path.hardlink_to(original)
     elif not member.isdir():
         raise ArchiveError(f"{name!r} is not a file, a folder or a link to one")
+
+
+def make_link(root: Path, name: str, target: str) -> None:
+    # Once normalised, a target has `..` only at its start, where it passes through real folders.
+    if _leaves_archive(name, target := posixpath.normpath(target)):
+        raise ArchiveError(f"{name!r} is a link to a place outside the archive")
+    inside(root, name).symlink_to(target)
 
 
 def _leaves_archive(name: str, target: str) -> bool:
     return target.startswith("/") or PurePosixPath(target).parts.count("..") >= len(PurePosixPath(name).parts)
 
 
-def _inside(root: Path, name: str) -> Path:
+def inside(root: Path, name: str) -> Path:
     """Return the path for a member. It is below `root`, and no part of it is a symbolic link."""
     relative = PurePosixPath(name)
     if relative.is_absolute() or ".." in relative.parts:

@@ -17,7 +17,9 @@ class Hip(Toolkit):
         clang, *args = commands["HIP"]
         added = {"HIPCXX": " ".join([clang, *map(shlex.quote, args)])}
         homes = (home for home in Path(clang).parents if (home / "lib/cmake/hip").is_dir())
-        if home := next(homes, None) or _hipconfig("-R", env):
+        home = next(homes, None) or _hipconfig("-R", env)
+        # A distribution's clang knows where its device libraries are, and ROCM_PATH would make it look elsewhere.
+        if home and Path(home) not in (Path("/"), Path("/usr")):
             added |= {name: env.get(name, str(home)) for name in ("ROCM_PATH", "HIP_PATH")}
         return Setup(env=added)
 

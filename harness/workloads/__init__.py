@@ -1,1 +1,1 @@
-"""What a model is asked to do. One module per workload."""
+"""What a model is asked to do, and how it is asked."""

@@ -1,4 +1,4 @@
-# The six backends at two pins. docs/nightly.md explains every key.
+# The six backends at two pins. docs/reference/matrices.md explains every key.
 recipes: [cpu, metal, cuda, vulkan, hip, sycl]
 pins: [default, v0.7.0]
 

@@ -271,8 +271,8 @@ def test_a_measurement_waits_for_builds_and_later_builds_wait_for_it():
 
 @pytest.mark.parametrize(
     ("b", "again"),
-    [([0.8, 1.1, 0.7] * 2, True), ([0.8] * 6, False), ([0.9, 1.1, 1] * 2, False), ([1] * 6, False)],
+    [([0.8, 1.1, 0.7] * 2, True), ([0.8] * 6, False), ([0.9, 1.1, 1] * 2, True), ([1] * 6, False)],
     ids=["seen but unproven", "proven", "noise alone", "no change"],
 )
-def test_only_an_unproven_change_gets_a_second_look(b, again):
-    assert needs_another_look([ratio_of(WORK, [1] * 6, b, 0.05)], 0.05) == again
+def test_only_an_inconclusive_ratio_gets_another_look(b, again):
+    assert needs_another_look([ratio_of(WORK, [1] * 6, b, 0.05)]) == again

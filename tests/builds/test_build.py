@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from harness import load_recipe
+from harness.builds import cleanup
 from harness.builds.cached_build import built
 from harness.builds.cmake import job_count
 from harness.system import cache, host
@@ -172,3 +173,17 @@ def test_clean_lists_and_removes_but_never_a_model(harness, build, tmp_path):
     left = [path.name for path in cache.root().rglob("*") if path.is_file() and path.parent.name != "locks"]
     assert sorted(left) == ["main.c", *["mine.gguf"] * 4, "sha256-blob"]
     harness("clean", "../..", code=2)
+
+
+def test_an_interrupted_clean_leaves_no_half_of_an_entry(build, harness, monkeypatch):
+    def interrupt(folder, keep):
+        next(folder.rglob("main.c")).unlink()
+        raise KeyboardInterrupt
+
+    build()
+    monkeypatch.setattr(cleanup, "_remove", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        cleanup.remove(next(each for each in cleanup.entries(str) if each.kind == "source"), set)
+    build()
+    harness("clean", "--all", code=0)
+    assert not list(cache.folder("sources").iterdir())

@@ -13,5 +13,5 @@ def test_the_key_follows_the_content_of_a_toolchain_file_and_its_includes(tmp_pa
         keys = []
         for flags in ("one", "two", "one"):
             (tmp_path / "flags.cmake").write_text(f"set(CMAKE_C_FLAGS_INIT -D{flags})")
-            keys.append(_key(recipe, found))
+            keys.append(_key(recipe, found, []))
         assert keys[0] == keys[2] != keys[1]

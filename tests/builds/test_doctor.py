@@ -3,8 +3,8 @@
 import platform
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
-import cmake
 import pytest
 from typer.testing import CliRunner
 
@@ -103,7 +103,8 @@ def path(monkeypatch, tmp_path):
     for name in ("CC", "CXX"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("PATH", str(folder))
-    monkeypatch.setattr(cmake, "CMAKE_BIN_DIR", str(folder))
+    package = SimpleNamespace(version="1.0", locate_file=lambda _: folder / "cmake")
+    monkeypatch.setattr("harness.builds.toolchain.distribution", lambda _: package)
     return folder
 
 
@@ -138,6 +139,13 @@ def test_why_nothing_can_run(recipe, line, name, detail, hint, class_):
 def test_a_software_device_counts_only_where_the_recipe_allows():
     assert [each.status for each in judged("vulkan-software", LAVAPIPE)] == ["ok"]
     assert [each.detail for each in judged("vulkan", "WARNING: a driver's chatter", LAVAPIPE, H100)] == ["NVIDIA H100"]
+
+
+def test_an_unused_integrated_gpu_counts_only_where_the_recipe_names_devices():
+    lines, two = ("gpu\tRadeon RX 7900\t", "unused\tRadeon Graphics\t"), "expect.min_devices=2"
+    assert [each.status for each in judged("hip", *lines)] == ["ok"]
+    assert judged("hip", *lines, settings=[two])[-1].status == "missing"
+    assert judged("hip", *lines, settings=[two, "run.devices=ROCm0,ROCm1"])[-1].status == "ok"
 
 
 def test_several_gpus():
@@ -199,6 +207,13 @@ def test_rocm_outside_the_path(path, tmp_path, monkeypatch, way):
         monkeypatch.setenv(way, str(home))
     env = toolchain("hip").env
     assert (env["HIPCXX"], env["ROCM_PATH"], env["HIP_PATH"]) == (str(clang), str(home), str(home))
+
+
+@linux_only
+def test_a_distributions_rocm_gets_no_rocm_path(path, tmp_path):
+    clang = program(tmp_path / "llvm-21/bin/clang")
+    program(path / "hipconfig", f'[ "$1" = -l ] && echo {clang.parent} || echo /usr')
+    assert not {"ROCM_PATH", "HIP_PATH"} & toolchain("hip").env.keys()
 
 
 @linux_only
@@ -313,7 +328,7 @@ def test_metal_on_linux():
 def test_a_shipped_recipe_switches_on_one_backend(path, name):
     recipe = load_recipe(name)
     options = cmake_options(recipe, toolchain("cpu"))
-    assert recipe.backend == {"smollm2": "cpu", "vulkan-software": "vulkan"}.get(name, name)
+    assert recipe.backend == {"smollm2": "cpu", "portable": "cpu", "vulkan-software": "vulkan"}.get(name, name)
     wanted = [] if recipe.backend == "cpu" else [f"GGML_{recipe.backend.upper()}"]
     assert [switch for switch in DEVICE_SWITCHES if options[switch] != "OFF"] == wanted
 

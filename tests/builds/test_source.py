@@ -141,3 +141,20 @@ def test_a_tag_that_has_moved_is_an_error(harness, project):
     assert "has moved" in harness("pin", "v1", "--source", project.path, code=1).stderr
     assert Path("recipes/pins/v1.yaml").read_text() == pinned
     assert "has moved" in harness("build", "cpu", "--pin", "v1", "--json", code=1).failure["summary"]
+
+
+def test_a_server_with_many_refs_is_asked_for_one(harness, project, tmp_path, monkeypatch):
+    project.git("tag", "--annotate", "--message=x", "v1")
+    project.git("config", "uploadpack.allowFilter", "true")
+    kinds = ("heads", "pull", "tags")
+    refs = "".join(f"{project.head} refs/{kind}/other-{n:05}\n" for kind in kinds for n in range(3000))
+    (project.path / ".git/packed-refs").write_text(refs)
+    # Stands for ssh: it runs the server's command here, and keeps a copy of all that the server sends.
+    (ssh := tmp_path / "ssh").write_text(f'#!/bin/sh\nfor last; do :; done\nsh -c "$last" | tee -a {tmp_path}/sent\n')
+    ssh.chmod(0o755)
+    env, place = {"GIT_ALLOW_PROTOCOL": "ssh", "GIT_SSH_COMMAND": str(ssh)}, f"server:{project.path}"
+    for ref in ("v1", "master"):
+        assert harness("pin", ref, "--source", place, "--json", env=env, code=0).json["commit"] == project.head
+    assert "no tag or branch" in harness("pin", "v2", "--source", place, env=env, code=1).stderr
+    assert harness("build", "cpu", "--pin", "v1", "--json", env=env, code=0).json["source"]["tag"] == "v1"
+    assert b"other-" not in (tmp_path / "sent").read_bytes()

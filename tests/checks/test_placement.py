@@ -14,6 +14,7 @@ from tests.support.logs import MIB, facts_of, load_log
 
 BLOCKS = {f"blk.{block}.ffn_up.weight": 10 * MIB for block in range(4)}
 TIED = {"token_embd.weight": 30 * MIB, **BLOCKS}
+MEMBERS = [f"llama_prepare_model_devices: - device {n}: CUDA{n} (NVIDIA L4)" for n in (0, 1)]
 PLAIN = TIED | {"output.weight": 30 * MIB}
 GEMMA = TIED | {"per_layer_token_embd.weight": 200 * MIB}
 
@@ -29,7 +30,8 @@ def place(sizes, weights, **options):
         pytest.param(PLAIN, [("CUDA_Host", 30), ("CUDA0", 70)], {}, "full", 5, id="pinned inputs"),
         pytest.param(PLAIN, [("CUDA_Host", 100)], {}, "none", 0, id="pinned memory is the host"),
         pytest.param(PLAIN, [("CPU_Mapped", 30), ("CUDA0", 20), ("CUDA1", 50)], {}, "full", 5, id="two cards"),
-        pytest.param(PLAIN, [("CPU_Mapped", 30), ("Meta(CUDA0,CUDA1)", 35)], {}, "full", 5, id="tensor parallel"),
+        pytest.param(PLAIN, [("CPU_Mapped", 30), ("Meta()", 35)], {"extra": MEMBERS}, "full", 5, id="tensor parallel"),
+        pytest.param(PLAIN, [("CPU_Mapped", 30), ("Meta()", 35)], {}, "unknown", None, id="members cut off"),
         pytest.param(TIED, [("CPU_Mapped", 30), ("CUDA0", 70)], {}, "full", 5, id="tied"),
         pytest.param(TIED, [("CPU_Mapped", 30), ("CUDA0", 40)], {}, "partial", None, id="tied output fell back"),
         pytest.param(GEMMA, [("CPU_Mapped", 230), ("CUDA0", 70)], {}, "full", 5, id="per-layer embeddings"),
@@ -86,12 +88,14 @@ def test_software_devices(device, software):
 )
 def test_expectations(expect, backend, status):
     offload = place(PLAIN, [("CPU_Mapped", 30), ("CUDA0", 70)], device="CUDA0 (NVIDIA A100-SXM4-80GB)")
-    assert judge_expectations(offload, Expectations(**{"offload": "full", **expect}), backend).check.status == status
+    assert (
+        judge_expectations(offload, Expectations(**{"offload": "full", **expect}), backend, "").check.status == status
+    )
 
 
 def test_a_vulkan_device_without_a_description_could_be_software():
     offload = place(PLAIN, [("CPU_Mapped", 30), ("Vulkan0", 70)], kv="Vulkan0")
-    assert judge_expectations(offload, Expectations(offload="full"), "vulkan").check.status == "inconclusive"
+    assert judge_expectations(offload, Expectations(offload="full"), "vulkan", "").check.status == "inconclusive"
 
 
 def test_nothing_after_our_own_load_can_change_it():

@@ -44,7 +44,6 @@ def process(trace, log=LOG):
         (load({"CUDA_Host": EMBEDDING + BODY[1:], "CPU_REPACK": BODY[:1]}), "none"),
         (load({"CUDA0": EMBEDDING, "CPU": BODY[:-1], "AMX": BODY[-1:]}), "none"),
         (load({"Vulkan_Host": EMBEDDING + BODY[:1], "Vulkan0": BODY[1:]}), "partial"),
-        (load({"CPU": EMBEDDING, "Meta(CUDA0,CUDA1)": BODY}), "full"),
         (load({"CPU": EMBEDDING, "Meta()": BODY}), "unknown"),
         (load({"CPU": EMBEDDING, "NewNPU0": BODY}), "unknown"),
         (load({"CPU_Mapped": EMBEDDING, "CUDA0": BLOCK + EMBEDDING}), "full"),

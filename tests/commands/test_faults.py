@@ -11,8 +11,10 @@ import psutil
 import pytest
 
 from harness import HarnessError, load_recipe, verify
+from harness.launchers.base import LOCAL
 from harness.observers.libraries import from_lsof
 from harness.programs import terminal
+from harness.programs.clean_environment import Sandbox
 from harness.programs.llama_server import Running, serving
 from harness.steps.prepare_model import ModelPreparer
 from harness.system import files, process
@@ -32,7 +34,9 @@ def stand_in(tmp_path):
         program = tmp_path / "bin/llama-cli"
         program.parent.mkdir()
         body = script.format(pid=tmp_path / "pid")
-        program.write_text(f'#!/bin/bash\nif [ "$1" = --help ]; then {on_help}; exit; fi\nset -m\n{body}\n')
+        program.write_text(
+            f"#!/bin/bash\nif [[ $1 = --help || $1 = --version ]]; then {on_help}; exit; fi\nset -m\n{body}\n"
+        )
         program.chmod(0o755)
         return ["--bin-dir", str(program.parent)]
 
@@ -144,7 +148,7 @@ def test_lsof_lists_mapped_files_as_macos_needs():
 def test_a_signal_while_the_server_stops_keeps_its_log(tmp_path, monkeypatch):
     monkeypatch.setattr(Running, "status", lambda self, wait: signal.default_int_handler(signal.SIGINT, None))
     argv, log = ["sh", "-c", "echo loaded; sleep 20"], tmp_path / "server.log"
-    with pytest.raises(KeyboardInterrupt), serving(argv, 0, os.environ, tmp_path, log) as running:
+    with pytest.raises(KeyboardInterrupt), serving(argv, 0, Sandbox(tmp_path, os.environ, LOCAL), log) as running:
         wait_for(lambda: "loaded" in running.log.read_text().splitlines())
     assert "loaded" in log.read_text().splitlines()
     assert running.child.poll() is not None
@@ -155,7 +159,7 @@ def test_a_server_is_not_kept_if_its_log_cannot_be(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "copyfile", lambda *paths: files.raise_if_full(tmp_path, "No space left on device"))
     with (
         pytest.raises(OSError, match="No space"),
-        serving(["/bin/sleep", "20"], 0, {}, tmp_path, tmp_path / "log") as kept,
+        serving(["/bin/sleep", "20"], 0, Sandbox(tmp_path, {}, LOCAL), tmp_path / "log") as kept,
     ):
-        kept.keep = True
+        kept.launch.keep = True
     assert kept.child.poll() is not None

@@ -14,18 +14,8 @@ from harness.records.history import entries_of
 from tests.records.test_audit_derives_every_check import assert_each_deleted_check_is_found, assert_each_loss_is_found
 from tests.support import traces
 from tests.support.command import COMMAND, need_linux
-from tests.support.watching import watch
+from tests.support.watching import REPLAY, watch
 
-REPLAY = """\
-import os, socket, sys
-folder = os.environ["HARNESS_TRACE_FOLDER"]
-with open(folder + "/trace", "a") as trace:
-    trace.write(open("replayed").read())
-with socket.socket(socket.AF_UNIX) as call:
-    call.connect(folder + "/socket")
-    call.send(b"1\\0")
-    call.recv(1)
-"""
 COUNT_SIGNALS = """\
 import signal, time
 got = []

@@ -91,10 +91,10 @@ def test_a_split_gguf_in_a_subfolder(hub, make, canary, tmp_path):
     assert [shard.filename for shard in make(f"{NAME}/q8/{shards[0].name}").shards] == [path.name for path in shards]
 
 
-def test_an_original_costs_only_its_tokenizer(hub, make, canary):
+def test_an_original_on_the_hub_is_downloaded_with_its_weights(hub, make, canary):
     hub.push(MODEL | {"tokenizer.json": b'{"shift": 1}'})
     assert make.error(canary, f"model.original={NAME}").class_ == "output"
-    assert sorted(hub.downloads) == ["config.json", "tokenizer.json"]
+    assert sorted(hub.downloads) == ["config.json", "model.safetensors", "tokenizer.json"]
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json"])
@@ -149,13 +149,13 @@ def test_the_token_reaches_the_hub_and_nothing_else(hub, make, harness, tmp_path
     ],
 )
 def test_which_gguf_is_taken(names, settings, chosen):
-    assert choose_files(names, ModelSettings(hf="a/b", **settings), tensors=True) == chosen
+    assert choose_files(names, ModelSettings(hf="a/b", **settings), "model") == chosen
 
 
 @pytest.mark.parametrize("settings", [{}, {"quantize": "Q2_K"}, {"file": "c.gguf"}])
 def test_no_gguf_is_guessed(settings):
     with pytest.raises(HarnessError) as caught:
-        choose_files(["a.gguf", "b.gguf"], ModelSettings(hf="a/b", **settings), tensors=True)
+        choose_files(["a.gguf", "b.gguf"], ModelSettings(hf="a/b", **settings), "model")
     assert "a.gguf, b.gguf" in caught.value.hint
 
 

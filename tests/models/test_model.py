@@ -73,7 +73,7 @@ def test_any_damage_is_read_or_refused(tmp_path_factory, canary, at, junk, cut):
 
 def test_our_type_tables_agree_with_gguf():
     for kind, sizes in gguf.GGML_QUANT_SIZES.items():
-        assert kind.name == "Q8_1" or TENSOR_TYPES[kind] == (kind.name, *sizes)  # Q8_1 is never stored
+        assert kind.name == "Q8_1" or TENSOR_TYPES[kind][:3] == (kind.name, *sizes)  # Q8_1 is never stored
     for kind in gguf.LlamaFileType:
         assert kind.name == "GUESSED" or FILE_TYPES[kind] == kind.name.partition("_")[2]
 

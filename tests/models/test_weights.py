@@ -237,7 +237,7 @@ def test_missing_packages_are_a_prerequisite_that_make_installs(make, weights, t
     monkeypatch.setattr(convert, "_PACKAGES", ("heavy",))
     monkeypatch.delenv("LLAMA_HARNESS_INSTALL_CONVERTER", raising=False)
     error = make.error(weights)
-    assert (error.exit_code, "make converter" in error.hint) == (3, True)
+    assert (error.exit_code, "-m pip install" in error.hint) == (3, True)
     package = write_folder(tmp_path / "heavy-1.dist-info", {"METADATA": b"Name: heavy\nVersion: 1\n"})
     (tmp_path / "site").mkdir()
     monkeypatch.setattr(sys, "path", [str(tmp_path / "site"), *sys.path])
@@ -278,16 +278,25 @@ def verify(make, *settings):
 def test_another_tokenizer_fails_with_the_first_text_and_both_lists(make, weights):
     (weights / "tokenizer.json").write_text('{"shift": 1}')
     record = verify(make, f"model.original={weights}")
-    found = list(PROBES[1].encode())
+    found = list(PROBES["accents"].encode())
     wanted = [byte + (byte > 127) for byte in found]
     assert (record.failure.class_, record.checks[-1].name, record.run) == ("output", "tokenizer", None)
-    assert record.failure.summary.endswith(f"{PROBES[1]!r}: {found} in place of {wanted}")
+    assert record.failure.summary.endswith(f"{PROBES['accents']!r}: {found} in place of {wanted}")
 
 
 def test_a_tokenizer_that_gives_nothing_is_no_pass(make, weights, canary, tmp_path):
     (weights / "tokenizer.json").write_text('{"shift": null}')
     assert make.error(canary, f"model.original={weights}", output=tmp_path / "out.gguf").exit_code == 4
-    assert not (tmp_path / "out.gguf").exists()
+    assert (tmp_path / "out.gguf").read_bytes() == canary.read_bytes()
+
+
+def test_an_accepted_probe_may_differ_and_the_record_says_so(make, weights):
+    (weights / "tokenizer.json").write_text('{"shift": 1}')
+    record = verify(make, f"model.original={weights}", "model.accept_probes=accents")
+    assert record.failure.class_ == "output"
+    record = verify(make, f"model.original={weights}", f"model.accept_probes=[{', '.join(PROBES)}]")
+    (check,) = (each for each in record.checks if each.name == "tokenizer")
+    assert (check.status, "accents" in check.detail) == ("pass", True)
 
 
 def test_a_tokenizer_that_the_run_overrides_is_no_pass(make, weights):

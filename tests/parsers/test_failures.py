@@ -1,123 +1,22 @@
-"""Failures of runs and builds. Every line is written from a program's format strings; none was captured."""
+"""Failures of runs and builds."""
+
+import csv
+import gzip
+import io
+import json
+from typing import get_args
 
 import pytest
 
+from harness import explain
 from harness.parsers import build_failures, run_failures
 from harness.parsers.lines import Log, any_of, scan
+from harness.parsers.rules.downloads import DOWNLOADS
+from harness.parsers.wording import Program, worded
+from tests.support.failure_lines import SAMPLES, STOP, WARNING_SAMPLES
 from tests.support.logs import WRAPPINGS, explained, load_log
 
 FULL = load_log([("CPU_Mapped", 30), ("CUDA0", 70)])
-LOADING = "llama_model_load: error loading model: "
-CONTEXT = "llama_init_from_model: failed to initialize the context: "
-STOP = "\nninja: build stopped: subcommand failed.\n"
-CMAKE = "CMake Error at CMakeLists.txt:9 (find_package):\n  "
-
-# For each class: a line, and words of the summary that it must give.
-RUN_SAMPLES = {
-    "runtime-environment": [
-        ("llama: error while loading shared libraries: libcuda.so.1: cannot open shared object file", "libcuda.so.1"),
-        ("dyld[12]: Library not loaded: @rpath/libllama.dylib", "@rpath/libllama.dylib is missing"),
-        ("FileNotFoundError: Shared library with base name 'llama' not found", "llama is missing"),
-        ("./llama-cli: /lib/libc.so.6: version `GLIBC_2.38' not found (required by ./llama-cli)", "lacks GLIBC_2.38"),
-        ("Illegal instruction (core dumped)", "this CPU lacks"),
-        ("zsh: illegal hardware instruction  ./llama-cli", "this CPU lacks"),
-        ("##[error]Process completed with exit code 132.", "this CPU lacks"),
-        ("srv  start: couldn't bind HTTP server socket, hostname: localhost, port: 9931", "port is in use"),
-    ],
-    "usage": [
-        ("error: invalid argument: --n-parallel", "the option --n-parallel"),
-        ('error while handling argument "-fa": expected value for argument', 'rejected "-fa"'),
-        ('error while handling argument "-dev": invalid device: CPU', 'rejected "-dev"'),
-    ],
-    "model-file": [
-        (LOADING + "llama_model_loader: failed to load GGUF split from m-2.gguf", "shard m-2.gguf"),
-        ("gguf_init: invalid magic characters: 'vers', expected 'GGUF'", "LFS pointer"),
-        ("gguf_init: invalid magic characters: '<!DO', expected 'GGUF'", "not a GGUF"),
-        ("gguf_init_from_file: failed to open GGUF file 'm.gguf' (Permission denied)", "m.gguf cannot be opened"),
-        ("gguf_init: failed to read tensor info", "truncated"),
-        (LOADING + "read error: Input/output error", "did not load: read error"),
-        ("ValueError: Failed to load model from file: m.gguf", "did not load"),
-        ("srv    load_model: failed to load multimodal model, 'mm.gguf'", "multimodal model did not load"),
-        ("srv    load_model: failed to load draft model, 'd.gguf'", "draft model did not load"),
-        ("common_init_from_params: failed to apply lora adapter 'l.gguf'", "lora adapter did not load"),
-    ],
-    "model-compatibility": [
-        (LOADING + "unknown model architecture: 'novel'", "architecture novel"),
-        (LOADING + "error loading model vocabulary: unknown pre-tokenizer type: 'novel'", "tokenizer novel"),
-        ("gguf_init: tensor 'output.weight' has invalid ggml type 99. should be in [0, 42)", "ggml type 99"),
-        ("common_chat_templates_init: error: Unknown method: items", "chat template: Unknown method"),
-        (LOADING + "missing tensor 'output.weight'", "missing tensor 'output.weight'"),
-        (LOADING + "key not found in model: general.architecture", "general.architecture"),
-    ],
-    "allocation": [
-        (CONTEXT + "failed to allocate buffer for kv cache", "KV cache"),
-        (LOADING + "unable to allocate Vulkan0 buffer", "weights"),
-        (CONTEXT + "failed to allocate compute tg buffers", "compute buffer"),
-        ("CUDA error: out of memory", "memory ran out"),
-        ("  what():  vk::Device::allocateMemory: ErrorOutOfDeviceMemory", "memory ran out"),
-        ("ggml_aligned_malloc: insufficient memory (attempted to allocate 900.00 MB)", "memory ran out"),
-        ("slurmstepd: error: Detected 1 oom_kill event in StepId=12.batch.", "memory ran out"),
-        ("llama.service: Failed with result 'oom-kill'.", "memory ran out"),
-    ],
-    "device": [
-        ('error while handling argument "-dev": invalid device: CUDA3', "no device CUDA3"),
-        ("CUDA error: the provided PTX was compiled with an unsupported toolchain.", "no code for this GPU"),
-        ("  what():  vk::Queue::submit: ErrorDeviceLost", "failed: ErrorDeviceLost"),
-        ("Memory access fault by GPU node-1 (Agent handle: 0x1) on address 0x2.", "Memory access fault"),
-        ("ggml_metal_synchronize: error: command buffer 0 failed with status 5", "command buffer 0"),
-        ("ggml_cuda_init: failed to initialize ROCm: no ROCm-capable device is detected", "did not start: ROCm"),
-        ("ggml_vulkan: Invalid device index 3 in GGML_VK_VISIBLE_DEVICES.", "Invalid device index 3"),
-        ("ggml_sycl_init: no SYCL device available: none", "SYCL has no usable device"),
-    ],
-    "output": [("main: prompt is too long (900 tokens, max 508)", "does not fit")],
-    "crash": [
-        ("/src/ggml.c:12: GGML_ASSERT(a->ne[0] == b->ne[0]) failed", "crashed: GGML_ASSERT(a"),
-        ("GGML_ASSERT: ggml.c:12: false", "crashed: GGML_ASSERT"),
-        ("zsh: segmentation fault  ./llama-cli", "segmentation fault"),
-        ("run.sh: line 3:  4321 Aborted                 (core dumped) ./llama-cli", "Aborted"),
-        ("llama.service: Main process exited, code=dumped, status=11/SEGV", "11/SEGV"),
-        ("llama-1 exited with code 139", "139"),
-        ("/src/ggml-cuda/cpy.cu:12: ggml_cuda_cpy: unsupported type combination", "aborted at cpy.cu:12: ggml_cuda"),
-        ("C:\\src\\common\\sampling.cpp:12: unknown sampler", "aborted at sampling.cpp:12"),
-        ("llama-server: /src/a.cpp:12: void f(): Assertion `n > 0' failed.", "crashed: Assertion `n > 0'"),
-        ("Assertion failed: (n > 0), function f, file a.cpp, line 12.", "crashed: Assertion failed"),
-        ("Aborted", "crashed: Aborted"),
-        ("srun: error: node1: task 0: Bus error", "crashed: Bus error"),
-        ("llama.service: Main process exited, code=killed, status=6/ABRT", "6/ABRT"),
-        ("llama.service: Main process exited, code=killed, status=11/SEGV", "killed, status=11/SEGV"),
-        ("##[error]Process completed with exit code 139.", "exit code 139"),
-        ("fish: Job 1, './llama-cli' terminated by signal SIGABRT (Abort)", "SIGABRT"),
-        ("##[error]Process completed with exit code 137.", "was killed"),
-        ("srv    load_model: failed to create MTP context", "could not be made"),
-        ("srv  llama_server: exiting due to model loading error", "before it was ready"),
-        ("Error: the server exited before becoming ready", "before it was ready"),
-        ("Killed", "was killed"),
-        ("run.sh: line 3:  4321 Killed                  ./llama-cli", "was killed"),
-        ("llama_decode: failed to decode, ret = -3", "could not be computed"),
-        (CONTEXT + "n_seq_max must be <= 256", "could not be made: n_seq_max"),
-        ("ValueError: Failed to create llama_context", "could not be made"),
-    ],
-}
-BUILD_SAMPLES = [
-    ("g++-13: fatal error: Killed signal terminated program cc1plus", "compiler was killed"),
-    ("c++: internal compiler error: Killed (program cc1plus)", "compiler was killed"),
-    ("a.cpp:9:1: fatal error: error writing to /tmp/a.s: No space left on device", "disk is full"),
-    (CMAKE + "CUDA Toolkit not found", "nvcc"),
-    ("make: nvcc: No such file or directory", "toolkit (nvcc)"),
-    ("host_config.h:143:2: error: #error -- unsupported GNU version!", "too new"),
-    ("nvcc fatal   : Unsupported gpu architecture 'compute_120'", "architecture compute_120"),
-    ("a.cpp:1:2: error: no member named 'Novel' in namespace 'vk'", "headers are too old"),
-    (CMAKE + 'Could not find a package configuration file provided by "hipblas" with any', "did not find hipblas"),
-    (CMAKE + "No CMAKE_CXX_COMPILER could be found.", "compiler does not work"),
-    ("LINK : fatal error LNK1104: cannot open file 'ggml.lib'", "LNK1104"),
-    ("ptxas fatal   : Ptx assembly aborted due to errors", "ptxas fatal"),
-    ("/tmp/cc1.s:123: Error: unsupported instruction `vpdpbusd'", "unsupported instruction"),
-    ("{standard input}:123: Error: no such instruction: `vpdpbusd'", "no such instruction"),
-    ("FAILED: [code=1] src/CMakeFiles/llama.dir/llama.cpp.o", "failed: FAILED"),
-    ("Makefile:2: *** The Makefile build is deprecated.  Stop.", "deprecated"),
-]
-SAMPLES = [(class_, *sample) for class_, samples in RUN_SAMPLES.items() for sample in samples]
-SAMPLES += [("build-environment", *sample) for sample in BUILD_SAMPLES]
 
 WARNINGS = """\
 -- Could NOT find OpenSSL (missing: OPENSSL_INCLUDE_DIR)
@@ -150,9 +49,80 @@ def test_a_sample(class_, line, words):
 
 def test_every_rule_decides_a_sample():
     failures = [explained(line).failure for _, line, _ in SAMPLES]
-    for rule in (*run_failures.FATAL, *run_failures.NO_DEVICE, *build_failures._CAUSES, build_failures._UNKNOWN_CAUSE):
-        start = rule.summary.partition("{}")[0]
-        assert any(each.hint == rule.hint and each.summary.startswith(start) for each in failures), rule.summary
+    failures += [explained(after_a_load(class_, line), expect="full").failure for class_, line in WARNING_SAMPLES]
+    for rule in (*run_failures.ALL, *build_failures._CAUSES, build_failures._UNKNOWN_CAUSE):
+        start, hints = rule.summary.partition("{}")[0], [worded(rule.hint, each) for each in get_args(Program)]
+        assert any(each.hint in hints and each.summary.startswith(start) for each in failures), rule.summary
+
+
+def after_a_load(class_, line):
+    """Remote devices are looked for before the load."""
+    return f"{line}\n{FULL}" if class_ == "device" else f"{FULL}{line}\n"
+
+
+@pytest.mark.parametrize(("class_", "line"), WARNING_SAMPLES)
+def test_a_good_load_does_not_excuse_a_warning_that_changes_the_result(class_, line):
+    assert explained(after_a_load(class_, line), expect="full").failure.class_ == class_
+
+
+def test_a_failed_download_explains_the_load_without_a_file():
+    log = "GET failed (404): no\nsrv    load_model: loading model 'a/b'\n"
+    no_file = "llama_model_load_from_file_impl: exactly one out metadata, path_model, and file must be defined\n"
+    assert "mirror" in explained(log + no_file).failure.hint
+    assert explained(log + "unable to allocate CUDA0 buffer\n").failure.class_ == "allocation"
+
+
+def test_an_unknown_error_is_quoted():
+    found = explained("0.00.154.295 E novel_function: the flux ran out\n")
+    assert (found.verdict, "the flux ran out" in found.doubt) == ("inconclusive", True)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "ValueError: could not broadcast input array",
+        'level=ERROR source=server.go:807 msg="post predict" error="EOF"',
+        "panic: runtime error: index out of range",
+        "main: failed to eval",
+        'got exception: {"error":{"code":500,"message":"Value is not callable"}}',
+    ],
+)
+def test_an_unknown_error_after_a_good_load_is_no_pass(line):
+    found = explained(f"{FULL}{line}\n", expect="full")
+    assert (found.verdict, line in found.doubt) == ("inconclusive", True)
+
+
+def test_advice_is_in_the_words_of_the_program():
+    line = "ValueError: Failed to create llama_context\nfailed to allocate buffer for kv cache\n"
+    assert "n_ctx" in explained(line).failure.hint
+    assert "(-c)" in explained(line.partition("\n")[2]).failure.hint
+
+
+def as_csv(lines):
+    csv.writer(text := io.StringIO()).writerows([("timestamp", "message", "host"), *((1, line, "h") for line in lines)])
+    return text.getvalue().encode()
+
+
+@pytest.mark.parametrize(
+    "export",
+    [
+        lambda lines: gzip.compress("".join(f"{line}\n" for line in lines).encode()),
+        lambda lines: "".join(json.dumps({"ts": 1, "body": {"text": line}}) + "\n" for line in lines).encode(),
+        lambda lines: "".join(json.dumps({"time": 1, "content": line}) + "\n" for line in lines).encode(),
+        lambda lines: (json.dumps({"message": "\n".join(lines)}) + "\n").encode(),
+        as_csv,
+    ],
+    ids=["gzip", "JSON lines", "content", "joined lines", "CSV"],
+)
+def test_an_exported_log_is_read(export):
+    assert explain(io.BytesIO(export(FULL.splitlines())), expect="full").verdict == "pass"
+    assert explain(io.BytesIO(export([*FULL.splitlines(), "Aborted"])), expect="full").failure.class_ == "crash"
+
+
+def test_an_export_in_a_form_that_cannot_be_read_is_named():
+    records = [{"time": f"2026-01-01T10:00:{at:02}Z", "message": line} for at, line in enumerate(FULL.splitlines())]
+    assert "JSON array on one line" in explained(json.dumps(records)).doubt
+    assert "newest line first" in explained("".join(json.dumps(each) + "\n" for each in reversed(records))).doubt
 
 
 @pytest.mark.parametrize(
@@ -174,7 +144,8 @@ def test_a_load_that_gets_past_a_line_has_not_failed(line):
 @pytest.mark.parametrize("before", ["", "." * 20, "." * 20 + "\n"])
 def test_a_failure_after_the_weights_is_still_one(before):
     for class_, line, _ in SAMPLES:
-        if class_ in ("crash", "model-file", "allocation"):
+        is_of_a_download = any(rule.regex.search(line) for rule in DOWNLOADS)  # the model is there, after all
+        if class_ in ("crash", "model-file", "allocation") and not is_of_a_download:
             assert explained(FULL + before + line + "\n", expect="full").failure.class_ == class_, line
 
 
@@ -185,10 +156,21 @@ def test_a_failure_after_the_weights_is_still_one(before):
         "llama.service: Main process exited, code=killed, status=2/INT",
         "##[error]Process completed with exit code 130.",
         "llama-1 exited with code 143",
+        "the runner exited with code -2",
+        "Command terminated by signal 15",
+        "nginx: signal 1 (SIGHUP) received, reconfiguring",
+        "write: Broken pipe",
         "llama runner process has terminated: signal: terminated",
         "make: *** [Makefile:3: serve] Interrupt",
         "MESA-INTEL: warning: ../src/intel/vulkan/anv_formats.c:12: FINISHME: support more formats",
         "proxy: Request Aborted",
+        "srv    operator(): instance name=qwen exited with status 0",
+        "+ trap cleanup SIGINT SIGTERM SIGABRT",
+        "installing a handler for SIGSEGV",
+        "A segmentation fault happens when a program touches memory that it does not own.",
+        'level=DEBUG source=server.go:432 msg="llama runner terminated" error="signal: killed"',
+        "TypeError: 'NoneType' object is not callable",
+        'got exception: {"error":{"code":400,"message":"Missing model"}}',
         "[CI] upload FAILED: retrying",
         "indexer: Failed to build the index, retrying",
     ],

@@ -80,19 +80,21 @@ def gemma(host, **options):
             of_2024("33/33", {"CPU": 900, "CUDA0": 4000}, *SHAPE, splits=20), "partial", "cuda", id="fork, quiet"
         ),
         pytest.param(of_2024("33/33", {"CPU": 3000, "CUDA0": 4000}, splits=50), "partial", "cuda", id="fork, no shape"),
-        pytest.param(of_2024("33/33", {"CPU": 900, "CUDA0": 4000}, splits=50), "unknown", None, id="fork, small share"),
+        pytest.param(
+            of_2024("33/33", {"CPU": 900, "CUDA0": 4000}, splits=50), "unknown", "cuda", id="fork, small share"
+        ),
         pytest.param(of_2024("33/33", {"CPU": 900, "CUDA0": 4000}, *SHAPE), "partial", "cuda", id="fork, no splits"),
-        pytest.param(LATE_2024, "unknown", None, id="late 2024 moves single tensors"),
+        pytest.param(LATE_2024, "unknown", "cuda", id="late 2024 moves single tensors"),
         pytest.param(gemma(15000, splits=62), "partial", "cuda", id="large inputs, experts on the host"),
-        pytest.param(gemma(15000, splits=4), "unknown", None, id="large inputs, few splits"),
-        pytest.param(gemma(15000, splits=62, kv="CPU"), "unknown", None, id="large inputs, KV cache on the host"),
-        pytest.param(gemma(2000, splits=62), "unknown", None, id="large inputs, most bytes on the device"),
+        pytest.param(gemma(15000, splits=4), "unknown", "cuda", id="large inputs, few splits"),
+        pytest.param(gemma(15000, splits=62, kv="CPU"), "unknown", "cuda", id="large inputs, KV cache on the host"),
+        pytest.param(gemma(2000, splits=62), "unknown", "cuda", id="large inputs, most bytes on the device"),
         pytest.param(ollama("37/37", CUDA0=4.5, CPU=0.3), "full", "cuda", id="Ollama"),
         pytest.param(ollama("20/37", ROCm0=2.5, CPU=2.3), "partial", "hip", id="Ollama, partial"),
         pytest.param(ollama("0/37", CPU=4.8), "none", "cpu", id="Ollama, CPU"),
         pytest.param(load_log([("CUDA_Host", 100)], kv="CPU"), "none", "cpu", id="pinned memory"),
         pytest.param(load_log([("CPU", 900), ("CUDA0", 70)], splits=50), "partial", "cuda", id="experts on the host"),
-        pytest.param(load_log([("CPU", 30), ("CUDA0", 70)], splits=None), "unknown", None, id="nothing tells"),
+        pytest.param(load_log([("CPU", 30), ("CUDA0", 70)], splits=None), "unknown", "cuda", id="nothing tells"),
     ],
 )
 def test_eras(log, placement, backend):

@@ -42,8 +42,8 @@ def test_the_reply_is_apart_from_the_prompt():
 
 def test_thinking_is_not_the_reply():
     transcript = "User:\nx\n\nAssistant:\n[Start thinking]\n\nThey want READY{}\n\n"
-    assert reply.from_transcript(transcript.format(""), "x") == ("", "They want READY")
-    assert reply.from_transcript(transcript.format("[End thinking]\n\nNo"), "x") == ("No", "They want READY")
+    assert reply.from_transcript(transcript.format(""), "x") == reply.Reply("", "They want READY")
+    assert reply.from_transcript(transcript.format("[End thinking]\n\nNo"), "x") == reply.Reply("No", "They want READY")
 
 
 def test_the_canary_shares_the_devices_and_nothing_that_suits_one_model():

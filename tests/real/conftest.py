@@ -4,7 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.binding import binding_python, cpu_wheel, wheel_of  # noqa: F401
 from tests.support.command import ROOT, Harness, lacking, need
+from tests.support.images import podman_in
 from tests.support.project import git
 
 
@@ -32,6 +34,19 @@ def vulkan_build(tmp_path_factory):
 @pytest.fixture(scope="session")
 def source_tree(cpu_build):
     return (cpu_build.parent.parent / "source").resolve()
+
+
+@pytest.fixture(scope="session")
+def podman_store(tmp_path_factory):
+    with podman_in(tmp_path_factory.mktemp("pod")) as podman:
+        yield podman
+
+
+@pytest.fixture
+def podman(podman_store, monkeypatch):
+    for name, value in podman_store.env.items():
+        monkeypatch.setenv(name, value)
+    return podman_store
 
 
 @pytest.fixture(scope="session")

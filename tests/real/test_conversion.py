@@ -74,7 +74,7 @@ def test_a_changed_pre_tokenizer(harness, identity, tmp_path, pre):
     result = harness.verify("smollm2", "--model", "changed.gguf", code=1)
     assert (result.failure["class"], result.check("tokenizer")["status"]) == ("output", "fail")
     said = re.fullmatch(r"the tokenizer differs .* on (.+): (\[.+\]) in place of (\[.+\])", result.failure["summary"])
-    assert said[1] in map(repr, PROBES)
+    assert said[1] in map(repr, PROBES.values())
     assert json.loads(said[2]) != json.loads(said[3])
 
 

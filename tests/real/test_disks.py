@@ -2,11 +2,12 @@
 
 import json
 import shlex
+import shutil
 import subprocess
 
 import pytest
 
-from tests.support.command import COMMAND, lacking, need
+from tests.support.command import COMMAND, Harness, lacking, need
 
 pytestmark = pytest.mark.long
 
@@ -51,7 +52,17 @@ def test_a_log_folder_that_fills_up_at_any_point(on_disk, cpu_build, kib):
 
 def test_a_read_only_cache(on_disk, project, monkeypatch):
     monkeypatch.setenv("LLAMA_HARNESS_CACHE", "disk")
-    cold, _, warm, again = on_disk(["build", "cpu", *project.flags], "ro", "rw", "ro", "rw")
-    for result in (cold, warm):
-        assert_names_the_disk(result, "Read-only file system")
-    assert (again[0], again[2]["build"]["reused"]) == (0, True)
+    cold, _, warm = on_disk(["build", "cpu", *project.flags], "ro", "rw", "ro")
+    assert_names_the_disk(cold, "Read-only file system")
+    assert (warm[0], warm[2]["build"]["reused"]) == (0, True)
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("removed", ["nothing", "locks"])
+def test_a_read_only_cache_that_holds_only_the_build(harness, runnable_project, tmp_path, monkeypatch, removed):
+    monkeypatch.setenv("LLAMA_HARNESS_CACHE", str(tmp_path / "cache"))
+    harness("build", "cpu", *runnable_project.flags, code=0)
+    for name in ("canary", removed):
+        shutil.rmtree(tmp_path / "cache" / name, ignore_errors=True)
+    read_only = ["unshare", "-rm", "sh", "-c", 'mount --bind -o ro cache cache && exec "$@"', "sh", *COMMAND]
+    assert Harness(tmp_path, read_only).verify("cpu", *runnable_project.flags, code=0).json["build"]["reused"]

@@ -41,4 +41,6 @@ def test_installed_elsewhere_it_verifies(repository, cpu_build, tmp_path, origin
     (package,) = tmp_path.glob("env/lib/*/site-packages/harness")
     installed = {str(path.relative_to(package)) for path in package.rglob("*") if path.is_file()}
     shipped = {name.removeprefix("harness/") for name in git(repository, "ls-files", "harness", "recipes").split()}
-    assert {name for name in installed if not name.endswith((".pyc", ".so"))} == shipped
+    assert {
+        name for name in installed if not name.endswith((".pyc", ".so")) and not name.startswith("project/")
+    } == shipped

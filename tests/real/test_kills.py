@@ -9,18 +9,16 @@ import signal
 import subprocess
 import time
 import uuid
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import psutil
 import pytest
 
 from harness import load_recipe
 from harness.records import store
 from harness.records.audit import audit
 from tests.support import project
-from tests.support.command import COMMAND, Harness, need, wait_for
+from tests.support.command import COMMAND, MARK, Harness, living, need, wait_for
 
 pytestmark = pytest.mark.long
 
@@ -65,7 +63,7 @@ class Phase:
     def cut(self, delay, number):
         """Return the run's folder, or None if the run was over before the signal."""
         mark = uuid.uuid4().hex
-        command, run = self.start({"STARTED_BY_TEST": mark, **self.env_when_cut})
+        command, run = self.start({MARK: mark, **self.env_when_cut})
         time.sleep(delay)
         command.send_signal(number)
         screen = command.communicate(timeout=60)[0].decode()
@@ -77,14 +75,6 @@ class Phase:
         assert record.verdict == "inconclusive", screen
         assert (command.returncode, record.exit_code) in [(-signal.SIGKILL, None), (130, None), (130, 130)]
         return run
-
-
-def living(mark):
-    found = []
-    for process in psutil.process_iter():
-        with suppress(psutil.Error):
-            found += [process] * (process.environ().get("STARTED_BY_TEST") == mark)
-    return found
 
 
 def kill(phase, times, same):

@@ -43,12 +43,14 @@ def test_from_a_night_to_a_release(harness, vulkan_build, slurm, tmp_path, flags
 
 
 def start_a_slow_job(slurm, tmp_path):
-    (tmp_path / "m.yaml").write_text("recipes: cpu\nrules: [{set: [bench.repetitions=1000], slurm: {time: 60}}]")
+    (tmp_path / "m.yaml").write_text(
+        "recipes: cpu\nrules: [{set: [bench.repetitions=1000], slurm: {time: 60, partition: unseen}}]"
+    )
     command = [*COMMAND, "matrix", "m.yaml", "--slurm", "--json"]
     env = {**os.environ, **slurm, "LLAMA_HARNESS_LOCK": str(tmp_path / "lock")}
     night = subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
     wait_for(lambda: list(tmp_path.glob("logs/*/run.log")))
-    return night, ask(slurm, "squeue", "--noheader", "--states=running", "--format=%i")
+    return night, ask(slurm, "squeue", "--all", "--noheader", "--states=running", "--format=%i")
 
 
 @pytest.mark.parametrize(
@@ -69,10 +71,15 @@ def test_a_job_that_is_ended_leaves_a_record(harness, slurm, tmp_path, ending, e
 
 def test_ctrl_c_cancels_the_jobs(slurm, tmp_path):
     night, job = start_a_slow_job(slurm, tmp_path)
+    assert ask(slurm, "squeue", "--all", "--noheader", "--format=%c %m", f"--jobs={job}") == "2 3600M"
     night.send_signal(signal.SIGINT)
     night.communicate(timeout=30)
     assert night.returncode == 130
-    wait_for(lambda: ask(slurm, "squeue", "--noheader", "--states=all", "--format=%T", f"--jobs={job}") == "CANCELLED")
+    wait_for(
+        lambda: (
+            ask(slurm, "squeue", "--all", "--noheader", "--states=all", "--format=%T", f"--jobs={job}") == "CANCELLED"
+        )
+    )
 
 
 def test_build_here_and_verify_there(harness, tmp_path):

@@ -87,7 +87,7 @@ def test_another_template_fails_with_a_diff(harness, section):
 def test_a_gguf_without_a_template_is_reported(harness, cpu_build, tmp_path):
     model = models.variant(tmp_path / "bare.gguf", {"tokenizer.chat_template": ""})
     with llama_server(cpu_build, model, tmp_path / "server.log") as url:
-        result = harness("check-server", url, "--model", model, "--no-placement", "--json")
+        result = harness("check-server", url, "--model", model, "--no-placement", "--set=model.workload=chat", "--json")
     assert result.code != 0
     assert "no chat template" in result.check("server.template")["detail"]
 

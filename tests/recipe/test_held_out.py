@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from harness.checks.server.score import MATCHES, judge_score, score_of, wilson
 from harness.errors import StageError, UsageError
+from harness.parsers.tool_calls import are_same_calls
 from harness.programs.user_scripts import ClientError, Program, runnable
 from harness.recipe.expectations import load_recipe_for_server
 from harness.recipe.held_out import Example, parse_set, read_set
@@ -114,8 +115,11 @@ def test_a_rows_system_column_comes_before_the_recipes_prompt(write):
         ("question,answer\nq,a\nquestion,answer\n", "set: a repeated header is not scored: line 3."),
         ("question,answer,instructions,empty\nq,a,Be brief.,\n", "the column 'instructions'. The known"),
         (",question,answer\n0,q,a\n", "a column without a name"),
-        ('{"question": "q", "answer": "a", "tools": [1]}', "the column 'tools'"),
-        ('{"answer": "a", "messages": [{"role": "user", "content": "q", "name": "n"}]}', "the key 'name' of a message"),
+        ('{"question": "q", "answer": "a", "extra": [1]}', "the column 'extra'"),
+        (
+            '{"answer": "a", "messages": [{"role": "user", "content": "q", "weight": 1}]}',
+            "the key 'weight' of a message",
+        ),
     ],
 )
 def test_what_is_not_used_gets_a_notice(tmp_path, text, said):
@@ -275,3 +279,23 @@ def test_no_placement_refuses_an_expectation_of_placement(setting):
         load_recipe_for_server(None, None, None, [setting], check_placement=False)
     expect = load_recipe_for_server(None, None, None, [setting])[1]
     assert expect.offload == "full" or expect.device == "H100"
+
+
+def test_a_row_of_a_fine_tuning_file_with_tools(tmp_path):
+    def call(arguments):
+        return {
+            "role": "assistant",
+            "content": None,
+            "tool_calls": [{"function": {"name": "f", "arguments": arguments}}],
+        }
+
+    asked = {"role": "user", "content": [{"type": "text", "text": "Weather?", "image_url": None}]}
+    row = {"tools": [{"name": "f"}], "messages": [asked, call({"city": "Oslo", "days": 2})]}
+    (tmp_path / "set.jsonl").write_text(json.dumps(row))
+    found = read_set(tmp_path / "set.jsonl")
+    (example,) = found.examples
+    assert (example.tools, found.notices) == (({"type": "function", "function": {"name": "f"}},), ())
+    assert example.messages[0]["content"] == [{"type": "text", "text": "Weather?"}]
+    assert are_same_calls([{"name": "f", "arguments": '{"days":2,"city":"Oslo"}'}], example.calls)
+    assert not are_same_calls([{"name": "f", "arguments": '{"days":3,"city":"Oslo"}'}], example.calls)
+    assert not are_same_calls([{"name": "g", "arguments": '{"days":2,"city":"Oslo"}'}], example.calls)

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from harness.checks.server.workloads import CHECKED
 from harness.checks.table import CHECKS
 from harness.records import store
 from harness.records.audit import audit
@@ -18,6 +19,7 @@ _SERVER_LOG = ["server.log", "server.observed.json"]
 EVIDENCE = {
     **dict.fromkeys(("run", "libraries", "model", "placement", "reply", "driver"), _RUN),
     "trace": ["run.observed.json"],  # tests/real/test_tracer.py has run.trace.jsonl, which stand-ins do not write
+    "weights": ["weights.observed.json"],
     "tokenizer": ["tokenizer.observed.json"],
     "canary": ["canary.log", "canary.observed.json"],
     "canary.no_flash_attention": ["canary.no_flash_attention.log", "canary.no_flash_attention.observed.json"],
@@ -175,7 +177,11 @@ def test_a_tokenizer_check_cannot_be_left_out_with_its_evidence(tmp_path):
 
 
 def test_every_check_of_a_model_has_its_evidence_listed_here():
-    assert {rule.name for rule in CHECKS} - {"build", "bisect"} == EVIDENCE.keys()
+    without_a_model = {"build", "artifact", "portability", "bisect"}
+    # tests/real/test_self_test.py and tests/real/test_workloads.py have these, which stand-ins cannot run.
+    real = {"canary.each_device", "extra_models", "vision", "outputs", *(f"server.{each}" for each in CHECKED)}
+    only_if_there_are_any = {"warnings", "server.warnings", "server.extra_models"}
+    assert {rule.name for rule in CHECKS} - without_a_model - real - only_if_there_are_any == EVIDENCE.keys()
 
 
 def test_a_check_cannot_be_switched_off_nor_a_count_of_layers_edited(harness, stand_ins, tmp_path):

@@ -68,6 +68,6 @@ def test_a_pass_whose_log_changed_is_inconclusive(harness, tmp_path):
 def test_a_pass_whose_model_changed_is_inconclusive(harness, stand_ins, canary, tmp_path):
     (model := tmp_path / "model.gguf").write_bytes(canary.read_bytes())
     harness.verify("cpu", "--bin-dir", stand_ins.bin_dir, "--model", model, code=0)
-    assert re.search(r"unknown +PASS\n", harness("report", code=0).stdout)
+    assert re.search(r"stand-ins/bin \S+ +PASS\n", harness("report", code=0).stdout)
     model.write_text("another")
-    assert re.search(r"unknown +INCONCLUSIVE\n", harness("report", code=0).stdout)
+    assert re.search(r"stand-ins/bin \S+ +INCONCLUSIVE\n", harness("report", code=0).stdout)

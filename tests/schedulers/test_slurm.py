@@ -11,6 +11,7 @@ from harness.records.audit import audit
 from harness.records.find import gather
 from harness.schedulers.base import Job
 from harness.schedulers.slurm import SlurmScheduler
+from harness.schedulers.slurm_resources import read_nodes, resources_for
 from harness.schema.matrix import Traits
 from harness.system.progress import SILENT
 
@@ -54,3 +55,36 @@ def test_a_login_reaches_the_job_but_not_its_script(slurm, tmp_path):
     assert result.stdout.read_text() == f"{word}\n"
     assert "planted" not in (tmp_path / "script").read_text()
     assert b"was not exported" in subprocess.run(["sh", "script"], capture_output=True, check=False).stderr
+
+
+def test_a_job_on_another_cluster_is_followed_and_cancelled_there(tmp_path, monkeypatch):
+    scripts = {
+        "sbatch": "echo '7;north'",
+        "squeue": 'case "$*$SQUEUE_PARTITION" in --clusters=north*--all*%T) echo "CLUSTER: north\n7 TIMEOUT";; esac',
+        "scancel": 'echo "$1" >> cancelled',
+    }
+    for name, body in scripts.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setenv("SQUEUE_PARTITION", "other")
+    (result,) = SlurmScheduler(tmp_path, SILENT).run([Job("cell", ("true",), False, Traits())])
+    assert result.ending == "timed out"
+    assert "--clusters=north" in (tmp_path / "cancelled").read_text()
+
+
+@pytest.mark.parametrize(
+    ("slurm", "model_gib", "expected"),
+    [
+        ({}, 0, (8, "16384M")),
+        ({}, 40, (8, "65536M")),
+        ({"partition": "small"}, 0, (2, "3600M")),
+        ({"partition": "unset"}, 0, (4, None)),
+        ({"cpus": 32, "memory": "1T"}, 0, (32, "1T")),
+        ({"args": ["-c", "4", "--mem-per-cpu=3G"]}, 0, (None, None)),
+    ],
+)
+def test_a_job_asks_for_cores_and_memory_that_a_node_has(slurm, model_gib, expected):
+    job = Job("cell", (), False, Traits.model_validate({"slurm": slurm}), model_bytes=model_gib << 30)
+    nodes = read_nodes("CLUSTER: north\nbig* 64 512000\nsmall 2 4000\nunset 4 1\n", job.traits.slurm.partition)
+    assert tuple(resources_for(job, nodes, {}).values()) == expected

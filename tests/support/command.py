@@ -8,10 +8,11 @@ import subprocess
 import sys
 import tarfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import pytest
 
 from harness.records import store
@@ -20,6 +21,7 @@ from harness.records.audit import audit
 ROOT = Path(__file__).resolve().parents[2]
 FIXTURES = ROOT / "tests/fixtures"
 COMMAND = [sys.executable, "-m", "harness"]
+MARK = "STARTED_BY_TEST"
 ONE_SPEED_TEST = "--set=bench={prefill: {depths: []}, decode: {tokens: 4, depths: [0]}, repetitions: 2}"
 # Arguments for extracting a tar file. Python has no filters before 3.11.4, and warns without one from 3.12.
 TAR_FILTER = {"filter": "data"} if hasattr(tarfile, "data_filter") else {}
@@ -99,6 +101,15 @@ def wait_for(condition, seconds=60, pause=0.05):
     while not (found := condition()):
         assert time.monotonic() < deadline
         time.sleep(pause)
+    return found
+
+
+def living(mark):
+    """Return the processes that have this value in the variable MARK."""
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            found += [process] * (process.environ().get(MARK) == mark)
     return found
 
 

@@ -10,7 +10,11 @@ from harness.parsers.lines import Log
 class InMemory:
     observations: dict
     logs: dict
-    record: object = field(default_factory=lambda: SimpleNamespace(build=None, kind="verify"))
+    record: object = field(
+        default_factory=lambda: SimpleNamespace(
+            build=None, artifact=None, workload=None, extra_models=(), kind="verify"
+        )
+    )
 
     def read(self, name, kind):
         return self.observations.get(name)

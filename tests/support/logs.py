@@ -50,7 +50,7 @@ def _prefixed(prefix):
 
 
 def _docker_json(line):
-    return json.dumps({"log": line + "\n", "stream": "stderr", "time": "2026-01-02T03:04:05.678Z"})
+    return json.dumps({"log": line + "\n", "stream": "stderr", "time": "2026-01-02T03:04:05.678Z"}, ensure_ascii=False)
 
 
 def _coloured(line, escape="\x1b"):

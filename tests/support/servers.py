@@ -2,14 +2,17 @@
 
 import socket
 import subprocess
+import tarfile
 import time
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import gguf
 import httpx
 import numpy as np
 import psutil
 
+from harness import load_recipe
 from harness.models.canary import HIDDEN, WIDTH
 
 CLIENT = """\
@@ -74,3 +77,18 @@ def _healthy(url):
     with suppress(httpx.HTTPError):
         return httpx.get(f"{url}/health", trust_env=False).status_code == 200
     return False
+
+
+def write_model_tar(folder):
+    """SmolLM2 with a client, as a training service delivers a model."""
+    from huggingface_hub import snapshot_download
+
+    model = load_recipe("smollm2").model
+    names = ["config.json", "model.safetensors", "tokenizer*.json", "special_tokens_map.json"]
+    weights = Path(snapshot_download(model.hf, revision=model.revision, allow_patterns=names))
+    (folder / "packed.py").write_text(CLIENT)
+    files = {f"model/{path.name}": path for name in names for path in sorted(weights.glob(name))}
+    with tarfile.open(folder / "model.tar", "w", dereference=True) as archive:
+        for name, path in {**files, "model_client.py": folder / "packed.py"}.items():
+            # With fixed times, each test run makes the same archive, and the cache does not grow.
+            archive.add(path, name, filter=lambda entry: entry.replace(mtime=0, deep=False))

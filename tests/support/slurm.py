@@ -27,8 +27,9 @@ StateSaveLocation={folder}
 SlurmdSpoolDir={folder}/spool
 SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile={folder}/slurmd.pid
-NodeName={host} NodeAddr=127.0.0.1 CPUs=1 Features=vulkan
+NodeName={host} NodeAddr=127.0.0.1 CPUs=2 RealMemory=4000 Features=vulkan
 PartitionName=all Nodes=ALL Default=YES State=UP
+PartitionName=unseen Nodes=ALL Hidden=YES State=UP
 """
 
 

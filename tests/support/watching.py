@@ -8,6 +8,18 @@ from tests.support.command import need
 ON_LAVAPIPE = {"GGML_VK_VISIBLE_DEVICES": "0"}
 FULL = ("--expect", "full", "--set", "expect.software_device=true")
 
+# A program that hands the trace in the file `replayed` to `watch`.
+REPLAY = """\
+import os, socket, sys
+folder = os.environ["HARNESS_TRACE_FOLDER"]
+with open(folder + "/trace", "a") as trace:
+    trace.write(open("replayed").read())
+with socket.socket(socket.AF_UNIX) as call:
+    call.connect(folder + "/socket")
+    call.send(b"1\\0")
+    call.recv(1)
+"""
+
 
 def build_app(path, headers, libraries):
     """Compile llama_app.c, whose first lines list its steps."""

@@ -128,7 +128,7 @@ class Maker:
         return load_recipe(model=model, pin=project.head, source=project.path, overrides=settings)
 
     def __call__(self, model, *settings, output=None):
-        return make_model(self.recipe(model, *settings), self.stand_ins.bin, output, SILENT)
+        return make_model(self.recipe(model, f"artifact.bin_dir={self.stand_ins.bin}", *settings), output, SILENT)
 
     def error(self, model, *settings, **options):
         with pytest.raises(HarnessError) as caught:

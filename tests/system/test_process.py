@@ -105,3 +105,32 @@ def test_the_logged_command_has_no_secret():
 def test_closed_standard_descriptors():
     script = "from harness.system import process as p; exit(p.run(['sh', '-c', 'echo 7'], timeout=60).output != '7\\n')"
     assert subprocess.call(["sh", "-c", '"$@" <&- >&- 2>&-', "-", sys.executable, "-c", script]) == 0
+
+
+def test_an_interrupt_while_a_child_starts_leaves_no_child(monkeypatch):
+    started = []
+
+    def start_and_interrupt(*args, **options):
+        started.append(subprocess.Popen(*args, **options))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(process, "_Child", start_and_interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        process.run(["sleep", "60"], timeout=60)
+    assert started[0].wait(5) == -signal.SIGKILL
+
+
+@pytest.mark.parametrize("handling", ["raise", "raise ValueError('wrapped by a library')"])
+def test_a_signal_outside_a_command_exits_130_without_a_traceback(handling):
+    script = f"""if True:
+    import os, time, harness.cli.main as cli
+    def app(**_):
+        try:
+            exec("os.kill(os.getpid(), 15); time.sleep(60)")
+        except KeyboardInterrupt:
+            {handling}
+    cli.app = app
+    cli.main()
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, check=False)
+    assert (done.returncode, done.stderr) == (130, b"")

@@ -4,7 +4,7 @@ import tarfile
 
 import pytest
 
-from harness.system.tar_files import ArchiveError, extract, has_member, pack
+from harness.system.tar_files import ArchiveError, extract, names, pack
 
 FILE, LINK, HARD_LINK, FOLDER = tarfile.REGTYPE, tarfile.SYMTYPE, tarfile.LNKTYPE, tarfile.DIRTYPE
 
@@ -33,7 +33,7 @@ def test_files_modes_and_links_survive_and_the_owner_does_not(tmp_path):
     assert [(out / "bin" / name).read_text() for name in ("lib.so", "note")] == ["code", "text"]
     assert [os.access(out / "bin" / name, os.X_OK) for name in ("lib.so", "note")] == [True, False]
     assert sum(sizes) == 8
-    assert (has_member(archive, "bin/note"), has_member(archive, "note")) == (True, False)
+    assert "bin/note" in names(archive, 100)
     with tarfile.open(archive) as tar:
         assert {(each.uid, each.gid, each.uname, each.gname) for each in tar} == {(0, 0, "", "")}
 
@@ -41,7 +41,7 @@ def test_files_modes_and_links_survive_and_the_owner_does_not(tmp_path):
 def test_an_archive_made_by_tar_itself(tmp_path):
     members = [(".", FOLDER), ("./a", FILE), ("./d", FOLDER), ("./d/b", HARD_LINK, "./a"), ("./d/c", LINK, "../a")]
     extract(archive := archive_of(tmp_path / "a.tgz", *members), out := tmp_path / "out")
-    assert has_member(archive, "a")
+    assert "a" in names(archive, 100)
     assert (out / "d/b").read_text() == (out / "d/c").read_text() == "x"
     assert not (out / "a").stat().st_mode & 0o7022
 
@@ -80,4 +80,4 @@ def test_a_truncated_archive(tmp_path, length):
     with pytest.raises(ArchiveError):
         extract(archive, tmp_path / "out")
     with pytest.raises(ArchiveError):
-        has_member(archive, "other")
+        list(names(archive, 100))

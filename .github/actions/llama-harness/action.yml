@@ -24,16 +24,13 @@ inputs:
 runs:
   using: composite
   steps:
-    - uses: actions/setup-python@v6
-      with:
-        python-version: "3.12"
-
+    # With the runner's own Python: setup-python does not work on a self-hosted Mac, nor in many containers.
     - name: Install llama-harness
       shell: bash
       run: |
-        python -m venv "$RUNNER_TEMP/harness"
-        "$RUNNER_TEMP/harness/bin/pip" install --quiet --constraint "$GITHUB_ACTION_PATH/../../../constraints.txt" "$GITHUB_ACTION_PATH/../../.."
-        echo "$RUNNER_TEMP/harness/bin" >> "$GITHUB_PATH"
+        root="$GITHUB_ACTION_PATH/../../.."
+        export LLAMA_HARNESS_PACKAGE="$root" PIP_CONSTRAINT="$root/constraints.txt"
+        source "$root/harness/reports/ci/install.sh"
 
     # A self-hosted runner keeps its own cache.
     - if: runner.environment == 'github-hosted'

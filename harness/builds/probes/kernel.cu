@@ -12,6 +12,12 @@ using Properties = cudaDeviceProp;
 
 __global__ void nothing() {}
 
+static Properties properties_of(int index) {
+    Properties device = {};
+    (void) API(GetDeviceProperties)(&device, index);
+    return device;
+}
+
 int main() {
     int count = 0, driver = 0;
     auto status = API(GetDeviceCount)(&count);
@@ -20,9 +26,17 @@ int main() {
         std::printf("error\t%s\t%d\n", API(GetErrorString)(status), driver);
         return 0;
     }
+    bool has_card = false;
     for (int index = 0; index < count; index++) {
-        Properties device = {};
-        (void) API(GetDeviceProperties)(&device, index);
+        has_card |= !properties_of(index).integrated;
+    }
+    for (int index = 0; index < count; index++) {
+        const Properties device = properties_of(index);
+        // llama.cpp leaves out an integrated GPU where there is a card, so the build needs no code for it.
+        if (device.integrated && has_card) {
+            std::printf("unused\t%s\t\n", device.name);
+            continue;
+        }
         (void) API(SetDevice)(index);
         nothing<<<1, 1>>>();
         status = API(GetLastError)();

@@ -24,9 +24,16 @@ int main() {
     if (vkEnumeratePhysicalDevices(instance, &count, devices) < 0) {
         count = 0;
     }
+    VkPhysicalDeviceProperties found[64];
+    bool has_card = false;
     for (uint32_t index = 0; index < count; index++) {
-        VkPhysicalDeviceProperties device;
-        vkGetPhysicalDeviceProperties(devices[index], &device);
-        std::printf("%s\t%s\t\n", device.deviceType == VK_PHYSICAL_DEVICE_TYPE_CPU ? "software" : "gpu", device.deviceName);
+        vkGetPhysicalDeviceProperties(devices[index], &found[index]);
+        has_card |= found[index].deviceType == VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU;
+    }
+    for (uint32_t index = 0; index < count; index++) {
+        const auto type = found[index].deviceType;
+        const bool unused = has_card && type == VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU;
+        const char * kind = type == VK_PHYSICAL_DEVICE_TYPE_CPU ? "software" : unused ? "unused" : "gpu";
+        std::printf("%s\t%s\t\n", kind, found[index].deviceName);
     }
 }

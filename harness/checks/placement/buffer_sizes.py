@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import combinations_with_replacement
 
 from harness.ggml_types import TENSOR_TYPES
 from harness.parsers import device_names
@@ -10,15 +11,18 @@ from harness.parsers.lines import Line
 from harness.parsers.log_facts import Load, LogFacts
 from harness.schema.observation import TensorTable
 from harness.schema.offload import Placement
+from harness.schema.workload import ENCODERS
 
 # llama.cpp keeps these on the host whatever is asked: LLM_TENSOR_LAYER_INPUT in src/llama-arch.cpp.
 INPUT = re.compile(
-    r"(token_embd|position_embd|token_types|value_embd|per_layer_token_embd|mask_embd|masked_embd_\w+)(\.\w+)?"
+    r"(token_embd|position_embd|token_types|value_embd|per_layer_token_embd|mask_embd|masked_embd_\w+)(\.\w+)*"
 )
 BLOCK = re.compile(r"(?:^|\.)blk\.(\d{1,9})\.")
 EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"
 _LARGE_INPUTS = re.compile(r"gemma3n|gemma4|qwen4|deepseek41")
 _ALIGNMENT = 256
+# Vulkan's pinned buffer aligns each tensor to the driver's minMemoryMapAlignment, a page in Mesa, and adds 32 bytes.
+_PINNED_BY_VULKAN, _PAGE, _TAIL = "Vulkan_Host", 4096, 32
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,10 @@ class _Side:
     bytes: float
     rounding: float
     names: tuple[str, ...]
+
+    def padding(self, tensors: int) -> int:
+        """Return by how much host buffers with this many tensors can be larger than the tensors."""
+        return _PAGE * tensors + _TAIL if _PINNED_BY_VULKAN in self.names else _ALIGNMENT * tensors
 
 
 def _side(load: Load, host: bool) -> _Side:
@@ -96,7 +104,8 @@ def against_table(load: Load, table: TensorTable) -> Conclusion:
     device_share = sum(sizes[name] for name in sent)
     host_share = sum(sizes.values()) - device_share
     moved = any(layers[name] is not None for name in sent)
-    tied_bytes = 0 if OUTPUT in table.sizes else sizes.get(EMBEDDING, 0)
+    is_encoder = load.shape.get("arch") in ENCODERS  # it gives no logits, and so has no output matrix
+    tied_bytes = 0 if OUTPUT in table.sizes or is_encoder else sizes.get(EMBEDDING, 0)
     # With tied embeddings the output layer is a second copy of the input's tensor.
     if tied_bytes and on_device(EMBEDDING, total - 1):
         device_share += 0 if EMBEDDING in sent else tied_bytes
@@ -105,9 +114,9 @@ def against_table(load: Load, table: TensorTable) -> Conclusion:
         left[EMBEDDING] = total - 1
 
     host, device = _side(load, host=True), _side(load, host=False)
-    host_fits = host.bytes <= host_share + host.rounding + _ALIGNMENT * (len(sizes) - len(sent))
+    host_fits = host.bytes <= host_share + host.rounding + host.padding(len(sizes) - len(sent))
     # A tensor-parallel buffer's size is not the sum over its devices.
-    parallel = any(name.startswith("Meta(") for name in device.names)
+    parallel = any(map(device_names.is_parallel, device.names))
     missing = 0 if parallel and host_fits else device_share - device.bytes - device.rounding
     if missing > 0:
         return _short_of_table(device, device_share, explained=not host_fits or missing <= tied_bytes)
@@ -192,6 +201,8 @@ def _of_full_claim(load: Load) -> Conclusion:
         return Conclusion("full", load.total, "every layer is on a device, and this loader moves only whole layers")
     if _is_embedding(load, host) and not tied_override:
         return Conclusion("full", load.total, "the host holds just the size of the input embeddings")
+    if _is_embedding_and_output(load, host) and not _has_large_inputs(load):
+        return Conclusion("partial", None, "the host holds the size of the input embeddings and the output layer")
     if _has_large_inputs(load):
         beyond_inputs = _each_block_visits_host(load) and host.bytes > device.bytes
     else:
@@ -227,7 +238,17 @@ def _has_large_inputs(load: Load) -> bool:
     return bool(_LARGE_INPUTS.match(load.shape.get("arch", "")))
 
 
-def _is_embedding(load: Load, host: _Side) -> bool:
+def _embedding_sizes(load: Load) -> set[float]:
     values = _embedding_values(load)
-    sizes = (values / kind.block_values * kind.block_bytes for kind in TENSOR_TYPES.values())
-    return values > 0 and any(abs(size - host.bytes) <= host.rounding + _ALIGNMENT for size in sizes)
+    return {values / kind.block_values * kind.block_bytes for kind in TENSOR_TYPES.values() if values}
+
+
+def _is_embedding(load: Load, host: _Side) -> bool:
+    return any(abs(size - host.bytes) <= host.rounding + host.padding(1) for size in _embedding_sizes(load))
+
+
+def _is_embedding_and_output(load: Load, host: _Side) -> bool:
+    """The output layer has the shape of the embeddings, and may have another type. Its norm is small."""
+    norm = 4 * int(load.shape.get("n_embd", 0))
+    pairs = combinations_with_replacement(_embedding_sizes(load), 2)
+    return any(abs(one + other - host.bytes) <= host.rounding + host.padding(3) + norm for one, other in pairs)

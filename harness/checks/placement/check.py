@@ -2,15 +2,17 @@
 
 from harness.checks.evidence import Process
 from harness.checks.outcome import Outcome, failed, undecided
+from harness.checks.placement.advice import advice_for
 from harness.checks.placement.buffer_sizes import may_hide_host_kv_cache
 from harness.checks.placement.expectations import judge_expectations
 from harness.checks.placement.from_log import offload_from_log
 from harness.checks.placement.from_trace import describe_host, differences, offload_from_trace
+from harness.parsers.log_facts import LogFacts
+from harness.parsers.wording import worded
 from harness.schema.offload import Offload
 from harness.schema.recipe import Expectations, Recipe
 
 NAME = "placement"
-SHOW_MORE = "Give the whole log of a run with -lv 4 (-v for llama-bench and older builds, verbose=True in Python)"
 _NOT_IN_TRACE = "the run was traced, but its trace is damaged or does not show the model"
 _IMITATED = "text in the model imitates log lines, and this log is not the JSON that --log-jsonl gives"
 
@@ -22,14 +24,18 @@ def check_placement(process: Process, expect: Expectations, backend: str | None)
         return offload, undecided(NAME, offload.summary)
     if wrong_file := check_loaded_file(process):
         return offload, wrong_file.named(NAME)
-    outcome = judge_expectations(offload, expect, backend)
+    outcome = judge_expectations(offload, expect, backend, advice_for(offload, process.log))
     if not outcome.failure and (disagreement := disagreement_of(process)):
         return offload, undecided(NAME, disagreement)
     wants_kv_cache = expect.offload == "full" and not expect.host_kv_cache
     if outcome.check.status == "pass" and wants_kv_cache and _kv_cache_is_unknown(process, offload):
-        hint = f". {SHOW_MORE}" if process.observation.log_format == "foreign" else ""
+        hint = f". {ask_for_more(process.log)}" if process.observation.log_format == "foreign" else ""
         return offload, undecided(NAME, f"the log does not show where the KV cache is{hint}")
     return offload, outcome
+
+
+def ask_for_more(facts: LogFacts) -> str:
+    return worded("Give the whole log of a run with {verbose}", facts.program)
 
 
 def offload_of(process: Process) -> Offload:

@@ -8,11 +8,6 @@ from harness.schema.offload import Device, Offload
 from harness.schema.recipe import Expectations
 
 _NAME = "placement"
-_HINTS = {
-    "none": "Look for `-dev none`, `-ngl 0` or `-sm none` among the arguments and in /etc/llama.cpp/config.ini.",
-    "partial": "Offload all layers and drop any tensor overrides (-ot, --cpu-moe), or expect `partial`.",
-    "full": "Expect `full`, or offload fewer layers.",
-}
 
 
 def holds_words(text: str, words: str) -> bool:
@@ -20,12 +15,15 @@ def holds_words(text: str, words: str) -> bool:
     return bool(re.search(rf"(?<![^\W_]){re.escape(words.strip())}(?![^\W_])", text, re.IGNORECASE))
 
 
-def judge_expectations(offload: Offload, expect: Expectations, backend: str | None) -> Outcome:
-    """`backend` is the one that must hold any weights that are on a device. None allows every backend."""
+def judge_expectations(offload: Offload, expect: Expectations, backend: str | None, advice: str) -> Outcome:
+    """`backend` is the one that must hold any weights that are on a device. None allows every backend.
+
+    `advice` is the hint for weights in the wrong place.
+    """
     if offload.placement == "unknown":
         return undecided(_NAME, offload.summary)
     for summary, hint in _mismatches(offload, expect, backend):
-        return failed(_NAME, "placement", summary, hint, offload.evidence)
+        return failed(_NAME, "placement", summary, hint or advice, offload.evidence)
     for gap in _gaps(offload, expect):
         return undecided(_NAME, gap)
     return passed(_NAME, f"{offload.placement}: {offload.summary}")
@@ -47,7 +45,7 @@ def _mismatches(offload: Offload, expect: Expectations, backend: str | None) -> 
         yield text, "Run on a real GPU. To test without one, allow a software device, as vulkan-software does."
     if expect.offload not in (None, offload.placement):
         summary = f"expected offload {expect.offload}, found {offload.placement}: {offload.summary}"
-        yield summary, _HINTS[offload.placement]
+        yield summary, ""
     if backend and offload.backend != backend and (offload.devices or expect.offload is None):
         yield (
             f"the weights are on {offload.backend}, not on {backend}",
@@ -64,7 +62,7 @@ def _mismatches(offload: Offload, expect: Expectations, backend: str | None) -> 
 def _too_few(offload: Offload, expect: Expectations) -> Iterator[tuple[str, str]]:
     choose = "Choose devices with -dev, or with the driver's variables."
     if expect.device and not offload.devices:
-        yield f"no weights are on a device, so none is on a {expect.device}", _HINTS["none"]
+        yield f"no weights are on a device, so none is on a {expect.device}", ""
     for device in offload.devices:
         if expect.device and device.description and not holds_words(_label(device), expect.device):
             yield f"{_label(device)} holds weights, and is not a {expect.device}", choose
@@ -73,7 +71,7 @@ def _too_few(offload: Offload, expect: Expectations) -> Iterator[tuple[str, str]
     layers = offload.layers
     most = layers.claimed if layers.placed is None else layers.placed
     if expect.min_layers and most is not None and most < expect.min_layers:
-        yield f"{most} layers are on a device, not the {expect.min_layers} expected", _HINTS["partial"]
+        yield f"{most} layers are on a device, not the {expect.min_layers} expected", ""
 
 
 def _gaps(offload: Offload, expect: Expectations) -> Iterator[str]:

@@ -21,13 +21,12 @@ def offload_from_log(facts: LogFacts, table: TensorTable | None = None) -> Offlo
     load, holders = facts.load, _holders(facts)
     conclusion = _conclude(facts, table, holders)
     placed_on = holders if conclusion.placement != "none" else ()
-    backends = sorted({device_names.backend_of(each.name, each.description) or "" for each in placed_on})
     described = [facts.devices[each.name].line for each in holders if each.name in facts.devices]
     buffers = [buffer.line for buffer in (*load.weights.values(), *load.kv_cache.values())]
     claim = [load.claim.line] if load.claim else []
     return Offload(
         placement=conclusion.placement,
-        backend={"none": "cpu", "unknown": None}.get(conclusion.placement, "+".join(backends)),
+        backend="cpu" if conclusion.placement == "none" else _backend(holders, facts),
         summary=conclusion.summary,
         layers=Layers(
             claimed=load.claim.value if load.claim else None,
@@ -39,6 +38,14 @@ def offload_from_log(facts: LogFacts, table: TensorTable | None = None) -> Offlo
         kv_cache=side_of(load.kv_cache),
         evidence=tuple(line.cite() for line in sorted({*described, *claim, *buffers[:40], *conclusion.lines})),
     )
+
+
+def _backend(holders: Iterable[Device], facts: LogFacts) -> str | None:
+    """A tensor-parallel buffer has no backend in its name, but the pinned host buffers beside it have."""
+    names = {device_names.backend_of(each.name, each.description) for each in holders}
+    if names == {None} and any(map(device_names.is_parallel, facts.load.weights)):
+        names = {device_names.backend_of(name, None) for name in facts.pinned_buffers}
+    return None if None in names else "+".join(sorted(filter(None, names))) or None
 
 
 def _conclude(facts: LogFacts, table: TensorTable | None, holders: Iterable[Device]) -> Conclusion:
@@ -53,14 +60,14 @@ def _conclude(facts: LogFacts, table: TensorTable | None, holders: Iterable[Devi
         return _without_buffers(facts)
     for device in holders:
         if not device_names.backend_of(device.name, device.description):
-            return Conclusion("unknown", None, f"it is not known whether {device.name} is a device or the host")
+            return Conclusion("unknown", None, device_names.why_unknown(device.name))
     if not holders:
         return _without_device_buffers(facts)
     return buffer_sizes.against_table(load, table) if table else buffer_sizes.from_log_alone(facts)
 
 
 def _without_buffers(facts: LogFacts) -> Conclusion:
-    no_gpu = facts.device_failure or facts.no_gpu
+    no_gpu = facts.device_failures or facts.no_gpu
     if no_gpu and facts.ran and all(map(device_names.is_host, facts.devices)):
         lines: tuple[Line, ...] = (*filter(None, [facts.no_gpu]), facts.ran)
         return Conclusion("none", 0, "the model ran, and llama.cpp had no GPU", lines)
@@ -101,7 +108,7 @@ def _holders(facts: LogFacts) -> tuple[Device, ...]:
 def _device(name: str, size: int, facts: LogFacts) -> Device:
     # A buffer split by rows, in older commits, carries the backend's name and no number.
     described = facts.devices.get(name) or facts.devices.get(f"{name}0")
-    if described is None:
+    if described is None or not described.description:
         return Device(name=name, description=None, software=False, weight_bytes=size)
     description = described.description.encode(errors="replace").decode()
     software = described.is_cpu or device_names.is_software(name, description)

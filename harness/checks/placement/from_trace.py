@@ -51,7 +51,7 @@ def offload_from_trace(model: TracedModel, total: int | None = None) -> Offload:
 def _without_wholes(weights: Sequence[Weights]) -> list[Weights]:
     """A tensor-parallel buffer is listed whole, and again as each device's slices if the tracer could see those."""
     has_slices = any(each.facts.slice for each in weights)
-    return [each for each in weights if not (has_slices and each.facts.weights.startswith("Meta("))]
+    return [each for each in weights if not (has_slices and device_names.is_parallel(each.facts.weights))]
 
 
 def _names(weights: Iterable[Weights]) -> list[str]:
@@ -74,7 +74,7 @@ def _sides(model: TracedModel, host: Sequence[Weights], held: Sequence[Weights])
 def _doubt(model: TracedModel, devices: Sequence[Device], moved: Sequence[str], placement: Placement) -> str | None:
     for device in devices:
         if not device_names.backend_of(device.name, device.description):
-            return f"it is not known whether {device.name or 'Meta()'} is a device or the host"
+            return device_names.why_unknown(device.name)
     if placement == "full" and OUTPUT not in moved and EMBEDDING in _names(model.weights) and not model.graphs:
         return "nothing was computed, so it is not known whether the host's embeddings are the output layer too"
     return None
@@ -141,7 +141,7 @@ def _other_buffers(model: TracedModel, facts: LogFacts) -> Iterator[str]:
         buffer = facts.load.weights.get(name)
         logged, rounding = (buffer.bytes, buffer.rounding) if buffer else (0, 0)
         # The size that is logged for a tensor-parallel buffer is that of one device.
-        if device_names.is_host(name) or name.startswith("Meta("):
+        if device_names.is_host(name) or device_names.is_parallel(name):
             continue
         if sizes[name] > logged + rounding or (logged and not sizes[name]):
             yield f"the trace shows {sizes[name]:,} bytes of weights in {name}, and the log {logged:,.0f}"

@@ -23,6 +23,10 @@ def judge_identity(seen: Identity, model: ModelIdentity | None, commit: str | No
     build = seen.build_info or "unknown"
     shown = f"the server reports model {seen.model_path} and build {build}"
     built_from = seen.build_info.rpartition("-")[2]
+    if commit and seen.meta is None:
+        return undecided(
+            NAME, "llama-cpp-python's server does not tell its commit: give --wheel or --python, not a pin"
+        )
     if commit and not (len(built_from) >= 7 and commit.startswith(built_from)):
         summary = f"the server is build {build}, not commit {commit[:12]}"
         return failed(NAME, "runtime-environment", summary, "Check the URL, or give the server's own --pin.")
@@ -33,6 +37,8 @@ def judge_identity(seen: Identity, model: ModelIdentity | None, commit: str | No
         return failed(NAME, "model-file", summary, "Check the URL and its port, and the server's -m.")
     if seen.sha256:
         return passed(NAME, f"{shown}; that file has the model's hash")
+    if seen.meta is None:
+        return undecided(NAME, f"{shown}, and tells nothing more of it: run this check on the server's host")
     # A fine-tuned model has the sizes of its base, so only the name can tell them apart.
     if PureWindowsPath(seen.model_path).name != model.filename:
         return undecided(NAME, f"{shown}, with the model's sizes under another name, and it cannot be hashed here")
@@ -42,6 +48,8 @@ def judge_identity(seen: Identity, model: ModelIdentity | None, commit: str | No
 def _difference(seen: Identity, model: ModelIdentity) -> str | None:
     if seen.sha256 is not None:
         return None if seen.sha256 == model.sha256 else "its hash differs"
+    if seen.meta is None:
+        return None
     if model.tokenizer.vocab_size not in (None, seen.meta.n_vocab):
         return f"it has {seen.meta.n_vocab} tokens, not {model.tokenizer.vocab_size}"
     if seen.meta.size != seen.tensor_bytes:

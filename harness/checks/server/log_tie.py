@@ -5,11 +5,15 @@ from collections.abc import Iterable
 from itertools import pairwise
 
 from harness.parsers.log_facts import Address, LogFacts, ServerFacts, Timing
-from harness.schema.log_tie import Challenge, ListeningProcess, LogTie
+from harness.schema.log_tie import Challenge, Inputs, ListeningProcess, LogTie
 from harness.schema.offload import Offload
 
 _RESTART = "restart the server with -lv 4 and a new log file of its own"
 _GIVE_LIVE_LOG = "give --log the file that this server is writing at -lv 4"
+_OF_THE_BINDING = (
+    "nothing ties the log to this server of llama-cpp-python; on the server's host, give --log the file that its "
+    "stderr goes to, and leave --verbose on"
+)
 _ROUNDING_MS = 0.00501
 """The log prints two decimals."""
 
@@ -42,11 +46,14 @@ def why_impossible(offload: Offload, listener: ListeningProcess | None) -> str |
     return None
 
 
-def shows_challenge(timings: Iterable[Timing], challenge: Challenge) -> bool:
+def shows_challenge(timings: Iterable[Timing], challenge: Challenge | Inputs) -> bool:
     """Whether two successive timing lines have the challenge's figures."""
-    prompt = Timing("prompt", challenge.prompt_ms, challenge.prompt_n)
-    reply = Timing("eval", challenge.predicted_ms, challenge.predicted_n)
-    return any(_is_same(first, prompt) and _is_same(second, reply) for first, second in pairwise(timings))
+    if isinstance(challenge, Inputs):
+        one, other = (Timing("input", 0, tokens) for tokens in challenge.tokens)
+    else:
+        one = Timing("prompt", challenge.prompt_ms, challenge.prompt_n)
+        other = Timing("eval", challenge.predicted_ms, challenge.predicted_n)
+    return any(_is_same(first, one) and _is_same(second, other) for first, second in pairwise(timings))
 
 
 def _is_same(logged: Timing, reported: Timing) -> bool:
@@ -94,10 +101,13 @@ def _may_be_bound_by(logged: Address, listener: ListeningProcess) -> bool:
 
 
 def _why_challenge_is_missing(server: ServerFacts, tie: LogTie) -> str | None:
+    if tie.is_binding:
+        is_its_own = tie.listener and tie.listener.has_log_open and tie.challenge_was_logged and server.timings
+        return None if is_its_own else _OF_THE_BINDING
     if tie.challenge is None:
         return (
             f"the server gave no timings to look for in the log ({tie.challenge_error}); "
-            "let POST /completion reach it, or pass --no-placement"
+            "let POST /completion or /embeddings reach it, or pass --no-placement"
         )
     if not tie.challenge_was_logged:
         if tie.listener and tie.listener.has_log_open:

@@ -3,15 +3,18 @@
 from collections.abc import Iterator
 
 from harness.checks.driver import judge_driver
-from harness.checks.evidence import Evidence, Process, process_of, recipe_of, target_of
-from harness.checks.libraries import judge_libraries
+from harness.checks.evidence import Evidence, Process, process_of, recipe_of, target_of, workload_of
+from harness.checks.extra_models import judge_extras
+from harness.checks.libraries import judge_libraries, judge_own_libraries
 from harness.checks.operations import judge_traced_operations
-from harness.checks.outcome import Outcome, as_required, unavailable, undecided
+from harness.checks.outcome import Outcome, as_required, passed, unavailable, undecided
 from harness.checks.placement.check import check_placement, expectations_of, offload_of
 from harness.checks.server import identity
 from harness.checks.server.log_tie import why_impossible, why_untied
 from harness.checks.server.requests import LOG
+from harness.checks.warnings import OF_SERVER, judge_warnings
 from harness.schema.log_tie import LogTie
+from harness.schema.observation import LoadedFiles
 from harness.schema.offload import Offload
 from harness.schema.server_observations import Identity
 
@@ -34,14 +37,30 @@ def check_server_placement(evidence: Evidence) -> Iterator[Outcome]:
     expect, backend = (target.expect, target.backend) if target else (expectations_of(recipe), recipe.backend)
     offload, outcome = check_placement(process, expect, backend)
     driver = as_required(judge_driver(process.observation.driver, offload), recipe.witnesses.driver, "device")
-    witnesses = (driver, judge_traced_operations(process, expect)) if outcome.check.status == "pass" else ()
-    yield next((each for each in witnesses if each and each.failure), outcome).named(NAME)
+    # `server.extra_models` shows that someone else's server has the named files, which it may have at other paths.
+    extras = judge_extras(process, () if target else evidence.record.extra_models, expect, backend)
+    others = (driver, judge_traced_operations(process, expect), extras) if outcome.check.status == "pass" else ()
+    against = (each for each in others if each and (each.failure or each.check.status == "inconclusive"))
+    if extras and others:
+        outcome = passed(NAME, f"{outcome.check.detail}; {extras.check.detail}")
+    yield next(against, outcome).named(NAME)
+
+
+def check_server_warnings(evidence: Evidence) -> Iterator[Outcome]:
+    if (process := counting_process(evidence)) and (
+        found := judge_warnings(process.log, workload_of(evidence).uses_template)
+    ):
+        yield found.named(OF_SERVER)
+
+
+def counting_process(evidence: Evidence) -> Process | None:
+    """Return the server's process, or None if there is no log that counts."""
+    process = process_of(evidence, PROCESS)
+    return process if process and not _why_not_its_log(evidence, process) else None
 
 
 def server_offload(evidence: Evidence) -> Offload | None:
-    """Return the placement in the server's log, or None if there is no log that counts."""
-    process = process_of(evidence, PROCESS)
-    return offload_of(process) if process and not _why_not_its_log(evidence, process) else None
+    return offload_of(process) if (process := counting_process(evidence)) else None
 
 
 def _why_not_its_log(evidence: Evidence, process: Process) -> str | None:
@@ -59,5 +78,9 @@ def _why_not_its_log(evidence: Evidence, process: Process) -> str | None:
 
 
 def check_server_libraries(evidence: Evidence) -> Iterator[Outcome]:
-    if (process := process_of(evidence, PROCESS)) and (build := evidence.record.build):
-        yield judge_libraries(process.observation.loaded, build.files, offload_of(process).backend).named(LIBRARIES)
+    record = evidence.record
+    if record.kind == "check-server":
+        if record.build and (seen := evidence.read(LIBRARIES, LoadedFiles)):
+            yield judge_libraries(seen.loaded, record.build.files, "cpu").named(LIBRARIES)
+    elif record.build and (process := process_of(evidence, PROCESS)):
+        yield judge_own_libraries(process.observation.loaded, record, offload_of(process).backend).named(LIBRARIES)

@@ -36,6 +36,9 @@ def explain_request(evidence: Evidence, request: FailedRequest, log: str = LOG) 
         return failed(name, "runtime-environment", f"no llama-server answers at {server.url}: {error}", hint)
     if request.http_status is None:
         return failed(name, "crash", f"the server stopped answering: {error}", "Read the end of the server's log.")
-    if "context" in error:
+    if "context size" in error or "context window" in error:
         return failed(name, "output", f"a request failed: {error}", "Use a larger context (run.context, or -c).")
+    if "logits computation" in error or "does not support" in error:
+        hint = "Start the server for this kind of model, as with --embeddings or --reranking, or set model.workload."
+        return failed(name, "usage", f"a request failed: {error}", hint)
     return failed(name, "output", f"a request failed: {error}", f"Check that this is llama-server. See {REQUESTS}.")

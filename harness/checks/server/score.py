@@ -4,12 +4,14 @@ import math
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 from harness.checks.evidence import Evidence, recipe_of
 from harness.checks.outcome import Outcome, failed, passed, undecided
 from harness.checks.server.template import check_template
 from harness.parsers.answers import as_json
 from harness.parsers.server_answers import json_lines
+from harness.parsers.tool_calls import are_same_calls
 from harness.schema.server import Score
 from harness.schema.server_observations import ScoredSet
 from harness.schema.server_settings import HeldOut
@@ -76,9 +78,14 @@ def score_so_far(evidence: Evidence) -> Score | None:
     if not (server and (settings := server.held_out)):
         return None
     answered = [row for row in evidence.parse(ANSWERS, json_lines) if not row["error"]]
-    match = MATCHES.get(settings.match)
-    right = sum(match(row["reply"], row["answer"]) if match else row["right"] for row in answered)
+    right = sum(_is_right(row, settings.match) for row in answered)
     return score_of(settings, scored.filename, scored.sha256, total=scored.total, answered=len(answered), right=right)
+
+
+def _is_right(row: Mapping[str, Any], match: str) -> bool:
+    if row.get("calls") or row.get("called"):
+        return are_same_calls(row["called"], row["calls"])
+    return MATCHES[match](row["reply"], row["answer"]) if match in MATCHES else bool(row["right"])
 
 
 def wilson(right: int, total: int) -> tuple[float, float]:

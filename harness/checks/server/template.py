@@ -38,6 +38,9 @@ def diff(samples: Sequence[Sample]) -> list[str]:
 
 def _diff(sample: Sample) -> Iterator[str]:
     served = sample.served
+    if sample.counted is not None:
+        yield f"A conversation {sample.name} has {len(sample.own[0].ids)} tokens, and {sample.counted} on the server."
+        return
     own = max(
         sample.own, key=lambda each: difflib.SequenceMatcher(None, _lines(each.text), _lines(served.text)).ratio()
     )
@@ -73,8 +76,11 @@ def judge_template(samples: Sequence[Sample], whose: str) -> Outcome:
     if wrong := [sample.name for sample in samples if not sample.matches()]:
         summary = f"the server does not apply {whose} chat template: a conversation {wrong[0]} differs"
         hint = f"Drop --chat-template, --chat-template-file and --no-jinja, or convert the model again. See {DIFF}."
+        if samples[0].counted is not None:
+            hint = f"Start the server without --chat_format. See {DIFF}."
         evidence = (Citation(file=DIFF, line=n, text=text[:300]) for n, text in enumerate(diff(samples)[:12], start=1))
         return failed(NAME, "output", summary, hint, evidence)
     if not samples:
         return undecided(NAME, f"{whose} chat template renders none of the sample conversations")
-    return passed(NAME, f"{len(samples)} conversations have the token ids of {whose} chat template")
+    compared = "token ids" if samples[0].counted is None else "numbers of tokens"
+    return passed(NAME, f"{len(samples)} conversations have the {compared} of {whose} chat template")

@@ -32,7 +32,7 @@ def cli_arguments(recipe: Recipe, model: Path, flags: Flags, transcript: Path) -
     ]
 
 
-def server_arguments(recipe: Recipe, model: Path, flags: Flags, port: int) -> list[str]:
+def server_arguments(recipe: Recipe, model: Path, flags: Flags, port: int, in_full: bool = False) -> list[str]:
     assert recipe.server
     run, args = recipe.run, (*recipe.run.args, *recipe.server.args)
     # At the debug level a server logs every token of every request. Only overridden tensors need that level.
@@ -40,7 +40,9 @@ def server_arguments(recipe: Recipe, model: Path, flags: Flags, port: int) -> li
         run.cpu_moe or "LLAMA_ARG_OVERRIDE_TENSOR" in run.env or any(_OVERRIDING.fullmatch(word) for word in args)
     )
     return [
-        *log_arguments(flags, as_json="--log-jsonl" in flags, level=_DEBUG_LEVEL if overrides else _TRACE_LEVEL),
+        *log_arguments(
+            flags, as_json="--log-jsonl" in flags, level=_DEBUG_LEVEL if overrides or in_full else _TRACE_LEVEL
+        ),
         *(flags.need("--temp", "--temperature"), "0", flags.need("--seed"), str(run.seed)),
         *("--host", recipe.server.host, "--port", str(port)),
         *(("--offline",) if "--offline" in flags else ()),

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from harness.errors import StageError
+from harness.schema.build import SERVER
 
 _LONG_FLAG = re.compile(r"--[a-z]")
 
@@ -55,4 +56,4 @@ class Flags:
     @property
     def logs_json(self) -> bool:
         """JSON lines go to stdout, so they help only where the reply does not."""
-        return "--log-jsonl" in self and self.has_chat_ui
+        return "--log-jsonl" in self and (self.has_chat_ui or self.program == SERVER)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from harness.checks import reference_speeds
+from harness.checks.portability import describe as describe_needs
 from harness.checks.process import RUN
 from harness.checks.server.score import describe
 from harness.errors import Exit
@@ -13,10 +14,12 @@ from harness.reports.text import size
 from harness.schema.explanation import Explanation
 from harness.schema.model import LineageStep, ModelIdentity
 from harness.schema.offload import Offload
+from harness.schema.recipe import CANARY, Recipe
 from harness.schema.record import Record
 from harness.schema.results import Check, Citation, Failure
 from harness.schema.server import Server
 from harness.schema.watch import Watch
+from harness.schema.workload import Workload
 
 _MOST_EVIDENCE = 6
 
@@ -55,6 +58,7 @@ def of_model(model: ModelIdentity) -> Screen:
         ("chat_template_sha256", model.chat_template_sha256 or "none: the file has no chat template"),
         *(("declares", f"{key} = {value}") for key, value in model.declared.items()),
         *(("made by", _step(step)) for step in model.lineage),
+        *_left_out_rows(model),
     ]
     return Screen("", model.filename, tuple(rows))
 
@@ -70,28 +74,61 @@ def _headline(record: Record) -> tuple[str, str]:
     if record.watch:
         return "PASS", next(check.detail for check in record.checks if check.name == RUN)
     name = record.recipe.name if record.recipe else record.kind
+    if record.kind != "build" and record.recipe and record.recipe.run.emulate:
+        name += f", on an emulated {record.recipe.run.emulate}"
     return ("BUILT", f"{name}: nothing was run") if record.kind == "build" else ("PASS", name)
 
 
 def _build_rows(record: Record) -> Iterator[Row]:
+    if record.recipe and record.kind not in ("check-server", "compare", "bisect"):
+        yield from _subject_rows(record, record.recipe)
+        yield from _binary_rows(record, record.recipe)
+
+
+def _subject_rows(record: Record, recipe: Recipe) -> Iterator[Row]:
     source, build = record.source, record.build
-    if record.recipe is None or record.kind in ("check-server", "compare", "bisect"):
-        return
+    artifact = record.artifact
+    if artifact:
+        yield artifact.kind, f"{artifact.name}, sha256 {artifact.sha256}"
+    if artifact and artifact.image and artifact.kind != "image":
+        yield "run in", f"{artifact.image.name}, sha256 {artifact.image.id}"
     if source:
         yield "commit", f"{source.commit}{f' ({source.tag})' if source.tag else ''}"
+        yield from (("patched by", f"{each.name}, sha256 {each.sha256[:16]}") for each in source.patches)
+    elif artifact:
+        declared = ", ".join(f"{name} {value}" for name, value in artifact.declared if value)
+        yield "commit", f"unknown{f'; the binaries declare {declared}' if declared else ''}"
     elif build:
         yield "commit", f"unknown: binaries from {build.bin_dir}"
     else:
-        yield "commit", f"{record.recipe.source.commit} (not built)"
+        yield "commit", f"{recipe.source.commit} (not built)"
+
+
+def _binary_rows(record: Record, recipe: Recipe) -> Iterator[Row]:
+    build, artifact = record.build, record.artifact
     compiler = build.compilers.get("CXX") if build else None
     how = (
         f", {compiler.id} {compiler.version}, {'reused' if build.reused else 'built now'}" if build and compiler else ""
     )
-    yield "backend", f"{record.recipe.backend}{how}"
+    yield "backend", f"{recipe.backend}{how}"
     if build and record.kind == "build":
         yield "binaries", build.bin_dir
     if build and build.architectures:
         yield "gpu code", ", ".join(build.architectures)
+    if build and build.needs and (artifact or record.kind == "build"):
+        yield "needs", describe_needs(build.needs)
+    if recipe.run.emulate and record.kind != "build":
+        yield "EMULATED", f"on qemu's {recipe.run.emulate}, which does not stand for hardware"
+    yield from _cpu_rows(record)
+
+
+def _cpu_rows(record: Record) -> Iterator[Row]:
+    variants = record.build.cpu_features if record.build else {}
+    if len(variants) > 1:
+        yield "cpu variants", ", ".join(name.removeprefix("ggml-cpu-") for name in variants)
+    only = next(iter(variants.values())) if len(variants) == 1 else ()
+    if (record.artifact or record.kind == "build") and (used := only or (record.run and record.run.cpu_features)):
+        yield "cpu code", " ".join(used)
 
 
 def offload_rows(offload: Offload) -> Iterator[Row]:
@@ -117,16 +154,47 @@ def _run_rows(record: Record) -> Iterator[Row]:
         yield "model", _describe_model(model)
         if model.lineage:
             yield "made by", ", then ".join(map(_step, model.lineage))
-    if record.run and record.run.reply:
-        yield "reply", record.run.reply[:200]
+        yield from _left_out_rows(model)
+    for extra in record.extra_models:
+        scale = "" if extra.scale is None else f", scale {extra.scale:g}"
+        placed = f", placement {extra.offload.placement}" if extra.offload else ""
+        yield extra.role, f"{extra.identity.filename}, sha256 {extra.identity.sha256[:16]}{scale}{placed}"
+    yield from _answer_rows(record)
     if record.server:
         yield from _server_rows(record.server)
     yield from check_rows(record.checks)
 
 
+def _answer_rows(record: Record) -> Iterator[Row]:
+    passed = {each.name: each.detail for each in record.checks if each.status in ("pass", "confirmed")}
+    if record.workload not in (None, Workload.CHAT):
+        yield "workload", str(record.workload)
+    if "weights" in passed:
+        yield "weights", passed["weights"]
+    if "tokenizer" in passed and record.recipe and record.recipe.model.accept_probes:
+        yield "tokenizer", passed["tokenizer"]
+    if record.run and (reply := record.run.reply or passed.get("reply")):
+        yield "reply", reply[:200]
+    if "vision" in passed:
+        yield "vision", passed["vision"]
+    recipe = record.recipe
+    is_known = not recipe or recipe.model.path == CANARY or recipe.expect.reply
+    if "reply" in passed and record.verdict == "pass" and not (is_known or passed.keys() & {"outputs", "server.score"}):
+        needed = "--deep" if "tokenizer" in passed else "model.original and --deep"
+        was_tried = any(each.name == "outputs" for each in record.checks)
+        yield (
+            "",
+            "The reply was NOT JUDGED." + ("" if was_tried else f" To judge it, add {needed}, or set expect.reply."),
+        )
+
+
 def _describe_model(model: ModelIdentity) -> str:
     remembered = " (remembered)" if model.sha256_remembered else ""
     return f"{model.filename}, {model.architecture} {model.quantization}, sha256 {model.sha256[:16]}{remembered}"
+
+
+def _left_out_rows(model: ModelIdentity) -> Iterator[Row]:
+    return (("LEFT OUT", part) for part in model.left_out)
 
 
 def _watch_rows(watch: Watch) -> Iterator[Row]:

@@ -1,17 +1,20 @@
 """The parts of a screen that show speeds, comparisons, tunings and bisections."""
 
+import os
 import re
 import shlex
 import statistics
 from collections.abc import Iterator, Sequence
 
 from harness.analysis.speed import hardware_of
+from harness.analysis.tuning import speeds_of_both
 from harness.reports.text import size
 from harness.schema.record import Difference, Record
 from harness.schema.speed import Ratio, Row
 
 Cells = dict[str, str]
 _SHOWN = ("threads", "batch", "micro_batch", "cache_type_k", "cache_type_v", "flash_attention")
+_WIDTH = 70
 _EXPORTS = (".csv", ".png", ".yaml")
 
 
@@ -42,6 +45,9 @@ def lines_of(record: Record) -> Iterator[tuple[str, str]]:
         yield from listed("differs", differing or ["no condition"] * bool(comparison.ratios))
     if tuning := record.tuning:
         yield "settings", ", ".join(f"{name}={value}" for name, value in tuning.settings.items()) or "the defaults"
+        speeds = speeds_of_both(record.bench.rows if record.bench else (), tuning.settings)
+        for label, speed in zip(("winner", "defaults"), speeds, strict=True):
+            yield label, f"{speed:,.1f} tokens/s" if speed else "no speed, since the trial failed"
         yield from listed("found", tuning.findings)
         variables = [f"{name}={value}" for name, value in tuning.env.items()]
         yield "serve", shlex.join([*["env"] * bool(variables), *variables, *tuning.argv])
@@ -58,10 +64,18 @@ def listed(label: str, texts: Sequence[str]) -> Iterator[tuple[str, str]]:
 
 
 def of_differences(found: Sequence[Difference]) -> list[Cells]:
-    def brief(text: str | None) -> str:
-        return "-" if text is None else re.sub(r"\b([0-9a-f]{12})[0-9a-f]{28,}", r"\1", text)[:70]
+    return [{"what": each.topic, "A": _brief(each.a, each.b), "B": _brief(each.b, each.a)} for each in found]
 
-    return [{"what": each.topic, "A": brief(each.a), "B": brief(each.b)} for each in found]
+
+def _brief(text: str | None, other: str | None) -> str:
+    """Shorten hashes. Of a long value, show the part from just before the first difference."""
+    if text is None:
+        return "-"
+    text, other = (re.sub(r"\b([0-9a-f]{12})[0-9a-f]{28,}", r"\1", each) for each in (text, other or ""))
+    same = len(os.path.commonprefix([text, other]))  # noqa: RUF071
+    if max(len(text), len(other)) > _WIDTH and (start := same - _WIDTH // 4) > 0:
+        text = f"...{text[start:]}"
+    return text if len(text) <= _WIDTH else f"{text[: _WIDTH - 3]}..."
 
 
 def _of_row(row: Row) -> Cells:

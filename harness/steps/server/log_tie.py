@@ -2,6 +2,8 @@
 
 import secrets
 import time
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 
 from pydantic import BaseModel, FiniteFloat
@@ -9,16 +11,18 @@ from pydantic import BaseModel, FiniteFloat
 from harness.checks.server.log_tie import shows_challenge
 from harness.observers import server_limits
 from harness.observers.listener import Binding, Writer, describe_listener, find_bindings, find_writers
+from harness.parsers.log_facts import Timing
 from harness.parsers.server_answers import RequestError
 from harness.parsers.server_log import read_timings
-from harness.programs.endpoint import Endpoint
-from harness.schema.log_tie import Challenge, ListeningProcess, LogTie
+from harness.programs.endpoint import BindingEndpoint, Endpoint
+from harness.schema.log_tie import Challenge, Inputs, ListeningProcess, LogTie
+from harness.schema.workload import Workload
 from harness.system import logfile
 
 WAIT_SECONDS = 5.0
 """How long the log may lag. llama.cpp writes it from a thread, and a pipe or a network may follow."""
 _POLL_SECONDS = 0.05
-_MAX_WORDS = 12
+_MAX_WORDS, _MAX_TOKENS = 12, 120
 
 
 class _Timings(BaseModel):
@@ -30,19 +34,28 @@ class _Timings(BaseModel):
     predicted_n: int
 
 
-def observe_tie(endpoint: Endpoint, log: Path) -> LogTie:
+def observe_tie(endpoint: Endpoint, log: Path, workload: Workload = Workload.CHAT) -> LogTie:
     """Challenge the server, and observe who listens at its address and who writes `log`. Copy the log afterwards."""
     bindings, size = find_bindings(*endpoint.address), _size_of(log)
     challenge, error = None, None
-    try:
-        challenge = _send_challenge(endpoint)
-    except RequestError as refusal:
-        error = str(refusal)
-    was_logged = challenge is not None and _wait_until_logged(challenge, log, size)
+    is_binding = isinstance(endpoint, BindingEndpoint)
+    if is_binding:
+        path = "/v1/completions" if workload.generates else "/v1/embeddings"
+        endpoint.text(path, {"prompt": "a", "input": "a", "max_tokens": 2}, logged=False)
+        was_logged = _wait_until_logged(lambda timings: any(True for _ in timings), log, size)
+    else:
+        try:
+            challenge = _send_challenge(endpoint) if workload.generates else _send_inputs(endpoint)
+        except RequestError as refusal:
+            error = str(refusal)
+        was_logged = challenge is not None and _wait_until_logged(
+            partial(shows_challenge, challenge=challenge), log, size
+        )
     writers = find_writers(log)
     modes = {each.appends for each in writers}
     return LogTie(
         challenge=challenge,
+        is_binding=is_binding,
         challenge_error=error,
         challenge_was_logged=was_logged,
         listeners=len(bindings),
@@ -60,12 +73,20 @@ def _send_challenge(endpoint: Endpoint) -> Challenge:
     return Challenge(**endpoint.field(_Timings, "/completion", body, ["timings"]).model_dump())
 
 
-def _wait_until_logged(challenge: Challenge, log: Path, old_size: int) -> bool:
+def _send_inputs(endpoint: Endpoint) -> Inputs:
+    token = endpoint.tokenize("a")[-1:]
+    first, second = (2 + secrets.randbelow(_MAX_TOKENS) for _ in range(2))
+    for length in (first, second):
+        endpoint.text("/embeddings", {"input": token * length}, logged=False)
+    return Inputs(tokens=(first, second))
+
+
+def _wait_until_logged(is_in: Callable[[Iterable[Timing]], bool], log: Path, old_size: int) -> bool:
     """Search only what was added since the log had `old_size`. A pipe is not read, because that would empty it."""
     deadline = time.monotonic() + WAIT_SECONDS
     while log.is_file():
         start = old_size if _size_of(log) >= old_size else 0  # the log may have been rotated
-        if shows_challenge(read_timings(logfile.from_file(log, start)), challenge):
+        if is_in(read_timings(logfile.from_file(log, start))):
             return True
         if time.monotonic() > deadline:
             break

@@ -15,7 +15,7 @@ from harness.schema.server_settings import is_loopback
 from harness.steps.base import Context, Parts
 from harness.steps.observe import about_trace
 from harness.steps.prepare_model import PreparedModel
-from harness.steps.server.requests import ask_adapters, ask_identity, requests_for_answers
+from harness.steps.server.requests import ask_adapters, ask_identity, requests_for_answers, with_named
 from harness.steps.server.session import Requests, Session, send
 from harness.steps.server.start import LiveServer, live_server
 
@@ -35,12 +35,21 @@ def serve(context: Context, prepared: PreparedModel, inputs: ServerInputs, keep:
     ):
         yield (server := Server(url=live.endpoint.url, argv=live.argv))
         session = Session(
-            recipe, folder, progress, live.endpoint, inputs, context.model, prepared.original, prepared.beside
+            recipe,
+            folder,
+            progress,
+            live.endpoint,
+            inputs,
+            context.model,
+            prepared.original,
+            prepared.beside,
+            context.workload,
+            context.extras,
         )
         yield from send(folder, _requests(session, live, tracer), live.failed_request)
         context.model.check_unchanged()
         if keep():
-            live.running.keep = True
+            live.running.launch.keep = True
             yield server.model_copy(update={"pid": live.running.child.pid})
 
 
@@ -77,8 +86,8 @@ def _requests(session: Session, live: LiveServer, tracer: Tracer) -> Requests:
 
     yield requests.HEALTH, health
     yield identity.NAME, identify
-    yield adapters.NAME, lambda: ask_adapters(session)
+    yield adapters.NAME, lambda: folder.write(adapters.NAME, with_named(session, ask_adapters(session)))
     yield placement.NAME, observe
     yield from requests_for_answers(session, deep=session.recipe.witnesses.arithmetic != "off")
-    yield requests.HEALTH, live.still_runs
+    yield requests.HEALTH, live.running.check_alive
     yield placement.NAME, add_later_graphs

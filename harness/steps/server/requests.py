@@ -1,13 +1,14 @@
 """The requests that every server gets, whoever started it. Each function stores the server's answers."""
 
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from harness.checks import tokenizer
-from harness.checks.server import adapters, chat, client, score, template
+from harness.checks.server import chat, client, score, template, workloads
 from harness.parsers.server_answers import NOT_OFFERED, RequestError
-from harness.schema.server_observations import Adapter, Adapters, Identity, Meta, Props
+from harness.programs.endpoint import BindingEndpoint
+from harness.schema.server_observations import Adapter, Adapters, Identity, Meta, Props, Served
+from harness.schema.workload import Workload
 from harness.steps.observe import tensor_table
 from harness.steps.server.callers import repeated_requests
 from harness.steps.server.scoring import score_held_out, try_client
@@ -15,6 +16,8 @@ from harness.steps.server.session import Requests, Session
 from harness.steps.server.template import compare_template
 from harness.steps.tokenizer import compare_tokens
 from harness.system import files
+from harness.workloads.choose import prompt_for
+from harness.workloads.requests import ask
 
 
 def ask_identity(session: Session) -> Identity:
@@ -27,16 +30,21 @@ def ask_identity(session: Session) -> Identity:
     )
 
 
-def ask_adapters(session: Session, examine: Callable[[Adapters], Adapters] = lambda seen: seen) -> None:
+def ask_adapters(session: Session) -> tuple[Adapter, ...] | None:
     """The model's hash says nothing of an adapter that changes its weights."""
     try:
-        loaded = session.endpoint.field(tuple[Adapter, ...], "/lora-adapters")
+        return session.endpoint.field(tuple[Adapter, ...], "/lora-adapters")
     except RequestError as error:
         if error.status not in NOT_OFFERED:
             raise
-        loaded = None
-    named = {path: files.sha256(Path(path)) if Path(path).is_file() else None for path in session.inputs.adapters}
-    session.folder.write(adapters.NAME, examine(Adapters(loaded=loaded, named=named)))
+        return None
+
+
+def with_named(session: Session, loaded: tuple[Adapter, ...] | None) -> Adapters:
+    listed = [(each.path, each.scale) for each in session.inputs.extras if each.role == "adapter"]
+    listed += [(str(each.model.path), each.scale) for each in session.extras if each.role == "adapter"]
+    named = {path: files.sha256(Path(path)) if Path(path).is_file() else None for path, _ in listed}
+    return Adapters(loaded=loaded, named=named, scales={path: scale for path, scale in listed if scale is not None})
 
 
 def requests_for_answers(session: Session, deep: bool = False) -> Requests:
@@ -44,9 +52,12 @@ def requests_for_answers(session: Session, deep: bool = False) -> Requests:
     settings = session.recipe.server
     if session.original:
         yield tokenizer.OF_SERVER, partial(_compare_tokenizer, session)
-    yield template.NAME, partial(compare_template, session)
-    yield chat.NAME, partial(_chat, session)
-    if deep:
+    if session.workload.uses_template:
+        yield template.NAME, partial(compare_template, session)
+        yield chat.NAME, partial(_chat, session)
+    workload = Workload.VISION if session.workload is Workload.CHAT else session.workload
+    yield workloads.name_of(workload), partial(_ask_workload, session, workload)
+    if deep and workload.generates:
         yield from repeated_requests(session)
     if settings and settings.client:
         yield client.NAME, partial(try_client, session, settings)
@@ -67,3 +78,21 @@ def _chat(session: Session) -> None:
         endpoint.chat([{"role": "user", "content": run.prompt}], run.tokens, run.seed, stream)
     if before is not None:
         endpoint.tokens_counted()
+
+
+def _ask_workload(session: Session, workload: Workload) -> None:
+    if workload is not session.workload and not _takes_images(session):
+        return
+    run, reply = session.recipe.run, ""
+    if workload is Workload.COMPLETION:
+        body = {"prompt": prompt_for(workload, run), "max_tokens": run.tokens, "temperature": 0, "seed": run.seed}
+        reply = session.endpoint.field(str, "/v1/completions", body, ["choices", 0, "text"]).strip()
+    with session.progress.step(f"Sending the {workload} requests"):
+        session.folder.write(workloads.name_of(workload), Served(reply=reply, answers=ask(session.endpoint, workload)))
+
+
+def _takes_images(session: Session) -> bool:
+    return (
+        not isinstance(session.endpoint, BindingEndpoint)
+        and session.endpoint.field(Props, "/props").modalities.get("vision") is True
+    )

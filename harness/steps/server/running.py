@@ -3,24 +3,34 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from harness.checks.server import adapters, identity, placement, requests
+from harness.checks.server import adapters, identity, placement, requests, workloads
+from harness.launchers.base import Live
 from harness.models.gguf_file import Model, open_model
 from harness.observers.gpu_memory import read_driver
+from harness.observers.libraries import loaded_files
 from harness.observers.listener import Listener, find_listener
+from harness.observers.server_limits import arguments_of
+from harness.programs.endpoint import BindingEndpoint, await_health
+from harness.recipe.extra_models import Named, in_arguments
+from harness.records.fingerprint import hash_file
 from harness.schema.build import SERVER
-from harness.schema.observation import Observation
-from harness.schema.server_observations import Adapter, Adapters
+from harness.schema.observation import LoadedFiles, Observation
+from harness.schema.server_observations import Adapter, Adapters, ServedExtra, ServedExtras
 from harness.steps.base import Parts
 from harness.steps.observe import about_model
+from harness.steps.server import binding
 from harness.steps.server.log_tie import observe_tie
-from harness.steps.server.requests import ask_adapters, ask_identity, requests_for_answers
+from harness.steps.server.requests import ask_adapters, ask_identity, requests_for_answers, with_named
 from harness.steps.server.session import Requests, Session, send
-from harness.steps.server.start import await_health, failed_request
+from harness.steps.server.start import failed_request
+from harness.system import files
+from harness.workloads.choose import choose_workload
 
 
 def check_running(session: Session, log: Path | None) -> Parts:
     server = _RunningServer(session, log)
     for _ in send(session.folder, server.requests(), failed_request):
+        yield server.session.workload
         yield server.session.model.identity if server.session.model else None
     if server.session.model:
         server.session.model.check_unchanged()
@@ -37,26 +47,58 @@ class _RunningServer:
     def requests(self) -> Requests:
         yield requests.HEALTH, self._health
         yield identity.NAME, self._identify
-        yield adapters.NAME, lambda: ask_adapters(self.session, self._examine_adapters)
+        yield adapters.NAME, self._adapters
+        yield workloads.EXTRAS, self._list_extras
         if self.log:
             yield placement.NAME, self._copy_log
+        if self.session.recipe.artifact:
+            yield placement.LIBRARIES, self._list_libraries
         yield from requests_for_answers(self.session)
+
+    @property
+    def _is_binding(self) -> bool:
+        return isinstance(self.session.endpoint, BindingEndpoint)
 
     def _health(self) -> None:
         session = self.session
         with session.progress.step(f"Checking {session.endpoint.url}"):
-            session.folder.write(requests.HEALTH, await_health(session.endpoint))
+            session.folder.write(requests.HEALTH, health := await_health(session.endpoint))
+        if health.is_binding:
+            self.session = replace(session, endpoint=BindingEndpoint(**vars(session.endpoint)))
 
     def _identify(self) -> None:
-        seen = ask_identity(self.session)
         self.listener = find_listener(*self.session.endpoint.address)
+        seen = binding.ask_identity(self.session, self.listener) if self._is_binding else ask_identity(self.session)
         self.model_path = seen.model_path
         if self.listener and self.listener.cwd:
             path = self.listener.cwd / seen.model_path
             loaded = self._loaded_model(self.listener, path)
             seen = seen.model_copy(update={"sha256": loaded.identity.sha256} if loaded else {"changed_path": str(path)})
             self.session = replace(self.session, model=self.session.model or loaded)
-        self.session.folder.write(identity.NAME, seen)
+        session = self.session
+        session.folder.write(identity.NAME, seen)
+        if session.model:
+            self.session = replace(session, workload=choose_workload(session.recipe, session.model, session.extras))
+
+    def _list_extras(self) -> None:
+        listener, found = self.listener, None
+        arguments = arguments_of(listener.pid) if listener else []
+        if listener and listener.cwd and arguments and not self._is_binding:
+            named = (each for each in in_arguments(arguments, listener.env()) if each.role != "adapter")
+            found = tuple(_served(each, listener.cwd / each.path, listener) for each in named)
+        has_download = bool({"-hf", "-hfr", "--hf-repo"} & set(arguments))
+        self.session.folder.write(workloads.EXTRAS, ServedExtras(found=found, has_download=has_download))
+
+    def _adapters(self) -> None:
+        loaded = binding.adapters_of(self.listener) if self._is_binding else ask_adapters(self.session)
+        self.session.folder.write(adapters.NAME, self._examine_adapters(with_named(self.session, loaded)))
+
+    def _list_libraries(self) -> None:
+        loaded = None
+        if listener := self.listener:
+            root = "" if listener.cwd else f"/proc/{listener.pid}/root"
+            loaded = loaded_files(Live(listener.pid, root, None if self._is_binding else ""), listener.env())
+        self.session.folder.write(placement.LIBRARIES, LoadedFiles(loaded=loaded))
 
     def _loaded_model(self, listener: Listener, path: Path) -> Model | None:
         """Return the model at `path`, or None if it has changed since the server loaded it."""
@@ -75,19 +117,27 @@ class _RunningServer:
             return seen
         own_names = {Path(path).resolve(): path for path in seen.named}
         changed = (each.path for each in seen.loaded if each.scale and listener.may_have_another(cwd / each.path))
-        loaded = tuple(
-            Adapter(path=own_names.get((cwd / each.path).resolve(), str(cwd / each.path)), scale=each.scale)
-            for each in seen.loaded
-        )
-        return Adapters(loaded=loaded, named=seen.named, changed_path=next(changed, None))
+        by_hash = {digest: path for path, digest in seen.named.items() if digest}
+
+        def name_of(path: Path) -> str:
+            digest = files.sha256(path) if by_hash and path.is_file() else ""
+            return own_names.get(path.resolve()) or by_hash.get(digest, str(path))
+
+        loaded = tuple(Adapter(path=name_of(cwd / each.path), scale=each.scale) for each in seen.loaded)
+        return seen.model_copy(update={"loaded": loaded, "changed_path": next(changed, None)})
 
     def _copy_log(self) -> None:
         session, folder = self.session, self.session.folder
         assert self.log
-        folder.write(placement.TIE, observe_tie(session.endpoint, self.log))
+        folder.write(placement.TIE, observe_tie(session.endpoint, self.log, session.workload))
         with session.progress.step(f"Reading {self.log.name}"):
             folder.copy_log(self.log, requests.LOG)
         model = about_model(session.model, "foreign") if session.model else {"log_format": "foreign", "table": None}
         driver = self.listener and read_driver(self.listener.pid, self.listener.env())
         process = {"program": SERVER, "status": None, "driver": driver, "model_path": self.model_path}
         folder.write(placement.PROCESS, Observation.model_validate(model | process))
+
+
+def _served(named: Named, path: Path, listener: Listener) -> ServedExtra:
+    digest = None if listener.may_have_another(path) else hash_file(path)
+    return ServedExtra(role=named.role, path=named.path, scale=named.scale, sha256=digest)

@@ -10,6 +10,7 @@ from typing import Any
 
 from harness.checks.server import client, score
 from harness.parsers.server_answers import Completion, RequestError
+from harness.parsers.tool_calls import are_same_calls
 from harness.programs.user_scripts import ClientError, Program, runnable, scripts_of
 from harness.recipe.held_out import Example
 from harness.schema.server import Client, Message
@@ -18,7 +19,7 @@ from harness.schema.server_settings import HeldOut, ServerSettings
 from harness.steps.server.session import Session
 from harness.system import environment
 
-Ask = Callable[[Sequence[Message]], Completion]
+Ask = Callable[[Example], Completion]
 
 
 def try_client(session: Session, settings: ServerSettings) -> None:
@@ -70,21 +71,24 @@ def _rows(
         for done, example in enumerate(examples):
             advance(done, len(examples))
             try:
-                reply = ask(example.messages)
+                reply = ask(example)
             except (RequestError, ClientError) as error:
                 yield {**asdict(example), "reply": None, "right": False, "error": str(error)}
                 continue
             said = {"reply": reply.text, "thinking": reply.thinking, "finish_reason": reply.finish_reason}
-            yield {**asdict(example), **said, "right": is_right(example, reply.text), "error": None}
+            has_calls = example.calls or reply.calls
+            right = are_same_calls(reply.calls, example.calls) if has_calls else is_right(example, reply.text)
+            yield {**asdict(example), **said, "called": reply.calls, "right": right, "error": None}
 
 
 @contextmanager
 def _asking(session: Session, settings: ServerSettings, held_out: HeldOut) -> Iterator[Ask]:
     if settings.client:
         with _program(session, settings.client, "client") as program:
-            yield lambda messages: Completion(_ask_through(session, program, messages), "", None)
+            yield lambda row: Completion(_ask_through(session, program, row.messages), "", None)
     else:
-        yield lambda messages: session.endpoint.chat(messages, held_out.tokens, session.recipe.run.seed, logged=False)
+        seed = session.recipe.run.seed
+        yield lambda row: session.endpoint.chat(row.messages, held_out.tokens, seed, logged=False, tools=row.tools)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from harness.checks.server.requests import FAILED_REQUEST
 from harness.checks.tokenizer import Original
+from harness.models.extra import Extra
 from harness.models.gguf_file import Model
 from harness.parsers.server_answers import RequestError
 from harness.programs.endpoint import Endpoint
@@ -13,6 +14,7 @@ from harness.recipe.server_inputs import ServerInputs
 from harness.records.run_folder import RunFolder
 from harness.schema.recipe import Recipe
 from harness.schema.server_observations import FailedRequest
+from harness.schema.workload import Workload
 from harness.system.progress import Progress
 
 Requests = Iterable[tuple[str, Callable[[], None]]]
@@ -30,6 +32,8 @@ class Session:
     original: Original | None
     beside: Path | None
     """The folder around the weights, where a client script may be."""
+    workload: Workload = Workload.CHAT
+    extras: tuple[Extra, ...] = ()
 
 
 def send(

@@ -1,7 +1,7 @@
 """Start the build's llama-server with a recipe's settings, and observe its process."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -11,7 +11,7 @@ from harness.observers.libraries import loaded_files
 from harness.parsers.llama_log import read_facts
 from harness.parsers.server_answers import REQUESTS, RequestError
 from harness.programs import llama_server
-from harness.programs.endpoint import Endpoint, connect
+from harness.programs.endpoint import Endpoint, await_health, connect
 from harness.programs.flags.command_lines import server_arguments
 from harness.schema.build import SERVER
 from harness.schema.server_observations import FailedRequest, Health
@@ -20,21 +20,6 @@ from harness.steps.observe import about_model
 from harness.system import host, logfile
 
 _LOG_LAG_SECONDS = 5
-
-
-def await_health(endpoint: Endpoint, is_ready_to_ask: Callable[[], bool] = lambda: True) -> Health:
-    """Wait until /health answers. `is_ready_to_ask` raises `RequestError` if there is no point in waiting."""
-    started = time.monotonic()
-    while time.monotonic() - started < endpoint.timeout:
-        try:
-            if is_ready_to_ask():
-                endpoint.text("/health", logged=False)
-                return Health(seconds=round(time.monotonic() - started, 3))
-        except RequestError as error:
-            if error.status != 503:
-                raise
-        time.sleep(0.05)
-    raise RequestError(f"the server was still loading after {endpoint.timeout} s", timed_out=True)
 
 
 def failed_request(check: str, error: RequestError) -> FailedRequest:
@@ -55,28 +40,20 @@ class LiveServer:
         return "json" if "--log-jsonl" in self.argv else "text"
 
     def await_health(self) -> Health:
-        return await_health(self.endpoint, self._listens)
-
-    def still_runs(self) -> None:
-        if self.running.status() is not None:
-            raise RequestError("it ended")
-
-    def _listens(self) -> bool:
-        self.still_runs()
-        return self.running.listens()
+        return await_health(self.endpoint, self.running.is_listening)
 
     def observe(self) -> dict[str, Any]:
         """Copy the log of the load into the run's folder, and return the fields of an `Observation`."""
-        deadline, pid = time.monotonic() + _LOG_LAG_SECONDS, self.running.child.pid
+        deadline, live = time.monotonic() + _LOG_LAG_SECONDS, self.running.process()
         while not self._has_logged_the_load() and time.monotonic() < deadline:
             time.sleep(0.05)  # llama.cpp writes its log from another thread
         self._copy_log()
         return {
             "program": SERVER,
             "status": None,
-            "loaded": loaded_files(pid, self.env),
-            "driver": read_driver(pid, self.env),
-            **about_model(self.context.model, self.log_format),
+            "loaded": live and loaded_files(live, self.env),
+            "driver": live and read_driver(live.pid, self.env),
+            **about_model(self.context.model, self.log_format, self.context.extras),
         }
 
     def failed_request(self, check: str, error: RequestError) -> FailedRequest:
@@ -88,7 +65,7 @@ class LiveServer:
 
     def _has_logged_the_load(self) -> bool:
         facts = read_facts(logfile.from_file(self.running.log), self.log_format)
-        return bool(facts.load.splits or facts.ran)
+        return bool(facts.ran or (facts.load.splits and not self.context.extras))
 
     def _copy_log(self) -> None:
         self.context.folder.copy_log(self.running.log, self.running.log.name)
@@ -99,12 +76,13 @@ def live_server(context: Context, log: str, api_key: str | None = None) -> Itera
     recipe, box, folder = context.recipe, context.box, context.folder
     assert recipe.server
     port = llama_server.free_port(recipe.server)
-    arguments = server_arguments(recipe, context.model.path, context.flags_of(SERVER), port)
+    flags = context.flags_of(SERVER)
+    arguments = server_arguments(context.recipe_to_start(flags, is_served=True), context.model.path, flags, port)
     argv = (str(context.binaries.program(SERVER)), *arguments)
-    env = {**box.env, **({"LLAMA_API_KEY": api_key} if api_key else {})}
+    box = box.with_env({"LLAMA_API_KEY": api_key} if api_key else {})
     memory, url = host.usable_memory(), llama_server.url_of(recipe.server.host, port)
     with (
-        llama_server.serving(argv, port, env, box.cwd, folder.path(log)) as running,
+        llama_server.serving(argv, port, box, folder.path(log)) as running,
         connect(url, api_key, recipe.run.timeout, folder.path(REQUESTS)) as endpoint,
     ):
-        yield LiveServer(context, argv, env, running, endpoint, memory)
+        yield LiveServer(context, argv, box.env, running, endpoint, memory)

@@ -8,7 +8,9 @@ from typing import Any
 
 from harness.checks.server import template
 from harness.checks.server.template import SAMPLES, SYSTEM_TEXT
+from harness.models.header import read_token
 from harness.models.template import TemplateError, renderings
+from harness.programs.endpoint import BindingEndpoint
 from harness.schema.server_observations import Prompt, Props, Sample, TemplateComparison
 from harness.steps.server.session import Session
 from harness.system import files
@@ -38,12 +40,7 @@ def _compare(session: Session) -> TemplateComparison:
 
 
 def _variables(session: Session) -> dict[str, Any]:
-    props = session.endpoint.field(Props, "/props")
-    variables: dict[str, Any] = {}
-    for name in ("bos_token", "eos_token"):
-        own = session.model.headers[0].number(f"tokenizer.ggml.{name}_id") if session.model else None
-        fallback = getattr(props, name) if own is None else session.endpoint.piece(own)
-        variables[name] = (getattr(session.original, name) or "") if session.original else fallback
+    variables: dict[str, Any] = {name: _special_token(session, name) for name in ("bos_token", "eos_token")}
     recipe = session.recipe
     for flag, value in pairwise((*recipe.run.args, *(recipe.server.args if recipe.server else ()))):
         if flag.replace("_", "-") == "--chat-template-kwargs":
@@ -52,6 +49,15 @@ def _variables(session: Session) -> dict[str, Any]:
         elif flag.replace("_", "-") == "--reasoning-effort":
             variables |= dict.fromkeys(("reasoning_effort", "reasoning_strength"), value)
     return variables
+
+
+def _special_token(session: Session, name: str) -> str:
+    if session.original:
+        return getattr(session.original, name) or ""
+    own = session.model.headers[0].number(f"tokenizer.ggml.{name}_id") if session.model else None
+    if isinstance(session.endpoint, BindingEndpoint):  # it gives no text for a special token
+        return read_token(session.model.path, own) if session.model and own is not None else ""
+    return getattr(session.endpoint.field(Props, "/props"), name) if own is None else session.endpoint.piece(own)
 
 
 def _samples(session: Session, texts: list[list[str]]) -> Iterator[Sample]:
@@ -63,6 +69,16 @@ def _samples(session: Session, texts: list[list[str]]) -> Iterator[Sample]:
     for (name, messages), own in zip(SAMPLES.items(), texts, strict=True):
         # Where a template has no place for a system message, the server moves it into the user's.
         if own and (messages[0]["role"] != "system" or SYSTEM_TEXT in own[0]):
-            prompt = session.endpoint.apply_template(messages)
             wanted = tuple(Prompt(text=text, ids=template.with_added_tokens(tokenize(text), bos)) for text in own)
+            if isinstance(session.endpoint, BindingEndpoint):
+                # Like transformers, the binding adds no BOS token to what the template gives.
+                wanted += tuple(Prompt(text=text, ids=tokenize(text)) for text in own)
+                yield Sample(
+                    name=name,
+                    own=wanted,
+                    served=Prompt(text="", ids=[]),
+                    counted=session.endpoint.count_prompt(messages),
+                )
+                continue
+            prompt = session.endpoint.apply_template(messages)
             yield Sample(name=name, own=wanted, served=Prompt(text=prompt, ids=tokenize(prompt, add_special=True)))

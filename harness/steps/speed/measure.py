@@ -3,17 +3,20 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from harness.analysis.speed import varied_recipe
-from harness.errors import StageError
+from harness.analysis.speed import fitted_to, speed_tests, varied_recipe
+from harness.errors import StageError, UsageError
 from harness.records.recorder import failure_of
 from harness.schema.recipe import Recipe
 from harness.schema.speed import Row, SpeedTest, Usage
+from harness.schema.workload import Workload
 from harness.steps import warnings
 from harness.steps.base import Context
 from harness.steps.observe import about_model, has_experts, tensor_table
-from harness.steps.speed import with_llama_bench, with_server
+from harness.steps.speed import with_completion, with_llama_bench, with_server
 from harness.steps.speed.rows import TimedProcess, make_row
 from harness.system import files
+
+_MICRO_BATCH = 512
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,12 @@ class SpeedRunner:
         """Turn the recipe's flags into settings where possible, so that a sweep can vary them."""
         assert context.recipe.bench
         prepared = with_server.prepared if context.recipe.bench.server else with_llama_bench.prepared
-        return cls(context.changed(recipe=prepared(context)))
+        return cls(context.changed(recipe=_for_the_workload(context.changed(recipe=prepared(context)))))
+
+    @property
+    def tests(self) -> list[SpeedTest]:
+        assert self.context.recipe.bench
+        return speed_tests(self.context.recipe.bench)
 
     def labelled(self, **labels: str) -> "SpeedRunner":
         return replace(self, labels={**self.labels, **labels})
@@ -49,7 +57,9 @@ class SpeedRunner:
             if tests[0].test == "server":
                 measured = with_server.rows(TimedProcess.next(context, varied, repetitions), tests)
             else:
-                measured = (with_llama_bench.row(TimedProcess.next(context, varied, repetitions), t) for t in tests)
+                # llama-bench never runs an encoder before its decoder, and aborts.
+                timer = with_completion if context.workload is Workload.ENCODER_DECODER else with_llama_bench
+                measured = (timer.row(TimedProcess.next(context, varied, repetitions), t) for t in tests)
             for row in measured:
                 left.pop(0)
                 yield row
@@ -60,3 +70,13 @@ class SpeedRunner:
             files.write_text(context.folder.path(run.log), f"{error.summary}\n")
             observed = {"status": None, "not_started": failure_of(error), **about_model(context.model, "text")}
             yield from (make_row(run, test, Usage(), **observed) for test in left)
+
+
+def _for_the_workload(context: Context) -> Recipe:
+    recipe, model = context.recipe, context.model
+    assert recipe.bench
+    trained = model.headers[0].number(f"{model.identity.architecture}.context_length") or _MICRO_BATCH
+    bench = fitted_to(recipe.bench, context.workload, min(trained, recipe.run.micro_batch or _MICRO_BATCH))
+    if not speed_tests(bench):
+        raise UsageError(f"the workload is {context.workload}, which decodes nothing", "Give bench.prefill a depth.")
+    return recipe.model_copy(update={"bench": bench})

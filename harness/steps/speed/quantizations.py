@@ -36,21 +36,21 @@ def measure_losses(context: Context, source: Model, models: Sequence[Model]) -> 
         progress.step("Measuring the loss of quality") as advance,
     ):
         common = ["-f", str(text), "--kl-divergence-base", f"{folder}/base"]
-        _perplexity(context, source, common)
+        _perplexity(context, source, common, Path(folder))
         for done, model in enumerate(models, start=1):
             advance(done, len(models) + 1)
-            losses.append(_loss(_perplexity(context, model, [*common, "--kl-divergence"])))
+            losses.append(_loss(_perplexity(context, model, [*common, "--kl-divergence"], Path(folder))))
     return losses
 
 
-def _perplexity(context: Context, model: Model, args: list[str]) -> str:
+def _perplexity(context: Context, model: Model, args: list[str], logits: Path) -> str:
     log, timeout = f"quality-{model.identity.quantization}.log", context.recipe.run.timeout
     argv: process.Argv = [
         context.binaries.program(PERPLEXITY),
         *tool_arguments(context.recipe, context.flags, context.flags_of(PERPLEXITY)),
         *("-m", str(model.path), "-c", str(_CONTEXT), "-b", str(_CONTEXT), "--chunks", str(_MOST_CHUNKS), *args),
     ]
-    done = context.run(argv, log)
+    done = context.run(argv, log, writes=(logits,))
     if done.stopped:
         raise StageError("timeout", "bench", f"{PERPLEXITY} did not end within {timeout} s", "Raise run.timeout.")
     if done.status:

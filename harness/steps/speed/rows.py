@@ -83,7 +83,7 @@ def _conditions(run: TimedProcess, test: SpeedTest, offload: Offload) -> dict[st
         "device_count": len(offload.devices),
         "hardware": " + ".join(each.description or each.name for each in offload.devices) or machine.cpu,
         "cpu": machine.cpu,
-        "driver": ", ".join(sorted({gpu.driver for gpu in machine.gpus})) or None,
+        "driver": ", ".join(machine.drivers) or None,
         "model": model.filename,
         "model_sha256": model.sha256,
         "model_bytes": model.bytes,

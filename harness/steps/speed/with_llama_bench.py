@@ -14,7 +14,9 @@ from harness.programs import llama_bench
 from harness.programs.flags.to_settings import flags_to_settings
 from harness.schema.build import BENCH
 from harness.schema.recipe import Recipe
+from harness.schema.run_settings import RunSettings
 from harness.schema.speed import Row, SpeedTest
+from harness.schema.workload import Workload
 from harness.steps.base import Context
 from harness.steps.observe import about_model
 from harness.steps.speed.rows import TimedProcess, make_row, without_secrets
@@ -23,9 +25,15 @@ from harness.system import host
 
 def prepared(context: Context) -> Recipe:
     run = flags_to_settings(context.recipe.run, context.flags)
-    if lacking := llama_bench.left_out(without_secrets(context, run), context.flags, context.flags_of(BENCH)):
+    if context.workload is not Workload.ENCODER_DECODER and (lacking := _left_out(context, run)):
         context.progress.notice(f"{BENCH} cannot be given {shlex.join(lacking)}. Its rows are measured without.")
     return context.recipe.model_copy(update={"run": run})
+
+
+def _left_out(context: Context, run: RunSettings) -> list[str]:
+    """llama-bench loads one model, and nothing beside it."""
+    extras = [each.model.path.name for each in context.extras if not each.is_in_arguments]
+    return [*llama_bench.left_out(without_secrets(context, run), context.flags, context.flags_of(BENCH)), *extras]
 
 
 def row(run: TimedProcess, test: SpeedTest) -> Row:
@@ -34,7 +42,8 @@ def row(run: TimedProcess, test: SpeedTest) -> Row:
     log = context.folder.path(run.log)
     with _without_commas(context.model) as path, log.open("wb") as stderr, run.monitor() as monitor:
         arguments = llama_bench.bench_arguments(recipe, path, test, run.repetitions, *flags)
-        argv = (str(context.binaries.program(BENCH)), *arguments)
+        embeddings = () if context.workload.generates else (flags[1].need("--embeddings"), "1")
+        argv = (str(context.binaries.program(BENCH)), *arguments, *embeddings)
         done = context.run(argv, output_name(run.log), stderr=stderr, started=monitor.follow)
     printed = context.folder.parse(output_name(run.log), read_result)
     found = {
@@ -44,7 +53,7 @@ def row(run: TimedProcess, test: SpeedTest) -> Row:
         "seed": "llama-bench's own, which is fixed",
         "output_policy": "random tokens; no sampling",
     }
-    left_out = llama_bench.left_out(without_secrets(context, recipe.run), *flags)
+    left_out = _left_out(context, recipe.run)
     run = replace(run, applied=llama_bench.applied(recipe.run, *flags), not_applied=left_out, argv=argv, found=found)
     return make_row(
         run,

@@ -104,9 +104,9 @@ def _without_overridden_variables(run: TimedProcess) -> TimedProcess:
 
 def _time_callers(run: TimedProcess, live: LiveServer, test: SpeedTest) -> tuple[Usage, dict[str, Any]]:
     try:
-        live.still_runs()
+        live.running.check_alive()
         with run.monitor() as monitor:
-            monitor.follow(live.running.child.pid)
+            monitor.follow((live.running.process() or live.running.child).pid)
             rounds = load_generator.rounds(live.endpoint, test, run.repetitions, run.context.recipe.run.seed)
     except RequestError as error:
         return Usage(), {"failed_request": live.failed_request(NAME, error)}

@@ -1,0 +1,1 @@
+"""One file that installs and runs the harness on a machine without a network."""

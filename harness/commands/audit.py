@@ -1,0 +1,42 @@
+"""The `audit` command: several records, and whether a file is the one that they verified."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from harness.errors import Exit, UsageError
+from harness.records.audit import EXITS, audit
+from harness.records.fingerprint import hash_file
+from harness.records.store import Stored
+from harness.schema.audit import Audit
+from harness.schema.record import Record
+
+if TYPE_CHECKING:
+    from securesystemslib.signer import Key
+
+
+def audit_runs(records: Sequence[Stored], trusted: Sequence["Key"], artifact: Path | None) -> list[Audit]:
+    if artifact is None:
+        return [audit(each, trusted) for each in records]
+    if not (digest := hash_file(artifact)):
+        raise UsageError(f"--artifact {artifact}: not a file that can be read", "Give the archive, wheel or model.")
+    return [_with_artifact(audit(each, trusted), each.record, digest) for each in records]
+
+
+def _with_artifact(found: Audit, record: Record, digest: str) -> Audit:
+    parts = (record.artifact, record.model, *(record.model.shards if record.model else ()))
+    parts += tuple(each.identity for each in record.extra_models)
+    # A control of `self-test` has a planted fault, and its result says nothing about the file.
+    if all(part is None or part.sha256 != digest for part in parts) or record.self_test not in (None, "recipe"):
+        return found.model_copy(update={"artifact": "another"})
+    has_passed = found.result == "sound" and (record.kind, record.verdict) == ("verify", "pass")
+    return found.model_copy(update={"artifact": "passed" if has_passed else "not passed"})
+
+
+def exit_code(found: Sequence[Audit]) -> Exit:
+    """With a file, one run must have passed with it, and no run with it may have failed or been inconclusive."""
+    codes = {EXITS.get(each.result, Exit.INCONCLUSIVE) for each in found}
+    if found[0].artifact:
+        is_against = any(each.artifact == "not passed" and each.verdict != "pass" for each in found)
+        codes.add(Exit.FAIL if is_against or all(each.artifact != "passed" for each in found) else Exit.PASS)
+    return next(code for code in (Exit.FAIL, Exit.INCONCLUSIVE, Exit.PASS) if code in codes)

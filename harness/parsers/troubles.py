@@ -1,0 +1,137 @@
+"""Collects what went wrong in a log: failures, warnings that matter, and errors that no rule knows."""
+
+import re
+from functools import cache
+from itertools import islice
+from typing import Any
+
+from harness.parsers import build_failures, run_failures
+from harness.parsers.failure_rule import Finding, Rule, findings
+from harness.parsers.lines import Line, Search, Sieve, any_of
+from harness.parsers.log_facts import Load
+from harness.parsers.rules import warnings
+from harness.parsers.rules.devices import NO_DEVICE
+from harness.parsers.rules.downloads import DOWNLOADS
+from harness.parsers.rules.endings import EXITED
+from harness.parsers.rules.memory import MEMORY
+from harness.parsers.rules.requests import REQUESTS
+from harness.parsers.wording import Program
+from harness.schema.results import Failure
+
+_RULES = Sieve((rule.pattern, rule) for rule in run_failures.ALL)
+_LOGGED_AS_ERROR = (
+    *(r"\d\.\d{3} E ", r"(?m:^E )", r'\\?"level\\?": ?\\?"error\\?", ?\\?"(?:time|msg)', r"\bmain ?: (?:error|failed)"),
+    *(
+        r"level=ERROR ",
+        r"\bpanic: ",
+        r"[a-z]Error: ",
+        r'got exception: .{0,20}code\\?":500',
+    ),  # Ollama, Go, Python, HTTP
+)
+_WORDED_AS_ERROR = re.compile(
+    r"(?i:\b(?:error|fatal|panic|exception)[:!\] ]|\bfailed to |\bunable to |\w+(?:Error|Exception): )"
+)
+# A server refuses one bad request, or llama.cpp has another way.
+_HARMLESS = re.compile(
+    r'send_error|got exception(?!.{0,20}code\\?":500)|json\.exception|Failed to parse (?:messages|tools)'
+    r"|TypeError: 'NoneType' object is not callable|(?:Cancelled|BrokenPipe|ConnectionReset)Error"  # as Python exits
+    r"|failed to launch slot|http client error|/proc/meminfo|pinned memory|failed to mlock"
+    r"|(?:sequence state|session file|kv cache|state_\w+:)|fit params|to fit|failed to truncate"
+    r"|failed to find (?:a (?:memory )?slot|free space|(?:\d+ )?available)"
+    r"|invalid (?:token|logits)|Tool call mismatch|ignoring it|failed to (?:set|remove) |load_backend|Performing Test"
+    r'|\w\("'  # source code that a compiler quotes
+)
+
+
+@cache
+def _search_for(patterns: tuple[str, ...]) -> Any:
+    return any_of(patterns)
+
+
+class TroubleReader:
+    def __init__(self, is_own: bool) -> None:
+        self._is_own = is_own
+        self._fatal: dict[Rule, Finding] = {}
+        self._are_old = False
+        self._warnings: dict[Rule, Finding] = {}
+        self._build = build_failures.BuildReader()
+        self.no_device: dict[str, Finding] = {}
+        self.logged_error: Line | None = None
+        """The last line that llama.cpp logged as an error, and that no rule knows."""
+        self.worded_errors: list[Line] = []
+        """The first lines of any program that read like an error, and that no rule knows."""
+
+    @property
+    def has_crashed(self) -> bool:
+        return any(rule.class_ in ("crash", "allocation", "device") for rule in self._fatal)
+
+    def read(self, line: Line, is_loaded: bool) -> bool:
+        """Return whether the line shows a new failure. With `is_loaded`, the model's file is known to be there."""
+        if not self._is_own:
+            self._build.read(line)
+        suspects = _RULES.sift(line.text)
+        if not suspects or (not self._is_own and build_failures.CHATTER.search(line.text)):
+            return False
+        known, is_new = () if self._are_old else self._fatal, False  # only a rule's first line is kept
+        for finding in findings([rule for rule in suspects if rule not in known], line):
+            if finding.rule in NO_DEVICE:
+                self.no_device[NO_DEVICE[finding.rule]] = finding
+            elif finding.rule in run_failures.WARNINGS:
+                self._warnings[finding.rule] = finding
+            elif finding.rule not in (DOWNLOADS if is_loaded else (EXITED,)):
+                if self._are_old:
+                    # A load without a file is only the result of the download that failed before it.
+                    causes = DOWNLOADS if finding.rule in DOWNLOADS else ()
+                    self._fatal = {rule: each for rule, each in self._fatal.items() if rule in causes}
+                    self._are_old = False
+                self._fatal[finding.rule], is_new = finding, True
+        return is_new
+
+    def look_for_unknown(self, search: Search, has_weights: bool) -> None:
+        """Search one block of a foreign log."""
+        for line in filter(_is_unknown, search(_search_for(_LOGGED_AS_ERROR))):
+            self.logged_error = line
+        if not (has_weights or self._fatal or self.worded_errors):
+            found = search(_search_for((_WORDED_AS_ERROR.pattern,)))
+            kept = (line for line in found if _WORDED_AS_ERROR.search(line.text))  # not in a part that was cut off
+            self.worded_errors = list(islice(filter(_is_unknown, kept), 3))
+
+    def note_next_load(self) -> None:
+        """The failures so far stand until this load succeeds, or fails in its own way."""
+        self._are_old = True
+
+    def note_recovery(self) -> None:
+        self._fatal, self._build = {}, build_failures.BuildReader()
+
+    def note_context(self) -> None:
+        """The context stands, so an allocation that failed on the way had a fallback."""
+        self._forget(MEMORY)
+
+    def note_answer(self) -> None:
+        self._forget(REQUESTS)
+
+    def _forget(self, rules: tuple[Rule, ...]) -> None:
+        if self._fatal:
+            self._fatal = {rule: each for rule, each in self._fatal.items() if rule not in rules}
+
+    def failure(self, program: Program) -> Failure | None:
+        worst = next((self._fatal[rule] for rule in run_failures.FATAL if rule in self._fatal), None)
+        related = [each.line for each in self._fatal.values() if worst and each.rule.class_ == worst.rule.class_]
+        of_the_run = worst.failure("run", related[:3], program) if worst else None
+        # make also stops when a program that it ran fails.
+        return (self._build.failure() if self._build.has_error or not of_the_run else None) or of_the_run
+
+    def warnings_about(self, load: Load, earlier_end: int) -> tuple[Finding, ...]:
+        """`earlier_end` is the last line of the weights of the load before `load`."""
+        since = load.start.number if load.start else 0
+        found = (self._warnings[rule] for rule in run_failures.WARNINGS if rule in self._warnings)
+        return tuple(
+            each
+            for each in found
+            if each.line.number > (earlier_end if each.rule in warnings.REMOTE else since)
+            and not any(f"[{each.detail}]" in buffer for buffer in load.weights)  # a later try has reached it
+        )
+
+
+def _is_unknown(line: Line) -> bool:
+    return not (_HARMLESS.search(line.text) or _RULES.sift(line.text) or build_failures.CHATTER.search(line.text))
