@@ -4,11 +4,12 @@ import os
 import socket
 import subprocess
 import sys
+import time
 
 import pytest
 
 from harness.observers import listener
-from harness.observers.listener import Binding, find_bindings, find_listener, find_writers
+from harness.observers.listener import Binding, Listener, find_bindings, find_listener, find_writers
 
 SECOND_LISTENER = """
 import socket, sys
@@ -62,3 +63,25 @@ def test_how_a_log_is_written(tmp_path, mode, appends):
     link.symlink_to(log)
     with log.open(mode):
         assert [each.appends for each in find_writers(link)] == appends
+
+
+@pytest.mark.parametrize(
+    ("linked_after", "mapped", "is_in_doubt"),
+    [
+        (0.02, "old.gguf", True),  # a small model is loaded within 20 ms
+        (0.0, "old.gguf", True),
+        (-0.004, "old.gguf", True),  # a file's time can be one tick of the kernel behind
+        (0.02, None, True),
+        (0.005, None, False),
+        (0.02, "new.gguf", False),
+        (-0.02, "old.gguf", False),
+    ],
+)
+def test_a_link_that_was_made_just_as_the_server_started(tmp_path, linked_after, mapped, is_in_doubt):
+    new, link = tmp_path.resolve() / "new.gguf", tmp_path / "model.gguf"
+    new.touch()
+    time.sleep(0.05)  # so that only the link is new
+    link.symlink_to(new)
+    names = frozenset([str(new.with_name(mapped))] if mapped else [])
+    server = Listener(1, "127.0.0.1", 9931, link.lstat().st_ctime - linked_after, tmp_path, names)
+    assert server.may_have_another(link) == is_in_doubt
