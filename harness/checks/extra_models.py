@@ -21,7 +21,8 @@ from harness.schema.recipe import Expectations
 NAME = "extra_models"
 
 _ADVICE = {
-    "projector": "Drop --no-mmproj-offload, and check -mmdev. Or expect `partial`.",
+    "projector": "Drop --no-mmproj-offload, and check -mmdev. If the backend lacks one of its operations, try a newer "
+    "llama.cpp. Or expect `partial`.",
     "draft": "Check -ngld and -devd. Or expect `partial`.",
     "adapter": "An adapter lies with the tensors that it changes. Check that the backend supports its type.",
 }

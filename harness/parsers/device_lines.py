@@ -1,8 +1,14 @@
 """Reads the lines in which llama.cpp and its backends describe devices."""
 
+import re
+
 from harness.parsers.line_formats import Formats, Match
 from harness.parsers.lines import Line
 from harness.parsers.log_facts import Described
+
+NO_GPU = re.compile(
+    "no usable GPU found|no compatible GPUs were|not compiled with GPU offload|compiled without support for GPU offload"
+)
 
 FORMATS = Formats()
 _on = FORMATS.on

@@ -17,7 +17,6 @@ IMITATION = re.compile(
 )
 """Text that could pass for a line of the log, if llama.cpp copied it there."""
 
-_NO_GPU = re.compile("no usable GPU found|no compatible GPUs were")
 _MAX_NAMES = 200_000
 _SAMPLE = 1 << 16
 _UNITS = {"B": 1, "KiB": 2**10, "MB": 2**20, "MiB": 2**20, "GiB": 2**30}
@@ -95,7 +94,7 @@ class _Reader:
                     self.last_known_line = line.number
                     handler(getattr(self, reader) if reader else self, match, line)
                     return
-        if _NO_GPU.search(text):
+        if device_lines.NO_GPU.search(text):
             self.no_gpu = line
         if self.troubles.read(line, self.load.is_real):
             self.last_known_line = line.number
@@ -370,4 +369,4 @@ _AFTER_OWN_LOAD = Sieve(
 )
 _PAST_WEIGHTS = any_of(_AFTER_WEIGHTS)
 _CLUES = sorted({each.clue for _, each in _ENTRIES})
-_WANTED = any_of((*_CLUES, *run_failures.PATTERNS, *build_failures.PATTERNS, _NO_GPU.pattern))
+_WANTED = any_of((*_CLUES, *run_failures.PATTERNS, *build_failures.PATTERNS, device_lines.NO_GPU.pattern))

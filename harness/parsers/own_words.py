@@ -6,6 +6,7 @@ Hiding secrets leaves these words alone, because the checks read them. A secret 
 from collections.abc import Iterator
 
 from harness.parsers import run_failures
+from harness.parsers.device_lines import NO_GPU
 from harness.parsers.lines import Sieve
 from harness.redaction import Keep, compile_for_bytes
 
@@ -29,6 +30,7 @@ _FACTS = (
     r"\w+: graph[\w ()=,:/]* splits = [\d/, ]+(?:\(with bs=\d+\)[\d, ]*)*|llama_\w+: (?:constructing|n_ctx )|\.{10,}",
     r"## SPLIT #\d+: \S+|node # *\d+ \( *\w+\): [^\]\r\n]*\](?: use=\d+,c=\d)?",
     r"(?:CLIP )?using \S+ backend|\w+: loading lora adapter from|adding speculative implementation \S+",
+    r"\w+: (?:WARNING: the \w+ graph uses unsupported operators|flash attention is not supported by [\w ;]+)",
     # Devices
     rf"llama_\w+: using device {_NAME} MiB free|llama_\w+: - device \d+: (?:{_NAME}\)|\w+)",
     rf"(?:cmn +\w+: +)?(?:- )?\w+ *: {_NAME} \(\d+ MiB, \d+ MiB free\)|Available devices:|\| +- \w+ \({_NAME}\) +\|",
@@ -36,7 +38,7 @@ _FACTS = (
     r'Device (?:\d+|description): [^\r\n"=,]{1,100}(?:, (?:compute capability|gfx))?',
     rf"(?:ggml_vulkan: (?:\d+ =|Using)|Vulkan\d+:) {_NAME} \| uma|ggml_vulkan: Warning: Device type is CPU",
     rf"\| *\d+\| *\[[\w :]+\]\|[^|\r\n]+\||ggml_metal_init: picking default device: {_NAME}",
-    r"no usable GPU found|no compatible GPUs were",
+    NO_GPU.pattern,
     # What marks a line as a quotation, from which no fact is read
     r'llama_model_loader: - kv |: general\.|example_format|Model metadata: |"(?:content|prompt|messages)\\?":',
     # Results

@@ -13,7 +13,7 @@ from harness.parsers import build_failures, run_failures
 from harness.parsers.lines import Log, any_of, scan
 from harness.parsers.rules.downloads import DOWNLOADS
 from harness.parsers.wording import Program, worded
-from tests.support.failure_lines import SAMPLES, STOP, WARNING_SAMPLES
+from tests.support.failure_lines import NO_DRAFTING, SAMPLES, STOP, WARNING_SAMPLES
 from tests.support.logs import WRAPPINGS, explained, load_log
 
 FULL = load_log([("CPU_Mapped", 30), ("CUDA0", 70)])
@@ -65,11 +65,41 @@ def test_a_good_load_does_not_excuse_a_warning_that_changes_the_result(class_, l
     assert explained(after_a_load(class_, line), expect="full").failure.class_ == class_
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "warmup: WARNING: the mmproj graph uses unsupported operators by the backend",
+        "warmup: WARNING: the CLIP graph uses unsupported operators by the backend",
+        "warmup: flash attention is not supported by the current backend; falling back to CPU (performance will be",
+    ],
+)
+def test_a_projector_with_operations_on_the_cpu_is_not_full(line):
+    loaded = f"{FULL}clip_ctx: CLIP using CUDA0 backend\n"
+    assert explained(loaded, expect="full").verdict == "pass"
+    failure = explained(f"{loaded}{line}\n", expect="full").failure
+    assert (failure.class_, failure.evidence[-1].text) == ("placement", line)
+    assert explained(f"{loaded}{line}\n").verdict == "pass"
+
+
 def test_a_failed_download_explains_the_load_without_a_file():
     log = "GET failed (404): no\nsrv    load_model: loading model 'a/b'\n"
     no_file = "llama_model_load_from_file_impl: exactly one out metadata, path_model, and file must be defined\n"
     assert "mirror" in explained(log + no_file).failure.hint
     assert explained(log + "unable to allocate CUDA0 buffer\n").failure.class_ == "allocation"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "warning: no usable GPU found, --gpu-layers option will be ignored",
+        "warning: not compiled with GPU offload support, --n-gpu-layers option will be ignored",
+        "warning: llama.cpp was compiled without support for GPU offload. Setting the main GPU has no effect.",
+    ],
+)
+def test_a_build_without_a_gpu_is_named_in_each_wording(line):
+    assert "-DGGML_CUDA=ON" in explained(f"{line}\n", expect="full").doubt
+    failure = explained(f"{line}\n       eval time =     100.00 ms /    10 tokens\n", expect="full").failure
+    assert (failure.class_, "-DGGML_CUDA=ON" in failure.hint) == ("placement", True)
 
 
 def test_an_unknown_error_is_quoted():
@@ -173,6 +203,8 @@ def test_a_failure_after_the_weights_is_still_one(before):
         'got exception: {"error":{"code":400,"message":"Missing model"}}',
         "[CI] upload FAILED: retrying",
         "indexer: Failed to build the index, retrying",
+        "recv failed (bytes_recv=0, size_to_recv=1)",
+        NO_DRAFTING,
     ],
 )
 def test_a_clean_stop_or_another_programs_line_is_no_failure(line):

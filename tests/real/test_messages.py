@@ -13,5 +13,5 @@ def test_each_message_of_the_default_pin_has_a_rule_or_is_known_to_have_none(sou
 def test_a_new_message_is_listed(tmp_path):
     (tmp_path / "src").mkdir()
     code = 'LLAMA_LOG_ERROR("%s: the flux " "is %5.1f\\n", a, b); throw std::runtime_error("no CPU backend found");'
-    (tmp_path / "src/a.cpp").write_text(code)
-    assert list(messages.new_in(tmp_path)) == ["x: the flux is 1"]
+    (tmp_path / "src/a.cpp").write_text(code + 'SLT_WRN(slot, "%s\\n", "no flux is left");')
+    assert list(messages.new_in(tmp_path)) == ["x: the flux is 1", "no flux is left"]

@@ -121,6 +121,8 @@ RUN_SAMPLES = {
         ("ROCm error: invalid device function", "rocBLAS"),
         ("CUDA error: no kernel image is available for execution on the device", "no code for this GPU"),
         ("Remote RPC server crashed or returned malformed response", "stopped answering"),
+        ("recv failed (bytes_recv=0, size_to_recv=8)", "answering: recv failed"),
+        ("send failed (bytes_sent=0, size_to_send=1)", "answering: send failed"),
         ("ggml_vulkan: device Vulkan0 does not support 16-bit storage.", "lacks a feature"),
         ("ggml_metal_init: error: failed to create library", "did not compile"),
         (
@@ -131,6 +133,9 @@ RUN_SAMPLES = {
         ("ggml_cann_init: failed to initialize CANN: no device", "CANN"),
         ("ggml_opencl: platform IDs not available.", "OpenCL"),
         ('error while handling argument "-dev": invalid device: CUDA3', "no device CUDA3"),
+        ("error: unknown device: CUDA3", "no device CUDA3"),
+        ("ggml_vulkan: compute pipeline creation failed for matmul_f16: ErrorUnknown", "did not compile"),
+        ("ggml_vulkan: shader module creation failed for matmul_f16: ErrorUnknown", "did not compile"),
         ("CUDA error: the provided PTX was compiled with an unsupported toolchain.", "no code for this GPU"),
         ("  what():  vk::Queue::submit: ErrorDeviceLost", "reset the GPU"),
         ("Memory access fault by GPU node-1 (Agent handle: 0x1) on address 0x2.", "Memory access fault"),
@@ -244,11 +249,14 @@ BUILD_SAMPLES = [
 SAMPLES = [(class_, *sample) for class_, samples in RUN_SAMPLES.items() for sample in samples]
 SAMPLES += [("build-environment", *sample) for sample in BUILD_SAMPLES]
 
+NO_DRAFTING = "srv    load_model: speculative decoding not supported by this context"
 WARNING_SAMPLES = [
     ("output", "common_chat_templates_init: failed to parse chat template (defaulting to chatml): Expected value"),
     ("output", "load: missing pre-tokenizer type, using: 'default'"),
     ("usage", "validate_override: Warning: Bad metadata override type for key 'a.b', expected int but got str"),
     ("output", "llama_context: MoE random routing enabled"),
+    ("output", "graph: flash attention disabled; MSA requires it -> running DENSE attention (output may be degraded)"),
+    ("model-compatibility", "srv    load_model: loading draft model 'd.gguf'\n" + NO_DRAFTING),
     ("model-compatibility", "srv    load_model: failed to initialize speculative decoding context: no fit"),
     ("model-compatibility", "warning: vocab does not have a  BOS token, reranking will not work"),
     ("crash", "srv    operator(): instance name=qwen exited with status 1"),

@@ -14,8 +14,8 @@ _BACKENDS = ("cpu", "cuda", "hip", "vulkan", "sycl", "metal", "musa", "cann", "o
 _TOOLS = ("tools/cli", "tools/mtmd", "tools/rpc", "tools/server")
 _FOLDERS = ("src", "common", *_TOOLS, *(f"ggml/src/ggml-{each}" for each in _BACKENDS))
 _CALL = re.compile(
-    r"(?:_ERR|_ERROR|_WARN|_WRN|runtime_error|invalid_argument)"
-    r'\((?:slot, |"%s", )?(?:\w*format\()?\s*((?:"(?:[^"\\\n]|\\.)*"\s*)+)'
+    r"(?:(?:_ERR|_ERROR|_WARN|_WRN|runtime_error|invalid_argument)\(|fprintf\(stderr,|std::cerr <<)"
+    r'(?:\*?slot, )?(?:"%s(?:\\n)?",\s*)?(?:\w*format\()?\s*((?:"(?:[^"\\\n]|\\.)*"\s*)+)'
 )
 _PLACEHOLDER = re.compile(r"%[-+ #\d.*]*[hlz]*([a-zA-Z])")
 

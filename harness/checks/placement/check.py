@@ -7,6 +7,7 @@ from harness.checks.placement.buffer_sizes import may_hide_host_kv_cache
 from harness.checks.placement.expectations import judge_expectations
 from harness.checks.placement.from_log import offload_from_log
 from harness.checks.placement.from_trace import describe_host, differences, offload_from_trace
+from harness.parsers import device_names
 from harness.parsers.log_facts import LogFacts
 from harness.parsers.wording import worded
 from harness.schema.offload import Offload
@@ -35,7 +36,10 @@ def check_placement(process: Process, expect: Expectations, backend: str | None)
 
 
 def ask_for_more(facts: LogFacts) -> str:
-    return worded("Give the whole log of a run with {verbose}", facts.program)
+    more = "Give the whole log of a run with {verbose}"
+    if facts.no_gpu and not facts.load.is_real and all(map(device_names.is_host, facts.devices)):
+        more = f"Line {facts.no_gpu.number} says that llama.cpp has no GPU. {{gpu_build}}"
+    return worded(more, facts.program)
 
 
 def offload_of(process: Process) -> Offload:

@@ -28,9 +28,10 @@ COMPUTING = (
     ),
     Rule(
         "device",
-        r"(Remote RPC server crashed or returned malformed response)",
+        r"(Remote RPC server crashed or returned malformed response|(?:send|recv) failed \(bytes_\w+=\d+, .*\))",
         "an RPC server stopped answering: {}",
         "Read that server's own log: it has often run out of memory. Run the same build on both ends.",
+        unless=r"size_to_recv=1\)",  # the server's own line, when a client leaves between two commands
     ),
     Rule(
         "device",
@@ -52,7 +53,8 @@ COMPUTING = (
         r"ggml_metal\w*: (?:error: )?(failed to (?:create|initialize the Metal|build '.*') library|Error Domain=.*"
         r"|failed to (?:compile|create) pipeline.*|kernel not found in any metal library.*"
         r"|failed to create command queue)"
-        r"|(Compute pipeline creation failed.*|ggml_opencl: kernel compile error.*)",
+        r"|((?:[Cc]ompute pipeline|pipeline layout|shader module) creation failed.*"
+        r"|ggml_opencl: kernel compile error.*)",
         "the GPU's kernels did not compile: {}",
         "Update the system or the driver. For Metal, build with GGML_METAL_EMBED_LIBRARY=ON.",
     ),

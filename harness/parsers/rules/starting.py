@@ -105,7 +105,7 @@ OPTIONS = (
     ),
     Rule(
         "device",
-        r"error while handling argument .*invalid device: (\S+)",
+        r"error(?: while handling argument .*invalid|: unknown) device: (\S+)",
         "llama.cpp has no device {}",
         "`llama-cli --list-devices` shows the devices that it can use.",
         unless="device: CPU",

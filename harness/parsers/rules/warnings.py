@@ -10,6 +10,14 @@ CHATML = Rule(
     "model's own: {update}.",
 )
 
+NO_DRAFTING = Rule(
+    "model-compatibility",
+    r"speculative decoding not supported by this context",
+    "the draft model is not used, because the main model cannot take back rejected tokens",
+    "Run this model without a draft model.",
+)
+"""The server also says this where no draft model was asked for."""
+
 REMOTE = (
     Rule(
         "device",
@@ -34,6 +42,7 @@ REMOTE = (
 
 OF_A_LOAD = (
     CHATML,
+    NO_DRAFTING,
     Rule(
         "output",
         r"missing pre-tokenizer type",
@@ -58,6 +67,12 @@ OF_A_LOAD = (
         r"(MoE random routing|synthetic speculative acceptance) (?:is )?enabled",
         "the output is not valid, because of {}",
         "Turn that option off. It is for benchmarks only.",
+    ),
+    Rule(
+        "output",
+        r"(flash attention disabled|unified KV cache with n_seq_max > 1); MSA .*running DENSE attention",
+        "the model runs with dense attention, not the sparse attention that it was trained with: {}",
+        "Turn flash attention on ({flash_attention}). With a unified KV cache, use one slot.",
     ),
     Rule(
         "model-compatibility",
