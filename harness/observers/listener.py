@@ -69,13 +69,25 @@ class Listener:
         # Unlike the time of modification, ctime is not kept by mv or cp -p.
         if path.stat().st_ctime > self.started + _CLOCK_TICK:
             return True
-        if real in self.mapped:
-            return False
+        if real in self.mapped:  # beside another model, it may be mapped as the draft model
+            return bool(set(self.models) - {real}) and _was_redirected(path, self.started + _CLOCK_TICK)
         if any(name.removesuffix(" (deleted)").endswith(f"/{path.name}") for name in self.mapped):
             return True  # its folder was swapped
         # If the server has mapped another model, a link that was made as it started may have led there.
-        since = self.started + (-_CLOCK_TICK if self.models else _CLOCK_TICK)
-        return any(link.lstat().st_ctime > since for link in (path, *path.parents) if link.is_symlink())
+        return _was_redirected(path, self.started + (-_CLOCK_TICK if self.models else _CLOCK_TICK))
+
+
+def _was_redirected(path: Path, since: float) -> bool:
+    """Whether a link on the way to a file was made, or a folder on that way was renamed, after `since`."""
+    for step in (path, *path.parents):
+        status = step.lstat()
+        if step.is_symlink():
+            if status.st_ctime > since or _was_redirected(step.parent.resolve() / step.readlink(), since):
+                return True
+        # A new entry sets both times of a folder. A new name sets only its ctime.
+        elif step.is_dir() and status.st_ctime > since and status.st_ctime_ns != status.st_mtime_ns:
+            return True
+    return False
 
 
 def find_listener(host: str, port: int) -> Listener | None:

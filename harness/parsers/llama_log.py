@@ -354,8 +354,14 @@ _TABLES = {
 }
 """The formats of each reader, by the attribute that holds that reader."""
 _ENTRIES = [(reader, each) for reader, formats in _TABLES.items() for each in formats]
-_KEEP_A_LOAD = (_Reader.start, _Reader.loaded, _Reader.result, _Reader.timing)
-"""The methods that leave a closed load as it is."""
+_KEEP_A_LOAD = (
+    _Reader.start,
+    _Reader.loaded,
+    _Reader.result,
+    _Reader.timing,
+    extra_lines.ExtraReader.projector_fallback,
+)
+"""The methods that leave a closed load as it is. With --no-warmup, a projector warns only at its first image."""
 _ALL_FORMATS = Sieve((each.clue, (reader, each)) for reader, each in _ENTRIES)
 _AFTER_LOAD = Sieve(
     (each.clue, (reader, each))

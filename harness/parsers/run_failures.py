@@ -11,7 +11,7 @@ FATAL = (
     *(*model.PROJECTOR, *model.ADAPTERS, *model.MODEL),
     *(*MEMORY, *COMPUTING, *endings.CRASHES, *REQUESTS, *endings.UNEXPLAINED, endings.EXITED),
 )
-WARNINGS = (*warnings.REMOTE, *warnings.OF_A_LOAD)
+WARNINGS = (*warnings.BEFORE_A_LOAD, *warnings.OF_A_LOAD)
 ALL = (*FATAL, *NO_DEVICE, *WARNINGS)
 
 PATTERNS = tuple(rule.pattern for rule in ALL)

@@ -27,6 +27,7 @@ _LOGGED_AS_ERROR = (
         r"[a-z]Error: ",
         r'got exception: .{0,20}code\\?":500',
     ),  # Ollama, Go, Python, HTTP
+    r"(?:send|recv) failed \(bytes_",  # both ends of RPC say this, and it ends only the client
 )
 _WORDED_AS_ERROR = re.compile(
     r"(?i:\b(?:error|fatal|panic|exception)[:!\] ]|\bfailed to |\bunable to |\w+(?:Error|Exception): )"
@@ -38,6 +39,7 @@ _HARMLESS = re.compile(
     r"|failed to launch slot|http client error|/proc/meminfo|pinned memory|failed to mlock"
     r"|(?:sequence state|session file|kv cache|state_\w+:)|fit params|to fit|failed to truncate"
     r"|failed to find (?:a (?:memory )?slot|free space|(?:\d+ )?available)"
+    r"|size_to_recv=1\)"  # an RPC client has left between two commands
     r"|invalid (?:token|logits)|Tool call mismatch|ignoring it|failed to (?:set|remove) |load_backend|Performing Test"
     r'|\w\("'  # source code that a compiler quotes
 )
@@ -128,7 +130,7 @@ class TroubleReader:
         return tuple(
             each
             for each in found
-            if each.line.number > (earlier_end if each.rule in warnings.REMOTE else since)
+            if each.line.number > (earlier_end if each.rule in warnings.BEFORE_A_LOAD else since)
             and not any(f"[{each.detail}]" in buffer for buffer in load.weights)  # a later try has reached it
         )
 

@@ -85,3 +85,28 @@ def test_a_link_that_was_made_just_as_the_server_started(tmp_path, linked_after,
     names = frozenset([str(new.with_name(mapped))] if mapped else [])
     server = Listener(1, "127.0.0.1", 9931, link.lstat().st_ctime - linked_after, tmp_path, names)
     assert server.may_have_another(link) == is_in_doubt
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "mapped", "is_in_doubt"),
+    [
+        ("ln -s a/w.gguf latest; mkdir live; ln -s ../latest live/m.gguf", "ln -sfn b/w.gguf latest", "a", True),
+        ("ln -s a current; mkdir live; ln -s ../current/w.gguf live/m.gguf", "ln -sfn b current", "a", True),
+        ("mkdir live n; ln -s ../a/w.gguf live/m.gguf; ln -s ../b/w.gguf n/m.gguf", "mv live o; mv n live", "a", True),
+        ("mkdir live; ln -s ../a/w.gguf live/m.gguf", "ln -sfn ../b/w.gguf live/m.gguf", "ab", True),
+        ("mkdir live next; touch live/m.gguf next/m.gguf", "mv live old; mv next live", "", True),
+        ("mkdir live; ln -s ../a/w.gguf live/m.gguf", "ln -sfn ../a/w.gguf live/m.gguf", "a", False),
+        ("mkdir live; ln -s ../a/w.gguf live/m.gguf", "touch log live/log a/log", "", False),
+        ("mkdir live; ln -s ../a/w.gguf live/m.gguf", "touch log live/log a/log", "ab", False),
+    ],
+    ids=["link to a link", "linked folder", "folder of links", "draft", "no mmap", "same", "new files", "with a draft"],
+)
+def test_a_path_that_leads_elsewhere_since_the_server_started(tmp_path, before, after, mapped, is_in_doubt):
+    subprocess.run(["sh", "-ec", f"mkdir a b; touch a/w.gguf b/w.gguf; {before}"], cwd=tmp_path, check=True)
+    time.sleep(0.05)
+    names = frozenset(str(tmp_path.resolve() / folder / "w.gguf") for folder in mapped)
+    server = Listener(1, "127.0.0.1", 9931, time.time(), tmp_path, names)
+    assert not server.may_have_another(tmp_path / "live/m.gguf")
+    time.sleep(0.05)
+    subprocess.run(["sh", "-ec", after], cwd=tmp_path, check=True)
+    assert server.may_have_another(tmp_path / "live/m.gguf") == is_in_doubt

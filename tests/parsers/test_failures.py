@@ -73,12 +73,20 @@ def test_a_good_load_does_not_excuse_a_warning_that_changes_the_result(class_, l
         "warmup: flash attention is not supported by the current backend; falling back to CPU (performance will be",
     ],
 )
-def test_a_projector_with_operations_on_the_cpu_is_not_full(line):
-    loaded = f"{FULL}clip_ctx: CLIP using CUDA0 backend\n"
+@pytest.mark.parametrize("before", ["", "main: model loaded\n"], ids=["warm-up", "first image"])
+def test_a_projector_with_operations_on_the_cpu_is_not_full(line, before):
+    loaded = f"{FULL}clip_ctx: CLIP using CUDA0 backend\n{before}"
     assert explained(loaded, expect="full").verdict == "pass"
     failure = explained(f"{loaded}{line}\n", expect="full").failure
     assert (failure.class_, failure.evidence[-1].text) == ("placement", line)
     assert explained(f"{loaded}{line}\n").verdict == "pass"
+
+
+def test_a_warning_that_is_said_only_in_the_dry_run():
+    dry_run = load_log([("CPU", 0), ("CUDA0", 0)])
+    dense = "graph: unified KV cache with n_seq_max > 1; MSA needs per-sequence streams -> running DENSE attention.\n"
+    assert "dense attention" in explained(dry_run + dense + FULL, expect="full").failure.summary
+    assert explained(dry_run + dense + FULL + FULL, expect="full").verdict == "pass"  # another process
 
 
 def test_a_failed_download_explains_the_load_without_a_file():
@@ -114,6 +122,8 @@ def test_an_unknown_error_is_quoted():
         'level=ERROR source=server.go:807 msg="post predict" error="EOF"',
         "panic: runtime error: index out of range",
         "main: failed to eval",
+        "recv failed (bytes_recv=0, size_to_recv=8)",
+        "send failed (bytes_sent=0, size_to_send=1)",
         'got exception: {"error":{"code":500,"message":"Value is not callable"}}',
     ],
 )

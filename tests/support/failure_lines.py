@@ -121,8 +121,6 @@ RUN_SAMPLES = {
         ("ROCm error: invalid device function", "rocBLAS"),
         ("CUDA error: no kernel image is available for execution on the device", "no code for this GPU"),
         ("Remote RPC server crashed or returned malformed response", "stopped answering"),
-        ("recv failed (bytes_recv=0, size_to_recv=8)", "answering: recv failed"),
-        ("send failed (bytes_sent=0, size_to_send=1)", "answering: send failed"),
         ("ggml_vulkan: device Vulkan0 does not support 16-bit storage.", "lacks a feature"),
         ("ggml_metal_init: error: failed to create library", "did not compile"),
         (
@@ -135,6 +133,7 @@ RUN_SAMPLES = {
         ('error while handling argument "-dev": invalid device: CUDA3', "no device CUDA3"),
         ("error: unknown device: CUDA3", "no device CUDA3"),
         ("ggml_vulkan: compute pipeline creation failed for matmul_f16: ErrorUnknown", "did not compile"),
+        ("ggml_vulkan: pipeline layout creation failed for matmul_f16: ErrorUnknown", "did not compile"),
         ("ggml_vulkan: shader module creation failed for matmul_f16: ErrorUnknown", "did not compile"),
         ("CUDA error: the provided PTX was compiled with an unsupported toolchain.", "no code for this GPU"),
         ("  what():  vk::Queue::submit: ErrorDeviceLost", "reset the GPU"),

@@ -28,10 +28,9 @@ COMPUTING = (
     ),
     Rule(
         "device",
-        r"(Remote RPC server crashed or returned malformed response|(?:send|recv) failed \(bytes_\w+=\d+, .*\))",
+        r"(Remote RPC server crashed or returned malformed response)",
         "an RPC server stopped answering: {}",
         "Read that server's own log: it has often run out of memory. Run the same build on both ends.",
-        unless=r"size_to_recv=1\)",  # the server's own line, when a client leaves between two commands
     ),
     Rule(
         "device",

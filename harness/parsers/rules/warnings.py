@@ -13,12 +13,12 @@ CHATML = Rule(
 NO_DRAFTING = Rule(
     "model-compatibility",
     r"speculative decoding not supported by this context",
-    "the draft model is not used, because the main model cannot take back rejected tokens",
-    "Run this model without a draft model.",
+    "the draft model is not used, because the main model has no KV cache or could not decode",
+    "Read the lines before this one for an error. If there is none, run this model without a draft model.",
 )
 """The server also says this where no draft model was asked for."""
 
-REMOTE = (
+BEFORE_A_LOAD = (
     Rule(
         "device",
         r"RPC server version mismatch: ?(\S*)",
@@ -37,8 +37,14 @@ REMOTE = (
         "an RPC server cannot be used, so its devices are left out: {}",
         "Give each server as HOST:PORT, as in --rpc 192.0.2.1:50052.",
     ),
+    Rule(
+        "output",
+        r"(flash attention disabled|unified KV cache with n_seq_max > 1); MSA .*running DENSE attention",
+        "the model runs with dense attention, not the sparse attention that it was trained with: {}",
+        "Turn flash attention on ({flash_attention}). With a unified KV cache, use one slot.",
+    ),
 )
-"""These come before the load that they affect."""
+"""These may come before the load that they affect. The last is said only once, in the dry run for fitting."""
 
 OF_A_LOAD = (
     CHATML,
@@ -67,12 +73,6 @@ OF_A_LOAD = (
         r"(MoE random routing|synthetic speculative acceptance) (?:is )?enabled",
         "the output is not valid, because of {}",
         "Turn that option off. It is for benchmarks only.",
-    ),
-    Rule(
-        "output",
-        r"(flash attention disabled|unified KV cache with n_seq_max > 1); MSA .*running DENSE attention",
-        "the model runs with dense attention, not the sparse attention that it was trained with: {}",
-        "Turn flash attention on ({flash_attention}). With a unified KV cache, use one slot.",
     ),
     Rule(
         "model-compatibility",
