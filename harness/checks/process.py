@@ -11,7 +11,7 @@ from harness.checks.extra_models import judge_extras
 from harness.checks.libraries import judge_own_libraries
 from harness.checks.operations import judge_traced_operations
 from harness.checks.outcome import Outcome, as_required, failed, passed, undecided
-from harness.checks.placement.check import check_loaded_file, check_placement, expectations_of
+from harness.checks.placement.check import check_loaded_file, check_placement, doubt_operations, expectations_of
 from harness.checks.placement.expectations import only_software
 from harness.checks.reply import check_reply
 from harness.checks.trace import judge_trace
@@ -35,6 +35,8 @@ def check_process(evidence: Evidence, name: str, recipe: Recipe, is_canary: bool
     if ending.failure:
         return
     offload, placement = check_placement(process, expectations_of(recipe), recipe.backend)
+    if recipe.witnesses.operations == "off" and not is_canary:
+        placement = doubt_operations(process, expectations_of(recipe), placement)
     yield judge_own_libraries(seen.loaded, evidence.record, offload.backend)
     yield _check_model(process)
     yield (placement := _judge_no_device(recipe, seen, process.log, offload) or placement)

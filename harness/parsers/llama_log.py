@@ -330,7 +330,9 @@ class _Reader:
         timing = server_log.parse_timing(match)
         self.timings |= {f"{timing.phase}_ms": timing.ms, f"{timing.phase}_tokens": timing.tokens}
         self.servers.note_timing(timing, line)
-        self.troubles.note_answer()
+        # llama.cpp's tools print these totals as they exit, also after a failure. A binding prints them for each reply.
+        if self.program != "llama.cpp" or "_perf_" not in match[0]:
+            self.troubles.note_answer()
         self.ran = line
 
 

@@ -21,12 +21,11 @@ from harness.schema.results import Failure
 _RULES = Sieve((rule.pattern, rule) for rule in run_failures.ALL)
 _LOGGED_AS_ERROR = (
     *(r"\d\.\d{3} E ", r"(?m:^E )", r'\\?"level\\?": ?\\?"error\\?", ?\\?"(?:time|msg)', r"\bmain ?: (?:error|failed)"),
-    *(
-        r"level=ERROR ",
-        r"\bpanic: ",
-        r"[a-z]Error: ",
-        r'got exception: .{0,20}code\\?":500',
-    ),  # Ollama, Go, Python, HTTP
+    *(r": failed to eval", r"Exception caught at file"),  # without a level: 2023, and SYCL
+    *(r"level=ERROR ", r"\b(?:panic|fatal error): ", r"\bError: POST predict"),  # Ollama and Go
+    *(r"[a-z]Error: ", r"Exception: ", r"\.exceptions\.\w+: ", r"(?m:[a-z]Error(?:\r?$|\\n))"),  # Python
+    r'got exception: .{0,20}code\\?":500',
+    r'(?:\[GIN\] [^|]*\||request: [A-Z]+ /\S* \S+|HTTP/[\d.]+\\?") +50[024]\b|\bstatus=50[024]\b',  # access logs
     r"(?:send|recv) failed \(bytes_",  # both ends of RPC say this, and it ends only the client
 )
 _WORDED_AS_ERROR = re.compile(

@@ -111,6 +111,7 @@ def test_nothing_after_our_own_load_can_change_it():
         (lambda log: log + "llama_model_loader: appended extra GGUF shard '/other.gguf'\n", "model", "pass"),
         (lambda log: log.replace("\n", "\nllama_model_loader: appended extra GGUF shard '/x'\n", 1), "model", "fail"),
         (lambda log: log.replace("m.gguf", "other.gguf"), "model", "fail"),
+        (lambda log: log.replace("splits = 2", "splits = 10"), "placement", "inconclusive"),  # attention on the CPU
     ],
 )
 def test_a_whole_run(change, name, status):

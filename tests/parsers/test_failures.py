@@ -122,6 +122,17 @@ def test_an_unknown_error_is_quoted():
         'level=ERROR source=server.go:807 msg="post predict" error="EOF"',
         "panic: runtime error: index out of range",
         "main: failed to eval",
+        "llama_eval: failed to eval",
+        "fatal error: concurrent map writes",
+        "Exception caught at file:ggml-sycl.cpp, line:3411",
+        '[GIN] 2026/01/02 - 03:04:05 | 500 | 1.5s | 127.0.0.1 | POST "/api/chat"',
+        "srv log_server_r: done request: POST /v1/chat/completions 127.0.0.1 500",
+        'INFO: 127.0.0.1:5000 - "POST /v1/chat/completions HTTP/1.1" 502 Bad Gateway',
+        "ERR Server error method=POST status=500",
+        "Error: POST predict: EOF",
+        "AssertionError",
+        "Exception: no reply",
+        "jinja2.exceptions.TemplateNotFound: chat",
         "recv failed (bytes_recv=0, size_to_recv=8)",
         "send failed (bytes_sent=0, size_to_send=1)",
         'got exception: {"error":{"code":500,"message":"Value is not callable"}}',
@@ -215,6 +226,14 @@ def test_a_failure_after_the_weights_is_still_one(before):
         "indexer: Failed to build the index, retrying",
         "recv failed (bytes_recv=0, size_to_recv=1)",
         NO_DRAFTING,
+        "srv log_server_r: request: GET /health 127.0.0.1 503",
+        '[GIN] 2026/01/02 - 03:04:05 | 200 | 500.1ms | 127.0.0.1 | POST "/api/chat"',
+        "Exception ignored in: <function Llama.__del__>\nTraceback (most recent call last):",
+        "asyncio.exceptions.CancelledError",
+        "Segmentation faults happen when a pointer is wrong.",
+        "llama.service: Killing process 123 (cuda-EvtHandlr) with signal SIGKILL.",
+        "make: *** [Makefile:3: serve] Error 130",
+        "make: [Makefile:3: clean] Error 1 (ignored)",
     ],
 )
 def test_a_clean_stop_or_another_programs_line_is_no_failure(line):
@@ -227,6 +246,21 @@ def test_a_server_gets_over_a_request_that_is_too_long():
     assert explained(FULL + refused + answered, expect="full").verdict == "pass"
     assert explained(FULL + refused + answered + refused).failure.class_ == "output"
     assert explained(FULL + refused + "Segmentation fault\n").failure.class_ == "crash"
+
+
+def test_the_totals_at_a_tools_exit_are_no_answer():
+    log = FULL + "llama_decode: failed to decode, ret = -1\nllama_perf_context_print: eval time = 0.00 ms / 1 runs\n"
+    assert explained(log, expect="full").failure.class_ == "usage"
+    assert explained("Model metadata: {}\n" + log, expect="full").verdict == "pass"  # llama-cpp-python's next reply
+
+
+@pytest.mark.parametrize(("splits", "verdict"), [(2, "pass"), (4, "pass"), (98, "inconclusive")])
+def test_a_split_in_each_block_may_be_attention_on_the_cpu(splits, verdict):
+    shape = ["print_info: n_embd = 1024", "print_info: n_vocab = 1024"]
+    log = load_log([("CPU_Mapped", 2), ("CUDA0", 70)], claim="49/49", extra=shape, splits=splits)
+    found = explained(log, expect="full")
+    assert (found.offload.placement, found.verdict) == ("full", verdict)
+    assert explained(log).verdict == "pass"
 
 
 def test_make_does_not_turn_a_failed_run_into_a_failed_build():

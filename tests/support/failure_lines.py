@@ -8,6 +8,9 @@ CMAKE = "CMake Error at CMakeLists.txt:9 (find_package):\n  "
 # For each class: a line, and words of the summary that it must give.
 RUN_SAMPLES = {
     "runtime-environment": [
+        ('docker: could not select device driver "" with capabilities: [[gpu]].', "cannot pass a GPU"),
+        ("nvidia-container-cli: requirement error: unsatisfied condition: cuda>=12.8, please", "needs cuda>=12.8"),
+        ("Error loading shared library libstdc++.so.6: No such file or directory", "libstdc++.so.6 is missing"),
         ("start: failed to start ffmpeg (is ffmpeg in PATH?)", "ffmpeg"),
         ("Expected HELLO command, update client", "RPC server"),
         ("llama: libcudart.so.12: cannot open shared object file", "toolkit's library"),
@@ -26,6 +29,9 @@ RUN_SAMPLES = {
         ("srv  start: couldn't bind HTTP server socket, hostname: localhost, port: 9931", "port is in use"),
     ],
     "usage": [
+        ("perplexity: you need at least 1024 tokens to evaluate perplexity with a context of 512", "too short"),
+        ("llama_decode: failed to decode, ret = -1", "not valid: failed to decode"),
+        ("error loading model: It is not possible to use split mode 'graph' with less than 2 devices", "split mode"),
         ("MoE cache requires a MoE model", "cache for experts"),
         ("load_hparams: image_max_pixels (4) is less than image_min_pixels (9)", "contradict"),
         ("Model does not have chat template.", "llama-mtmd-cli"),
@@ -82,6 +88,7 @@ RUN_SAMPLES = {
         ("common_init_from_params: failed to apply lora adapter 'l.gguf'", "lora adapter did not load"),
     ],
     "model-compatibility": [
+        ("llama runner process has terminated: this model is not supported by your version of Ollama", "too new"),
         ("this custom template is not supported, try using --jinja", "built into"),
         ("done_getting_tensors: wrong number of tensors; expected 292, got 291", "expects"),
         ("gguf_init_from_file_impl: tensor name 5 is too long: 70 >= 64", "another program"),
@@ -103,6 +110,9 @@ RUN_SAMPLES = {
         (LOADING + "key not found in model: general.architecture", "general.architecture"),
     ],
     "allocation": [
+        ("CUDA error: the resource allocation failed", "memory ran out"),
+        ("error loading model: bad allocation", "memory ran out"),
+        ("Failed to load model: stopped due to insufficient system resources", "memory ran out"),
         ("Error: model requires more system memory (10.1 GiB) than is available (7.2 GiB)", "host's memory"),
         ("llama.service: systemd-oomd killed 3 process(es) in this unit.", "memory ran out"),
         ("llama_model_load: error loading model: vector::_M_range_check: __n (which is 1)", "no free memory"),
@@ -118,6 +128,7 @@ RUN_SAMPLES = {
         ("llama.service: Failed with result 'oom-kill'.", "memory ran out"),
     ],
     "device": [
+        ("NVRM: Xid (PCI:0000:01:00): 79, GPU has fallen off the bus.", "fallen off"),
         ("ROCm error: invalid device function", "rocBLAS"),
         ("CUDA error: no kernel image is available for execution on the device", "no code for this GPU"),
         ("Remote RPC server crashed or returned malformed response", "stopped answering"),
@@ -149,6 +160,12 @@ RUN_SAMPLES = {
         ("error: failed to find RPC backend", "lacks a feature"),
     ],
     "output": [
+        ("send_error: task id = 0, error: Input prompt is too big compared to KV size.", "does not fit"),
+        ("update_slots: failed to decode the batch: KV cache is full - try increasing it", "became full"),
+        ("llama_decode: failed to decode, ret = 1", "became full"),
+        ('level=WARN msg="truncating input prompt" limit=2048 prompt=5065', "does not fit"),
+        ("[1]nan,[2]nan,", "perplexity"),
+        ("Unexpected negative standard deviation of log(prob)", "perplexity"),
         ("what():  Unexpected empty grammar stack after accepting piece: }", "grammar"),
         ("got exception: The model produced output that does not match the expected peg-native format", "parse"),
         ("decode: Context size has been exceeded.", "became full"),
@@ -156,10 +173,24 @@ RUN_SAMPLES = {
         ("main: prompt is too long (900 tokens, max 508)", "does not fit"),
     ],
     "timeout": [
+        ("=>> PBS: job killed: walltime 3620 exceeded limit 3600", "time limit"),
+        ("Cancelling nested steps due to timeout", "time limit"),
+        ("llama.service: Watchdog timeout (limit 1min)!", "time limit"),
+        ("##[error]The action 'Run' has timed out after 10 minutes.", "time limit"),
+        ("The job has exceeded the maximum execution time of 360 minutes.", "time limit"),
+        ("ERROR: Job failed: execution took longer than 1h0m0s seconds", "time limit"),
+        ("llama.service: Failed with result 'timeout'.", "time limit"),
+        ("Container llama failed liveness probe, will be restarted", "time limit"),
+        ("unable to start process: health check failed after 15s", "time limit"),
+        ("client connection closed before server finished loading, aborting load", "too long to load"),
         ("Error: timed out waiting for llama runner to start", "too long to load"),
         ("slurmstepd: error: *** JOB 12 ON n1 CANCELLED AT 2026-01-01T10:00:00 DUE TO TIME LIMIT ***", "time limit"),
     ],
     "crash": [
+        ("The model has crashed without additional information. (Exit code: null)", "has crashed"),
+        ("Back-off restarting failed container", "Back-off"),
+        ("*** JOB 7 ON n1 CANCELLED AT 2026-01-02T03:04:05 DUE TO NODE FAILURE ***", "Slurm"),
+        ("make: *** [Makefile:12: run] Error 139", "crashed: [Makefile:12: run] Error 139"),
         ("a.sh: line 1: 175 Segmentation fault      ./llama-cli --ignore-eos", "Segmentation"),
         ("a.sh: line 9: 57 Killed python3 -u /handler.py", "killed"),
         ("The capital of France isKilled", "killed"),
@@ -261,6 +292,7 @@ WARNING_SAMPLES = [
     ("crash", "srv    operator(): instance name=qwen exited with status 1"),
     ("crash", "llama.service: Main process exited, code=exited, status=1/FAILURE"),
     ("crash", "llama-1 exited with code 255"),
+    ("crash", "make: *** [Makefile:12: run] Error 1"),
     ("crash", "##[error]Process completed with exit code 129."),
     ("crash", "the runner exited with code -1"),
     ("device", "Failed to parse endpoint: gpu-box"),

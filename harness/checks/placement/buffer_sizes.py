@@ -221,6 +221,11 @@ def _each_block_visits_host(load: Load) -> bool:
     return kv_on_devices and bool(load.splits and load.total and load.splits.value >= load.total - 1)
 
 
+def may_hide_host_operations(load: Load) -> bool:
+    """Every block is split, although its weights and its KV cache are on devices."""
+    return _each_block_visits_host(load) and not _has_normal_splits(load)
+
+
 def may_hide_host_kv_cache(load: Load) -> bool:
     """The KV cache's line is cut off. A model that has none shows that by its few splits."""
     return load.names_buffers and not load.kv_cache and not _has_normal_splits(load)

@@ -35,7 +35,7 @@ COMPUTING = (
     Rule(
         "device",
         r"(ErrorDeviceLost|ggml_vulkan: device (?:lost|fault) on.*|Error(?:ImpactingInteractivity|Timeout|Hang)\b"
-        r"|the launch timed out.*)",
+        r"|the launch timed out.*|GPU has fallen off the bus)",
         "the driver reset the GPU: {}",
         "A long computation may have passed the driver's time limit: use a smaller micro-batch ({micro_batch}). "
         "Otherwise see the kernel's log (dmesg), and update the driver.",

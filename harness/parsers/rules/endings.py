@@ -8,7 +8,7 @@ _VERBOSE = "Read the lines before this one. If there are none, run again with {v
 # A shell gives 128 plus the signal's number as the exit status, and Python and Node give minus that number.
 _STATUS = (
     r"(?i:(?:exit(?:ed)?(?: with)?(?: exit)?[ _]?(?:code|status)|return[ _]?code|with (?:code|status)|exited with"
-    r"|sent code)[\s:='\x22(\[]+|Exited \(|code=exited, status=|\] Error |\brc=|\bExit )"
+    r"|sent code)[\s:='\x22(\[]+|Exited \(|code=exited, status=|\[[^\[\]]*\] Error |\brc=|\bExit )"
 )
 _SIGNAL = r"(?i:signal(?: number)?[\s:=(\[#]+)"
 
@@ -23,6 +23,7 @@ NOT_A_DEATH = (
     r"(?i:\b(?:handlers?(?: for| of| on)?|sending|ignor(?:e[ds]?|ing))(?: signal)?[ :]+(?:SIG[A-Z]|\d)"
     r"|\b(?:SIG[A-Z]+|signal \d+) (?:handler|ignored))|(?:^|\+ )trap |\b(?:[Aa]|[Tt]he) segmentation fault [a-z]"
     r"|level=DEBUG .*signal: killed"  # Ollama unloads a model by killing its runner
+    r"|Killing process \d+ .* with signal SIGKILL"  # systemd clears what is left. A main process gets its own line
 )
 """A line that only names a signal. The words must stand beside the name, since a shell echoes the whole command."""
 
@@ -71,6 +72,18 @@ CRASHES = (
         "persists.",
     ),
     Rule(
+        "output",
+        r"(negative standard deviation of log\(prob\)|\[\d+\]-?nan,)",
+        "the perplexity cannot be computed: {}",
+        "Run it on the CPU. If it works there, the backend computes wrongly; if not, the model's file is damaged.",
+    ),
+    Rule(
+        "usage",
+        r"(you need at least \d+ tokens to evaluate)",
+        "the text is too short for a perplexity: {}",
+        "Give a text that fills the context twice, or use a smaller context ({context}).",
+    ),
+    Rule(
         "model-compatibility",
         r"(llama_encode must be called first)",
         "this program cannot run a model with an encoder and a decoder: {}",
@@ -93,9 +106,10 @@ CRASHES = (
     ),
     Rule(
         "crash",
-        r"([Ss]egmentation (?:fault|violation)|segfault at \w+|(?:Abort trap|Bus error|BPT trap): \d+"
+        r"([Ss]egmentation (?:fault\b|violation)|segfault at \w+|(?:Abort trap|Bus error|BPT trap): \d+"
         rf"|{_ZSH}(?:abort|IOT instruction|bus error|trace trap|floating point exception)|{_shell_says('Aborted')}"
         r"|access violation \w+|code=dumped, status=\S+|result '(?:signal|core-dump)'|Bad system call"
+        r"|The model has crashed|Back-off restarting failed container"
         r"|Exception: SegFault|Subprocess aborted|[Kk]ernel (?:crashed while|appears to have died)"
         r"|corrupted (?:size vs\. prev_size|double-linked list)|munmap_chunk\(\): invalid|ERROR: AddressSanitizer"
         r"|code=killed, status=\d+/(?:SEGV|ABRT|BUS|FPE|TRAP)|general protection fault|Fatal Python error: .*"
@@ -122,15 +136,25 @@ CRASHES = (
     ),
     Rule(
         "timeout",
-        r"(timed out waiting for llama runner to start)",
+        r"(timed out waiting for llama runner to start|connection closed before server finished loading)",
         "the model took too long to load: {}",
-        "Keep the model on a fast local disk, and raise OLLAMA_LOAD_TIMEOUT.",
+        "Keep the model on a fast local disk, and raise OLLAMA_LOAD_TIMEOUT or the client's own limit.",
     ),
     Rule(
         "timeout",
-        r"(DUE TO TIME LIMIT|timeout: sending signal \w+|CPU time limit exceeded|exit (?:code|status) 124\b)",
+        r"(DUE TO TIME LIMIT|timeout: sending signal \w+|CPU time limit exceeded|exit (?:code|status) 124\b"
+        r"|has timed out after \d+ minutes|exceeded the maximum execution time|execution took longer than"
+        r"|job killed: walltime|Cancelling nested steps due to timeout|Watchdog timeout"
+        r"|with result 'timeout'|failed (?:liveness|startup) probe|health check (?:failed|timed out) after)",
         "the program was stopped at a time limit: {}",
         "Raise the limit of the job or wrapper that started it. If it should be faster, check the placement.",
+    ),
+    Rule(
+        "crash",
+        r"DUE TO (NODE FAILURE|PREEMPTION)",
+        "Slurm ended the job: {}",
+        "Submit it again. `sacct` shows why the job lost its node.",
+        reason=Reason.KILLED,
     ),
     # Programs also use these signals to reload or to report, so only a line that tells of a death counts.
     Rule(
@@ -195,11 +219,11 @@ UNEXPLAINED = (
 
 EXITED = Rule(
     "crash",
-    r"(?:[Ee]xit(?:ed)?(?: with)?(?: exit)? (?:code|status):? |code=exited, status=|Exited \()"
+    r"(?:[Ee]xit(?:ed)?(?: with)?(?: exit)? (?:code|status):? |code=exited, status=|Exited \(|\*\*\* \[.*\] Error )"
     r"(-?\d+)\b",
     "the program ended with the exit status {}",
     "Read the lines before this one. llama.cpp's router also reports a model that died by a signal as status 1.",
     # SIGINT and SIGTERM stop a program on purpose. The two long numbers are Ctrl-C on Windows.
-    unless=r"(?:code|status|Exited)\W+(?:0|-2|15|130|143|3221225786|1073741510)\b",
+    unless=r"(?:code|status|Exited|Error)\W+(?:0|-2|15|130|143|3221225786|1073741510)\b",
 )
 """It counts only after a load. Before that, the line is more likely about a build or another program."""

@@ -61,6 +61,7 @@ MEMORY = (
         r"|Detected \d+ oom[-_]kill|task \d+: Out Of Memory|OOMKilled|OutOfMemoryError: Container killed"
         r"|failed to allocate Metal buffer of|SYCL\d+: cannot allocate \d+ MiB"
         r"|systemd-oomd killed|[Ee]xceeded (?:job )?memory limit|node was low on resource: memory"
+        r"|(?:CUDA|ROCm) error: the resource allocation failed|: bad allocation|insufficient system resources"
         r"|can't allocate \d+ Bytes|ErrorOutOfMemory|_OUT_OF_(?:DEVICE_MEMORY|HOST_MEMORY|RESOURCES))",
         "memory ran out, and the log does not say for which buffer",
         _LESS,

@@ -121,6 +121,7 @@ MODEL = (
         "this llama.cpp does not know the architecture {}",
         _NEWER,
     ),
+    Rule("model-compatibility", r"not supported by your version of Ollama", "the model is too new for Ollama", _NEWER),
     Rule(
         "model-compatibility",
         r"unknown (?:pre-)?tokenizer(?: type)?: '?([^'\s]+)",

@@ -6,14 +6,14 @@ REQUESTS = (
     Rule(
         "output",
         r"prompt is too long|error.*exceeds the available context size|Requested tokens (?:\S+ )?exceed context window"
-        r"|is larger than the max context size",
+        r"|is larger than the max context size|truncating input prompt|prompt is too big compared to KV size",
         "the prompt does not fit in the context",
         "Use a larger context ({context}), or a shorter prompt. A server's slots may each get only a share of it.",
     ),
     Rule(
         "output",
         r"Context size has been exceeded|llama_decode returned 1\b|error: context shift is disabled"
-        r"|could not find a kv cache slot",
+        r"|could not find a kv cache slot|failed to decode, ret = 1\b|the batch: KV cache is full",
         "the context became full during a request",
         "Use a larger context ({context}), fewer requests at once, or shorter replies.",
     ),
@@ -70,7 +70,8 @@ REQUESTS = (
     ),
     Rule(
         "usage",
-        r"(have inconsistent sequence positions|llama_decode returned -1\b|error: Invalid input batch)",
+        r"(have inconsistent sequence positions|(?:llama_decode returned|failed to decode, ret =) -1\b"
+        r"|error: Invalid input batch)",
         "the program gave llama.cpp a batch that is not valid: {}",
         "Token ids must come from this model's tokenizer, and positions must follow those in the KV cache. In a "
         "binding, reset the context between prompts, and do not share it between threads.",

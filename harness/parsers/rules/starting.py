@@ -8,6 +8,18 @@ _PROBING = "Unable to load cudart|^dlopen: "  # Ollama looks for every vendor's 
 HOST = (
     Rule(
         "runtime-environment",
+        r"could not select device driver .* with capabilities|unknown or invalid runtime name: nvidia",
+        "Docker cannot pass a GPU to a container",
+        "Install the NVIDIA Container Toolkit, run `nvidia-ctk runtime configure`, and restart Docker.",
+    ),
+    Rule(
+        "runtime-environment",
+        r"requirement error: unsatisfied condition: (cuda>=[\d.]+)",
+        "the host's driver is too old for this image, which needs {}",
+        "Update NVIDIA's driver on the host, or use an image that was built with an older CUDA.",
+    ),
+    Rule(
+        "runtime-environment",
         r"(libcuda\.so\S*): cannot open shared object file",
         "the shared library {} is missing",
         "It comes with NVIDIA's driver, not with the toolkit. Install the driver; give a container `--gpus all`.",
@@ -23,7 +35,7 @@ HOST = (
     ),
     Rule(
         "runtime-environment",
-        r"(\S+): cannot open shared object file|Library not loaded: (\S+)",
+        r"(\S+): cannot open shared object file|Library not loaded: (\S+)|Error loading shared library (\S+):",
         "the shared library {} is missing",
         "Install it, or add its folder to LD_LIBRARY_PATH.",
         unless=_PROBING,
@@ -124,7 +136,8 @@ OPTIONS = (
     ),
     Rule(
         "usage",
-        r"(device \S+ does not support split buffers|SPLIT_MODE_TENSOR (?:needs|not implemented).*)",
+        r"(device \S+ does not support split buffers|SPLIT_MODE_TENSOR (?:needs|not implemented).*"
+        r"|not possible to use split mode .*)",
         "the split mode does not work here: {}",
         "Use the default split by layers ({by_layers}).",
     ),
