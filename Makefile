@@ -42,7 +42,7 @@ test: $(DEV) ## The quick tests, which build no llama.cpp: [ARGS='--log-corpus=D
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 tests $(ARGS)
 
 test-real: $(DEV) converter ## Tests against real CPU and Vulkan builds
-	$(BIN)/pytest -m real
+	$(BIN)/pytest -m 'real and not long'
 
 test-long: $(DEV) converter ## Real tests that need more builds, downloads or time; then fuzz
 	$(BIN)/pytest -m long

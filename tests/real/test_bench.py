@@ -109,6 +109,7 @@ def test_a_server_at_one_to_three_callers(harness):
     assert all(0 < row["first_token_ms"]["p50"] < row["latency_ms"]["p50"] for row in rows)
 
 
+@pytest.mark.long
 def test_fewer_bits_lose_more(harness):
     rows = rows_of(harness("bench", "smollm2", "--quants", "Q4_K_M,q8_0", *TINY, code=0))
     source, small, large = (row["loss"] and row["loss"]["kl_divergence"] for row in rows)
@@ -142,7 +143,9 @@ def test_tune_keeps_variables_and_the_servers_flags_but_no_secret(harness):
     assert (tuned.run.env, tuned.server.args) == ({"OMP_PROC_BIND": "true"}, ("--metrics",))
 
 
-@pytest.mark.parametrize(("recipe", "aim"), [("cpu", "server"), ("vulkan-software", "decode")])
+@pytest.mark.parametrize(
+    ("recipe", "aim"), [("cpu", "server"), pytest.param("vulkan-software", "decode", marks=pytest.mark.long)]
+)
 def test_tune_writes_a_command_line(harness, vulkan_build, recipe, aim):
     tuning = harness("tune", recipe, "--aim", aim, *TINY, "--budget", "90", code=0).json["tuning"]
     assert ("--parallel" if aim == "server" else "all") in tuning["argv"]

@@ -50,6 +50,7 @@ def test_without_a_network_and_with_a_damaged_part(harness, runnable_project, ca
     assert "recipes/cpu.yaml does not have its hash" in there("verify", code=2).stderr
 
 
+@pytest.mark.long
 def test_the_real_source_and_a_few_wheels_stay_under_60_mib(harness, cpu_build, tmp_path):
     listed = subprocess.check_output([sys.executable, "-m", "pip", "list"], text=True).splitlines()
     (tmp_path / "have.txt").write_text("\r\n".join(line for line in listed if not line.startswith(FEW)))

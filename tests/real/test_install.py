@@ -15,7 +15,7 @@ pytestmark = pytest.mark.real
 PIP = ["-m", "pip", "--quiet"]
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 def test_installed_elsewhere_it_verifies(repository, cpu_build, tmp_path, origin):
     target = f"git+{repository.as_uri()}"
     if origin == "wheel":

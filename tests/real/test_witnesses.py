@@ -28,6 +28,7 @@ def test_attention_on_the_host_behind_a_full_offload(harness):
     assert "FLASH_ATTN" in result.failure["evidence"][0]["text"]
 
 
+@pytest.mark.long
 def test_backend_ops_must_test_each_operation(harness):
     result = harness.verify("vulkan-software", settings=["witnesses.backend_ops=[sqr, NO_SUCH_OP]"], code=1)
     found = [check["status"] for check in result.json["checks"] if check["name"] == "backend_ops"]
