@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from harness.checks.ending import judge_crash
 from harness.checks.evidence import Evidence, Process, process_of, recipe_of
-from harness.checks.outcome import Outcome, as_required, confirmed, contradicted, unavailable
+from harness.checks.outcome import Outcome, as_required, confirmed, contradicted, unavailable, undecided
+from harness.checks.placement.buffer_sizes import may_hide_host_operations
 from harness.checks.placement.check import expectations_of
 from harness.checks.placement.from_trace import typical_graph
 from harness.checks.reply import tokens_of
@@ -38,7 +39,7 @@ def _describe_batch(tokens: int) -> str:
     return "one token" if tokens == 1 else f"a batch of {tokens}"
 
 
-def check_second_run(evidence: Evidence) -> Iterator[Outcome]:
+def check_second_run(evidence: Evidence, first: Process | None) -> Iterator[Outcome]:
     if (process := process_of(evidence, NAME)) is None:
         return
     seen, recipe = process.observation, recipe_of(evidence)
@@ -48,7 +49,11 @@ def check_second_run(evidence: Evidence) -> Iterator[Outcome]:
         outcome = unavailable(NAME, f"the second run decoded no token; see {NAME}.log")
     else:
         outcome = judge_operations(evidence.parse(f"{NAME}.log", last_graph, seen.log_format), expectations_of(recipe))
-    yield as_required(outcome, recipe.witnesses.operations, "placement")
+    outcome = as_required(outcome, recipe.witnesses.operations, "placement")
+    is_in_doubt = first and recipe.expected_offload == "full" and may_hide_host_operations(first.log.load)
+    if is_in_doubt and outcome.check.status == "unavailable" and not outcome.failure:
+        outcome = undecided(NAME, f"each block may run an operation on the CPU, and {outcome.check.detail}")
+    yield outcome
 
 
 def judge_operations(graph: Sequence[Node], expect: Expectations, batch: str = "one token") -> Outcome:

@@ -182,7 +182,8 @@ def _judges_operations(evidence: Evidence) -> bool:
 
 
 def _check_operations(evidence: Evidence) -> Iterable[Outcome]:
-    return (*_of_the_run(operations.NAME).judge(evidence), *operations.check_second_run(evidence))
+    second = operations.check_second_run(evidence, process_of(evidence, RUN))
+    return (*_of_the_run(operations.NAME).judge(evidence), *second)
 
 
 CHECKS: tuple[CheckRule, ...] = (

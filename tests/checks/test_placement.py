@@ -4,6 +4,8 @@ import pytest
 
 from harness import load_recipe
 from harness.checks.ending import judge_death
+from harness.checks.evidence import Process
+from harness.checks.operations import check_second_run
 from harness.checks.placement.expectations import judge_expectations
 from harness.checks.placement.from_log import offload_from_log
 from harness.checks.process import check_process
@@ -130,6 +132,19 @@ def test_a_whole_run(change, name, status):
     evidence = InMemory({"run": seen}, {"run.log": change(load_log([("CPU_Mapped", 30), ("CUDA0", 70)]))})
     outcomes = check_process(evidence, "run", load_recipe("cuda"))
     assert next(each.check.status for each in outcomes if each.check.name == name) == status
+
+
+@pytest.mark.parametrize(
+    ("splits", "setting", "status", "fails"),
+    [(2, "on", "unavailable", False), (10, "on", "inconclusive", False), (10, "required", "unavailable", True)],
+)
+def test_many_splits_are_no_pass_if_the_second_run_shows_nothing(splits, setting, status, fails):
+    seen = Observation(log_format="text", status=0, model_path="m.gguf", table=None)
+    first = Process(seen, facts_of(load_log([("CPU_Mapped", 30), ("CUDA0", 70)], splits=splits), "text"))
+    evidence = InMemory({"operations": seen}, {})
+    evidence.record.recipe = load_recipe("cuda", overrides=[f"witnesses.operations={setting}"])
+    (outcome,) = check_second_run(evidence, first)
+    assert (outcome.check.status, bool(outcome.failure)) == (status, fails)
 
 
 def test_a_kill_while_the_kv_cache_is_made_is_a_lack_of_memory():
