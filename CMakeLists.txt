@@ -8,9 +8,6 @@ check_language(C)
 if(CMAKE_C_COMPILER)
     enable_language(C)
 endif()
-set(CMAKE_C_STANDARD 11)
-set(CMAKE_C_VISIBILITY_PRESET hidden)
-set(CMAKE_TRY_COMPILE_TARGET_TYPE STATIC_LIBRARY)
 
 function(install_reason name reason)
     message(WARNING "The ${name} library is left out: ${reason}")
@@ -18,31 +15,29 @@ function(install_reason name reason)
     install(FILES "${CMAKE_BINARY_DIR}/${name}.missing" DESTINATION harness/native)
 endfunction()
 
-# preloaded_library(NAME SOURCE...) installs harness/native/llama-harness-NAME.so, made of files in native/.
+# preloaded_library(NAME) installs harness/native/llama-harness-NAME.so. It is built here, while configuring, because
+# an error in the build proper would end the install.
 function(preloaded_library name)
     if(NOT CMAKE_C_COMPILER)
         install_reason(${name} "no working C compiler was found")
         return()
     endif()
-    set(sources ${ARGN} ggml_layout.c)
-    list(TRANSFORM sources PREPEND "${CMAKE_SOURCE_DIR}/native/")
-    try_compile(compiles SOURCES ${sources} OUTPUT_VARIABLE output NO_CACHE)
-    if(NOT compiles)
+    set(folder "${CMAKE_BINARY_DIR}/${name}")
+    string(REPLACE ";" "\\;" architectures "${CMAKE_OSX_ARCHITECTURES}")
+    try_compile(built PROJECT preloaded SOURCE_DIR "${CMAKE_SOURCE_DIR}/native" BINARY_DIR "${folder}" TARGET ${name}
+        OUTPUT_VARIABLE output NO_CACHE
+        CMAKE_FLAGS "-DCMAKE_OSX_ARCHITECTURES=${architectures}"
+        "-DCMAKE_OSX_DEPLOYMENT_TARGET=${CMAKE_OSX_DEPLOYMENT_TARGET}")
+    if(NOT built)
         message(STATUS "${output}")
-        install_reason(${name} "${CMAKE_C_COMPILER} could not compile it")
+        install_reason(${name} "${CMAKE_C_COMPILER} could not build it")
         return()
     endif()
-    add_library(${name} SHARED ${sources})
-    set_target_properties(${name} PROPERTIES PREFIX "llama-harness-" SUFFIX ".so")
-    target_compile_options(${name} PRIVATE -Wall -Wextra -fexceptions -pthread)
-    target_link_libraries(${name} PRIVATE ${CMAKE_DL_LIBS} -pthread)
-    # ggml is found when the program runs.
-    target_link_options(${name} PRIVATE "$<$<PLATFORM_ID:Darwin>:SHELL:-undefined dynamic_lookup>")
-    install(TARGETS ${name} LIBRARY DESTINATION harness/native)
+    install(PROGRAMS "${folder}/llama-harness-${name}.so" DESTINATION harness/native)
 endfunction()
 
-preloaded_library(trace trace_output.c trace_models.c trace_graphs.c)
-preloaded_library(probe probe.c)
+preloaded_library(trace)
+preloaded_library(probe)
 
 # `llama-harness bundle` packs these, so that another platform can build the libraries for itself.
 install(FILES pyproject.toml CMakeLists.txt README.md constraints.txt DESTINATION harness/project)

@@ -2,7 +2,7 @@
 
 import gzip
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -20,7 +20,9 @@ from harness.system import logfile
 from harness.system.progress import SILENT
 
 
-def verify(recipe: Recipe | StrPath = "cpu", *, bin_dir: StrPath | None = None, logs: StrPath = "logs") -> Record:
+def verify(
+    recipe: Recipe | StrPath = "cpu", *, bin_dir: StrPath | Sequence[StrPath] | None = None, logs: StrPath = "logs"
+) -> Record:
     """Build, run and judge a recipe, and write the record to a new folder under `logs`.
 
     A failure is a record, not an exception: look at `verdict`. Raises `HarnessError` if nothing could be started.

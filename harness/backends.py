@@ -97,7 +97,7 @@ class Backend:
     nvidia_capabilities: str = ""
     """The parts of NVIDIA's driver that a container needs, if the backend can use such a card."""
     debian_packages: tuple[str, ...] = ()
-    """What a CI job installs to build it. A vendor's toolkit comes with the job's image."""
+    """What a CI job installs to build it. A vendor's compiler comes with the job's image."""
     device_prefix: str = ""
     """A regular expression for how its devices and their buffers are named in logs."""
     build_variables: tuple[str, ...] = ()
@@ -141,10 +141,12 @@ _ROWS = (
         systems=("Darwin",),
         options={"GGML_BLAS": "ON", "GGML_METAL_EMBED_LIBRARY": "ON"},
         needs=(Need("the Metal frameworks", "find_library(found MetalKit NO_CACHE)", _CXX_ADVICE),),
+        hiding={"GGML_METAL_DEVICES": "0"},
         device_prefix="MTL|Metal",
         build_variables=("SDKROOT", "DEVELOPER_DIR", "MACOSX_DEPLOYMENT_TARGET"),
         driver_variables=("MTL_DEBUG_LAYER", "MTL_SHADER_VALIDATION"),
-        no_device_hint="Run on a Mac itself: containers and most virtual machines have no Metal device.",
+        no_device_hint="Check that GGML_METAL_DEVICES is not 0, and run on a Mac itself: containers and most virtual "
+        "machines have no Metal device.",
     ),
     Backend(
         name="cuda",
@@ -166,6 +168,11 @@ _ROWS = (
         needs=(
             Need("the CUDA runtime", "package(CUDAToolkit)", _CUDA),
             Need("cuBLAS", "compiles(cublas_v2.h cublasHandle_t CUDA::cublas)", _CUDA),
+            Need(
+                "libcuda.so, for linking",
+                "if(GGML_CUDA_NO_VMM OR TARGET CUDA::cuda_driver)\nset(found TRUE)\nendif()",
+                {"any": "Install the toolkit's stub of it (cuda-driver-dev), or add that folder to CMAKE_LIBRARY_PATH"},
+            ),
             Need("nvml.h", "compiles(nvml.h nvmlDevice_t CUDA::toolkit)", _CUDA, mark="<nvml.h>"),
         ),
         architecture_options=("CMAKE_CUDA_ARCHITECTURES",),
@@ -216,7 +223,7 @@ _ROWS = (
         ),
         hiding={"VK_DRIVER_FILES": "/dev/null", "VK_ICD_FILENAMES": "/dev/null"},
         container_options=("--device", "/dev/dri"),
-        nvidia_capabilities="graphics,utility",
+        nvidia_capabilities="compute,graphics,utility",  # the driver's allocator and compiler come with compute
         debian_packages=("glslc", "libvulkan-dev", "mesa-vulkan-drivers", "spirv-headers"),
         device_prefix="Vulkan",
         build_variables=("VULKAN_SDK",),
@@ -225,7 +232,7 @@ _ROWS = (
             *("VK_LOADER_DRIVERS_SELECT", "VK_LOADER_DRIVERS_DISABLE", "MESA_VK_DEVICE_SELECT", "DRI_PRIME"),
         ),
         no_device_hint="Install the GPU's Vulkan driver and check `vulkaninfo --summary`. "
-        "A container needs /dev/dri, or NVIDIA's graphics capability.",
+        "A container needs /dev/dri; for NVIDIA, the graphics capability, and libEGL and libXext in its image.",
     ),
     Backend(
         name="hip",
@@ -254,6 +261,7 @@ _ROWS = (
         device_nodes=("/dev/kfd", "/dev/dxg"),
         hiding={"HIP_VISIBLE_DEVICES": "-1"},
         container_options=("--device", "/dev/kfd", "--device", "/dev/dri"),
+        debian_packages=("hipblas-dev", "rocblas-dev"),
         device_prefix="ROCm",
         build_variables=("HIPCXX", "HIPFLAGS", "HIP_PATH", "ROCM_PATH", "HIP_DEVICE_LIB_PATH"),
         driver_variables=(

@@ -35,6 +35,7 @@ class Reason(StrEnum):
     UNKNOWN_BUILD_ERROR = "unknown-build-error"
     BROKEN_COMPILER = "broken-compiler"
     NO_DRIVER_LIBRARY = "no-driver-library"
+    ILLEGAL_INSTRUCTION = "illegal-instruction"
     NO_ARCHITECTURE = "no-architecture"
 
 

@@ -109,6 +109,8 @@ class Secrets:
 
     @cached_property
     def _regex(self) -> Any:
+        from harness.linear_regex import compile_for_bytes  # imports RE2
+
         return compile_for_bytes(self.pattern)
 
     def hide(self, text: str) -> str:
@@ -152,18 +154,6 @@ class Secrets:
             return HIDDEN
         value = _value_in(word)
         return self.hide(word.removesuffix(value) + HIDDEN if value else word)
-
-
-def compile_for_bytes(pattern: str) -> Any:
-    """Compile with RE2, whose time is linear in the text."""
-    import re2
-
-    options = re2.Options()
-    options.encoding = re2.Options.Encoding.LATIN1
-    options.never_capture = True
-    options.log_errors = False  # the message would quote the pattern
-    options.max_mem = max(16 << 20, 64 * len(pattern))
-    return re2.compile(pattern.encode(), options)
 
 
 def _cuts_mark(data: bytes, start: int, end: int) -> bool:

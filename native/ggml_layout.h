@@ -7,6 +7,24 @@
 #include <stddef.h>
 #include <stdint.h>
 
+// The libraries are also preloaded in images that are older than this host, so they ask glibc for nothing after 2.17.
+// A quick test holds them to that. These functions had their oldest versions in libdl, which CMakeLists.txt links.
+#if defined(__GLIBC__) && (defined(__x86_64__) || defined(__aarch64__))
+#ifdef __x86_64__
+#define OLDEST(name) __asm__(".symver " #name ", " #name "@GLIBC_2.2.5")
+#else
+#define OLDEST(name) __asm__(".symver " #name ", " #name "@GLIBC_2.17")
+#endif
+OLDEST(dladdr); OLDEST(dlclose); OLDEST(dlerror); OLDEST(dlopen); OLDEST(dlsym);
+#define STAT(path, status) syscall(SYS_newfstatat, AT_FDCWD, path, status, 0)
+#define FSTAT(descriptor, status) syscall(SYS_fstat, descriptor, status)
+#include <fcntl.h>
+#include <sys/syscall.h>
+#else
+#define STAT stat
+#define FSTAT fstat
+#endif
+
 enum { TENSOR_DIMS = 4, TENSOR_SOURCES = 10, TENSOR_NAME = 64 };
 
 // `struct ggml_tensor` since October 2024. Read no field while `unusable` is set in the tensor's `struct ggml`.

@@ -134,6 +134,15 @@ WRAPPER(int, ggml_backend_sched_graph_compute_async, (void *scheduler, void *gra
     return status;
 }
 
+// Reads a number that is not negative. fscanf and strtol would need the glibc that this was built with, from 2.38 on.
+static bool read_number(FILE *file, int *number) {
+    int letter;
+    while ((letter = getc(file)) == ' ' || letter == '\n') {}
+    bool is_number = letter >= '0' && letter <= '9';
+    for (*number = 0; letter >= '0' && letter <= '9'; letter = getc(file)) *number = *number * 10 + (letter - '0');
+    return is_number;
+}
+
 static bool decode_plan(void *context, FILE *plan, FILE *text_file, FILE *logits, FILE *ids, int32_t *width) {
     static char text[MOST_TOKENS / 4];
     static int32_t words[MOST_TOKENS], tokens[MOST_TOKENS], positions[MOST_TOKENS], ones[MOST_TOKENS];
@@ -144,9 +153,11 @@ static bool decode_plan(void *context, FILE *plan, FILE *text_file, FILE *logits
     int32_t word_count = call.llama_tokenize(vocabulary, text, length, words, MOST_TOKENS, true, false);
     *width = call.llama_vocab_n_tokens(vocabulary);
     struct batch batch = {0, tokens, NULL, positions, ones, sequences, has_logits};
-    while (word_count > 1 && fscanf(plan, "%d %d", &batch.count, &is_watched) == 2 && batch.count <= MOST_TOKENS) {
+    while (word_count > 1 && read_number(plan, &batch.count)) {
+        if (!read_number(plan, &is_watched) || batch.count > MOST_TOKENS) return false;
         for (int index = 0, place, wanted; index < batch.count; index++) {
-            if (fscanf(plan, "%d %d %d %d", &place, &sequence_ids[index], &positions[index], &wanted) != 4) return false;
+            if (!(read_number(plan, &place) && read_number(plan, &sequence_ids[index]) &&
+                  read_number(plan, &positions[index]) && read_number(plan, &wanted))) return false;
             tokens[index] = words[place ? 1 + (place - 1) % (word_count - 1) : 0];
             ones[index] = 1, sequences[index] = &sequence_ids[index], has_logits[index] = (int8_t)wanted;
         }

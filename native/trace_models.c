@@ -176,7 +176,7 @@ static void begin_load(const void *caller, const void *context, const char *path
     struct file file = {.path = strdup(path)};
     if (load && file.path) {
         *load = (struct load){.context = context, .thread = pthread_self(), .folder = getcwd(NULL, 0)};
-        stat(path, &file.status);
+        STAT(path, &file.status);
         EXTEND(load->files, load->file_count, &file, 1);
         for (int index = 0, count = api->gguf_get_n_tensors(context); index < count; index++) {
             uint64_t name = mix_text(0, api->gguf_get_tensor_name(context, index));

@@ -79,7 +79,7 @@ bool begin_lines(struct lines *lines) {
 static bool has_room(int descriptor, size_t size) {
     struct stat status;
     struct rlimit limit;
-    if (fstat(descriptor, &status) || getrlimit(RLIMIT_FSIZE, &limit)) return false;
+    if (FSTAT(descriptor, &status) || getrlimit(RLIMIT_FSIZE, &limit)) return false;
     rlim_t end = (rlim_t)status.st_size + size;
     return end <= LARGEST_TRACE && end <= limit.rlim_cur;
 }

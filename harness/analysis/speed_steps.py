@@ -1,4 +1,4 @@
-"""Lasting steps in a series of speeds. ruptures places the steps, and a penalty for each decides how many are real."""
+"""Lasting steps in a series of speeds. Binary segmentation places them, and a penalty decides how many are real."""
 
 import math
 from collections.abc import Sequence
@@ -28,16 +28,24 @@ class Step(NamedTuple):
 def steps_in(speeds: Sequence[float]) -> list[Step]:
     if len(speeds) < 2 * SHORTEST:
         return []
-    import ruptures  # imports scipy
-
     logs = _without_outliers(np.log(speeds))
-    search = ruptures.Binseg(model="l2", min_size=SHORTEST, jump=1).fit(logs)
-    counts = range(1, min(_MOST_STEPS, len(logs) // (2 * SHORTEST)) + 1)
-    choices = [[len(logs)], *(search.predict(n_bkps=count) for count in counts)]
+    choices = [[len(logs)]]
+    while len(choices) <= min(_MOST_STEPS, len(logs) // (2 * SHORTEST)) and (cut := _best_cut(logs, choices[-1])):
+        choices.append(sorted([*choices[-1], cut]))
     ends = min(choices, key=lambda each: _cost(logs, each))
     levels = [math.exp(part.mean()) for part in np.split(logs, ends[:-1])]
     steps = (Step(int(end), *pair) for end, pair in zip(ends, pairwise(levels), strict=False))
     return [each for each in steps if abs(each.after / each.before - 1) >= _SMALLEST]
+
+
+def _best_cut(logs: NDArray[np.float64], ends: Sequence[int]) -> int:
+    """Return where one more step lowers the squared error most, or 0 if no level is long enough to be cut."""
+    gains = [(0.0, 0)]
+    for start, end in pairwise([0, *ends]):
+        part = logs[start:end]
+        sums, size = np.cumsum(part - part.mean()), len(part)
+        gains += [(sums[n - 1] ** 2 * size / (n * (size - n)), start + n) for n in range(SHORTEST, size - SHORTEST + 1)]
+    return max(gains)[1]
 
 
 def _without_outliers(logs: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -9,14 +9,7 @@ from pathlib import Path
 
 from harness.errors import PrerequisiteError
 from harness.launchers.base import LOCAL, Launcher
-from harness.schema.build import (
-    BENCH,
-    BINDING,
-    CLI,
-    SERVER,
-    Build,
-    Source,
-)
+from harness.schema.build import APP, BENCH, BINDING, CLI, SERVER, SUBCOMMANDS, Build, Source
 from harness.system import files
 from harness.system.progress import Progress
 
@@ -31,31 +24,41 @@ class Binaries:
     build: Build
     launcher: Launcher = LOCAL
     paths: Mapping[str, Path] | None = None
-    """Where each program is, if not in `build.bin_dir` under its own name."""
+    """Where each program and library is, if not in `build.bin_dir` under its own name."""
     library_path: tuple[Path, ...] = ()
     """Folders with their libraries, which the loader would not search."""
+    unusable: tuple[str, ...] = ()
+    """The programs that cannot be driven where they are."""
 
     @property
     def main(self) -> str:
-        """The program that answers the prompt."""
-        return next(filter(self.has, (BINDING, CLI, SERVER)), CLI)
+        """The program that answers the prompt. One with a file of its own comes before a part of `llama`."""
+        return min(filter(self.has, (BINDING, CLI, SERVER)), key=lambda name: name not in self._files, default=CLI)
 
     @property
     def wheel(self) -> Path:
         """What a build with `build.wheel` made."""
         return next(Path(self.build.bin_dir, name) for name in self.build.files if name.endswith(".whl"))
 
-    def has(self, name: str) -> bool:
-        return name in (self.paths or self.build.files)
+    @property
+    def _files(self) -> Mapping[str, object]:
+        return self.paths or self.build.files
 
-    def program(self, name: str) -> Path:
+    def has(self, name: str) -> bool:
+        return name not in self.unusable and (name in self._files or (APP in self._files and name in SUBCOMMANDS))
+
+    def path(self, name: str) -> Path:
+        return (self.paths or {}).get(name) or Path(self.build.bin_dir) / name
+
+    def command(self, name: str) -> tuple[str, ...]:
+        """Return the words that start a program."""
         if self.has(BINDING) and not self.has(name):
             hint = "Start `python -m llama_cpp.server` yourself and use check-server, or give binaries with --bin-dir."
             raise PrerequisiteError(f"this needs {name}, which {BINDING} does not have", hint)
         if not self.has(name):
             hint = _INSTEAD.get(name, "Use a llama.cpp that has it.")
             raise PrerequisiteError(f"{self.build.bin_dir} has no {name}", hint)
-        return self.paths[name] if self.paths else Path(self.build.bin_dir) / name
+        return (str(self.path(name)),) if name in self._files else (str(self.path(APP)), SUBCOMMANDS[name])
 
 
 def is_program(name: str) -> bool:

@@ -16,6 +16,7 @@ from harness.backends import is_on
 from harness.builds.binaries import Binaries, hash_folder, is_program
 from harness.builds.cleanup import remove_but_models
 from harness.builds.cmake import Configured, Project
+from harness.builds.compiler_defects import corrected
 from harness.builds.cpu_features import cpu_features
 from harness.builds.options import cmake_options, targets_this_hosts_gpus
 from harness.builds.patches import ReadPatch, copy_and_patch, read_patches
@@ -27,7 +28,7 @@ from harness.errors import PrerequisiteError, StageError
 from harness.recipe.inputs import build_files, is_file
 from harness.recipe.validation import nearest
 from harness.schema.base import Frozen
-from harness.schema.build import CLI, SERVER, Build, Compiler, HostNeeds, Source
+from harness.schema.build import APP, CLI, SERVER, SUBCOMMANDS, Build, Compiler, HostNeeds, Source
 from harness.schema.recipe import Recipe, Sdist
 from harness.system import cache, files, host, locks
 from harness.system.gpus import find_gpus
@@ -49,9 +50,9 @@ class Stamp(Frozen):
     programs: tuple[str, ...]
     files: dict[str, str]
     architectures: tuple[str, ...] | None
-    needs: HostNeeds | None = None
-    cpu_features: dict[str, tuple[str, ...]] | None = None
-    """Null in a stamp from before these two were noted."""
+    needs: HostNeeds | None
+    cpu_features: dict[str, tuple[str, ...]]
+    corrections: tuple[str, ...]
 
 
 @contextmanager
@@ -60,6 +61,7 @@ def built(
 ) -> Iterator[Binaries]:
     """Yield the recipe's targets, and those of `extras` that the commit has. `clean` leaves them alone meanwhile."""
     toolchain, patches = find_toolchain(recipe), read_patches(recipe.source)
+    extras = [name for name in extras if not (APP in recipe.build.targets and name in SUBCOMMANDS)]
     key = _key(recipe, toolchain, patches)
     folder = cache.folder("builds") / f"{recipe.backend}-{recipe.source.commit[:12]}-{key[:12]}"
     with cache.using(folder):
@@ -70,7 +72,7 @@ def built(
             checking.result()
             project = Project(folder, recipe, toolchain, logs)
             if proven and all(name in proven.files for name in extras if name in proven.programs):
-                stamp, is_reused = proven if proven.cpu_features is not None else _described(proven, project), True
+                stamp, is_reused = proven, True
             else:
                 with locks.share_host(progress):
                     stamp, is_reused = _build(project, key, patches, extras, proven, will_run, progress), False
@@ -88,17 +90,10 @@ def built(
                 bin_dir=str(folder / "build/bin"),
                 architectures=stamp.architectures,
                 needs=stamp.needs,
-                cpu_features=stamp.cpu_features or {},
+                cpu_features=stamp.cpu_features,
+                corrections=stamp.corrections,
             ),
         )
-
-
-def _described(stamp: Stamp, project: Project) -> Stamp:
-    from harness.builds.host_needs import needs_of  # imports pyelftools
-
-    build = project.folder / "build"
-    needs = needs_of(build / "bin" / name for name in stamp.files if not name.endswith(".whl"))
-    return stamp.model_copy(update={"needs": needs, "cpu_features": cpu_features(build, project.toolchain.env)})
 
 
 def _check_any_tree(commit: str) -> None:
@@ -165,6 +160,8 @@ def _build(
     progress: Progress,
 ) -> Stamp:
     """Build from scratch or, in a folder with a valid stamp, add the missing programs."""
+    from harness.builds.host_needs import needs_of  # imports pyelftools
+
     folder, pin = project.folder, project.recipe.source
     if odd := _SPECIAL_TO_CMAKE.search(str(folder)):
         summary = f"CMake cannot build in {cache.root()}, because of the {odd[0]!r} in that path"
@@ -180,10 +177,16 @@ def _build(
             copy_and_patch(tree, patches, folder / "source", project.logs / "source.log")
         elif not proven:
             (folder / "source").symlink_to(Path("../../sources") / tree.name)
+        project, corrections = corrected(project, cmake_options(project.recipe, project.toolchain))
+        for correction in corrections:
+            progress.notice(correction)
         configured, targets = _compile(project, extras, proven, progress)
         check_tree(tree, pin.commit)
         origin, tag = origin_of(tree), confirmed_tag(tree)
     binaries, nvcc = folder / "build/bin", project.toolchain.compilers.get("CUDA")
+    hashes = hash_folder(binaries, progress)
+    if missing := [target for target in targets if target not in hashes]:
+        raise StageError("build-environment", "build", f"the build made no bin/{missing[0]}", "Check build.options.")
     stamp = Stamp(
         key=key,
         origin=origin,
@@ -191,12 +194,12 @@ def _build(
         options=configured.options,
         compilers=configured.compilers,
         programs=configured.programs,
-        files=hash_folder(binaries, progress),
+        files=hashes,
         architectures=architectures(binaries.glob("*"), nvcc) if nvcc else None,
+        needs=needs_of(binaries / name for name in hashes if not name.endswith(".whl")),
+        cpu_features=cpu_features(folder / "build", project.toolchain.env),
+        corrections=corrections,
     )
-    if missing := [target for target in targets if target not in stamp.files]:
-        raise StageError("build-environment", "build", f"the build made no bin/{missing[0]}", "Check build.options.")
-    stamp = _described(stamp, project)
     files.write_text(folder / _STAMP, stamp.model_dump_json(indent=2))
     return stamp
 

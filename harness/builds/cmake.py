@@ -12,13 +12,14 @@ from harness.builds.options import further_switches
 from harness.builds.toolchain import Toolchain, backends_of
 from harness.errors import StageError
 from harness.parsers.build_failures import diagnose_build
-from harness.schema.build import Compiler
+from harness.schema.build import APP, Compiler
 from harness.schema.recipe import Recipe
 from harness.schema.results import Citation
 from harness.system import host, logfile, process
 from harness.system.files import raise_if_full, read_fact
 from harness.system.progress import Advance
 
+_APP_TARGET = "llama-app"  # the target `llama` is the library
 _STEERS_A_WHEEL = re.compile(r"CMAKE_ARGS$|SKBUILD_")
 _REPORTED = re.compile(r"(GGML|LLAMA)_|BUILD_SHARED_LIBS$|CMAKE_((C|CXX|CUDA|HIP)_(FLAGS(_RELEASE)?|ARCHITECTURES))$")
 
@@ -86,11 +87,11 @@ class Project:
             if (found := each.compiler)
         }
         targets = reply.codemodel_v2.configurations[0].targets
-        return Configured(
-            effective, compilers, tuple(sorted(each.name for each in targets if each.type == "EXECUTABLE"))
-        )
+        programs = (APP if each.name == _APP_TARGET else each.name for each in targets if each.type == "EXECUTABLE")
+        return Configured(effective, compilers, tuple(sorted(programs)))
 
-    def compile(self, targets: Sequence[str], advance: Advance) -> None:
+    def compile(self, programs: Sequence[str], advance: Advance) -> None:
+        targets = [_APP_TARGET if name == APP else name for name in programs]
         args = ["--build", str(self.folder / "build"), "--parallel", str(self.jobs), "--target", *targets]
         self.run([self.toolchain.cmake, *args], self.logs / "build.log", watcher(advance))
 

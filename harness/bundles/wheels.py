@@ -70,11 +70,13 @@ def _requirements_of(wheel: Path) -> list[str]:
 
 def _download(requirements: Sequence[Requirement], target: Target, folder: Path) -> None:
     """Fetch through pip, so that the user's index settings apply."""
+    pinned = (line for line in (installation.PROJECT / "constraints.txt").read_text().splitlines() if "==" in line)
+    (constraints := folder / "constraints.txt").write_text("\n".join(map(str, _applying(pinned, target, set()))))
     argv = [
         *(sys.executable, "-m", "pip", "download", "--no-input", "--disable-pip-version-check", "--only-binary=:all:"),
         *(f"--platform={tag}" for tag in target.tags),
         *("--python-version", target.python, "--dest", str(folder)),
-        *("--constraint", str(installation.PROJECT / "constraints.txt"), *map(str, requirements)),
+        *("--constraint", str(constraints), *map(str, requirements)),
     ]
     done = process.run(argv, env=environment.for_child({}), timeout=3600)
     if not done.ok:

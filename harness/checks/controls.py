@@ -13,7 +13,7 @@ from harness.schema.record import Record
 from harness.schema.results import FailureClass
 from harness.schema.self_test import Distance, Result, Trial
 
-RECIPE = "recipe"
+RECIPE, HIDDEN = "recipe", "devices-hidden"
 _TENSOR = "blk.1.ffn_down.weight"
 
 
@@ -68,7 +68,7 @@ def _leaves_on_host(record: Record, layers: int) -> bool:
 
 CONTROLS = (
     Control(
-        "devices-hidden",
+        HIDDEN,
         "device",
         "placement",
         _hidden,
@@ -120,7 +120,7 @@ CONTROLS = (
 def control_recipe(control: Control, recipe: Recipe, devices: tuple[str, ...], damaged: str) -> Recipe:
     """Return the canary's recipe with the control's fault. It uses the first of the recipe's `devices` alone."""
     canary = without_placing(recipe).model_copy(update={"witnesses": Witnesses(), "server": None, "bench": None})
-    chooses_devices = control.name in ("devices-hidden", "dev-none")
+    chooses_devices = control.name in (HIDDEN, "dev-none")
     return control.change(canary if chooses_devices else _with_run(canary, devices=devices[:1]), damaged)
 
 

@@ -7,15 +7,18 @@ from harness.checks.outcome import Outcome, failed, failed_with, passed
 from harness.errors import Reason
 from harness.parsers import device_names
 from harness.parsers.log_facts import LogFacts
+from harness.parsers.rules import starting
 from harness.parsers.wording import worded
+from harness.schema.record import Record
 from harness.schema.results import Failure
 
 _SENT_FROM_OUTSIDE = (signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGTERM)
 ILLEGAL_INSTRUCTION = Failure(
     class_="runtime-environment",
     stage="run",
-    summary="the build uses instructions that this CPU lacks",
-    hint=worded("{any_cpu}.", "harness"),
+    summary=starting.ILLEGAL_INSTRUCTION.summary,
+    hint=worded(starting.ILLEGAL_INSTRUCTION.hint, "harness"),
+    reason=Reason.ILLEGAL_INSTRUCTION,
 )
 
 
@@ -60,3 +63,20 @@ def judge_crash(witness: str, program: str, status: int, facts: LogFacts) -> Out
     if status and (signalled or logged in ("device", "crash")):
         return judge_death(program, status, facts, 0).named(witness).at("witness")
     return None
+
+
+def with_cpu_features(outcome: Outcome, record: Record) -> Outcome:
+    """Explain an illegal instruction by the extensions of the build and of the CPU, where both are known."""
+    if not (outcome.failure and outcome.failure.reason is Reason.ILLEGAL_INSTRUCTION):
+        return outcome
+    variants = list(record.build.cpu_features.values()) if record.build else []
+    used = variants[0] if len(variants) == 1 else record.run.cpu_features if record.run else ()
+    if not (used and record.host.cpu_features) or (record.recipe and record.recipe.run.emulate):
+        return outcome
+    if lacking := [name for name in used if name not in record.host.cpu_features]:
+        summary = f"the build uses {', '.join(lacking)}, which this CPU lacks"
+        words = {"summary": summary, "hint": worded("{any_cpu}.", "harness")}
+    else:
+        summary = f"{outcome.failure.summary}, although this CPU has the build's extensions: {' '.join(used)}"
+        words = {"summary": summary, "hint": "Build on this host with another compiler. gdb shows the instruction."}
+    return failed_with(outcome.check.name, outcome.failure.model_copy(update=words))

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from harness.checks.ending import with_cpu_features
 from harness.checks.evidence import Evidence
 from harness.checks.outcome import Outcome, undecided, verdict_of
 from harness.checks.table import CHECKS, RULES
@@ -52,7 +53,7 @@ def judge(evidence: Evidence) -> Judgement:
     for rule in CHECKS:
         need = rule.need(evidence)
         outcomes = [] if need == "off" else [outcome.at(rule.stage) for outcome in rule.judge(evidence)]
-        judged += outcomes
+        judged += [with_cpu_features(outcome, evidence.record) for outcome in outcomes]
         if need == "required" and not outcomes and evidence.record.evidence_format >= rule.since:
             missing.append(rule.name)
     return Judgement(tuple(judged), tuple(missing))

@@ -4,6 +4,9 @@ from collections.abc import Mapping
 from pathlib import PurePath
 
 from harness.checks.outcome import Outcome, failed, passed, undecided
+from harness.parsers.failure_rule import findings
+from harness.parsers.lines import Line
+from harness.parsers.rules.starting import HOST, NO_TOOLKIT_LIBRARY
 from harness.schema.record import Record
 
 _NAME = "libraries"
@@ -34,3 +37,15 @@ def judge_own_libraries(loaded: Mapping[str, str] | None, record: Record, backen
             hint = "Build with CMAKE_INSTALL_RPATH=$ORIGIN and CMAKE_BUILD_WITH_INSTALL_RPATH=ON."
             return failed(_NAME, "runtime-environment", summary, hint)
     return outcome
+
+
+def judge_load_errors(errors: Mapping[str, str], record: Record) -> Outcome | None:
+    if not errors:
+        return None
+    name, error = next(iter(errors.items()))
+    known = next(findings(HOST, Line(name, 0, error)), None)
+    hint = known.failure("run").hint if known else "Take all of the ggml libraries from one build for this system."
+    if record.subject == "archive" and known and known.rule is NO_TOOLKIT_LIBRARY:
+        hint = f"If the release has a second archive with that library, give it to --bin-dir too. Otherwise: {hint}"
+    others = f"; nor do {len(errors) - 1} more" if len(errors) > 1 else ""
+    return failed(_NAME, "runtime-environment", f"{name} does not load: {error}{others}", hint)

@@ -8,7 +8,7 @@ from harness.checks.driver import judge_driver
 from harness.checks.ending import check_ending
 from harness.checks.evidence import Evidence, Process, process_of, workload_of
 from harness.checks.extra_models import judge_extras
-from harness.checks.libraries import judge_own_libraries
+from harness.checks.libraries import judge_load_errors, judge_own_libraries
 from harness.checks.operations import judge_traced_operations
 from harness.checks.outcome import Outcome, as_required, failed, passed, undecided
 from harness.checks.placement.check import check_loaded_file, check_placement, doubt_operations, expectations_of
@@ -27,10 +27,13 @@ RUN = "run"
 
 
 def check_process(evidence: Evidence, name: str, recipe: Recipe, is_canary: bool = False) -> Iterator[Outcome]:
-    """Yield the checks of the process NAME. If it did not end well, that is the only check."""
+    """Yield the checks of the process NAME. If it could not work, or did not end well, that is the only check."""
     if (process := process_of(evidence, name)) is None:
         return
     seen = process.observation
+    if broken := judge_load_errors(seen.load_errors, evidence.record):
+        yield broken
+        return
     yield (ending := check_ending(process))
     if ending.failure:
         return

@@ -18,7 +18,7 @@ def compare(
     recipe: Annotated[str, Option("--recipe", metavar="RECIPE", help="The recipe for a side that is a pin.")] = "cpu",
     set_a: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="As --set, for A alone.")] = None,
     set_b: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="As --set, for B alone.")] = None,
-    bin_dir_b: Annotated[Path | None, Option(metavar="DIR", help="As --bin-dir, for B alone.")] = None,
+    bin_dir_b: Annotated[list[Path] | None, Option(metavar="DIR", help="As --bin-dir, for B alone.")] = None,
     rounds: Rounds = None,
     threshold: Threshold = 5,
     model: options.Model = None,

@@ -36,8 +36,8 @@ Source = Annotated[
     str | None, Option("--source", metavar="URL|PATH", help="A git URL, clone, bundle or sdist with the commit.")
 ]
 BinDir = Annotated[
-    Path | None,
-    Option("--bin-dir", metavar="PATH", help="Binaries built elsewhere: a folder, a program, or a tar or zip archive."),
+    list[Path] | None,
+    Option("--bin-dir", metavar="PATH", help="Binaries built elsewhere: a folder, a program, or archives. Repeatable."),
 ]
 Image = Annotated[str | None, Option("--image", metavar="NAME", help="A container image that Podman or Docker has.")]
 Wheel = Annotated[Path | None, Option("--wheel", metavar="FILE", help="A wheel of llama-cpp-python.")]

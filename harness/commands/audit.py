@@ -26,8 +26,9 @@ def audit_runs(records: Sequence[Stored], trusted: Sequence["Key"], artifact: Pa
 def _with_artifact(found: Audit, record: Record, digest: str) -> Audit:
     parts = (record.artifact, record.model, *(record.model.shards if record.model else ()))
     parts += tuple(each.identity for each in record.extra_models)
+    hashes = {part.sha256 for part in parts if part} | set(record.artifact.parts.values() if record.artifact else ())
     # A control of `self-test` has a planted fault, and its result says nothing about the file.
-    if all(part is None or part.sha256 != digest for part in parts) or record.self_test not in (None, "recipe"):
+    if digest not in hashes or record.self_test not in (None, "recipe"):
         return found.model_copy(update={"artifact": "another"})
     has_passed = found.result == "sound" and (record.kind, record.verdict) == ("verify", "pass")
     return found.model_copy(update={"artifact": "passed" if has_passed else "not passed"})

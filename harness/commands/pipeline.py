@@ -119,7 +119,7 @@ def set_up(
     for notice in warnings.about_flags(context):
         progress.notice(notice)
     if artifact := recorder.record.artifact:
-        said = ask_version(binaries.program(binaries.main), box, folder.path("version.log"))
+        said = ask_version(binaries.command(binaries.main), box, folder.path("version.log"))
         declared = artifact.declared.model_copy(update=said.model_dump(exclude_none=True))
         recorder.add(artifact.model_copy(update={"declared": declared}))
     for notice in () if {SERVER, BENCH} & set(programs) else without_a_server(recipe.run):

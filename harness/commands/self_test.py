@@ -4,18 +4,22 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from harness.backends import BACKENDS
 from harness.checks import controls
 from harness.checks.controls import CONTROLS, RECIPE
+from harness.checks.process import RUN
 from harness.commands.verify import verify
 from harness.errors import VERDICT_EXITS, Exit
 from harness.models.canary import write_damaged_canary
 from harness.records.for_sharing import pack_runs
 from harness.records.run_folder import StoredEvidence
+from harness.schema.observation import Observation
 from harness.schema.recipe import Recipe
 from harness.schema.record import Record
 from harness.schema.results import Verdict
 from harness.schema.self_test import SelfTest, Trial
 from harness.schema.server_settings import ServerSettings
+from harness.system import files
 from harness.system.progress import Progress
 
 
@@ -33,7 +37,8 @@ def self_test(
         return verify(recipe, logs, progress, keep_serving=keep_serving, self_test=trial)
 
     record = run(recipe, RECIPE)
-    trials = (controls.judge_recipe(record), *_run_controls(recipe, record, run, progress))
+    evidence = StoredEvidence(logs / record.id, record)
+    trials = (controls.judge_recipe(record), *_run_controls(recipe, evidence, run, progress))
     # A server that stayed up during the controls could leave them too little memory.
     if keep_serving and all(each.result in ("as expected", "does not apply") for each in trials):
         record = run(recipe, RECIPE, keep_serving=True)
@@ -57,8 +62,9 @@ def self_test(
 
 
 def _run_controls(
-    recipe: Recipe, passed: Record, run: Callable[[Recipe, str], Record], progress: Progress
+    recipe: Recipe, evidence: StoredEvidence, run: Callable[[Recipe, str], Record], progress: Progress
 ) -> Iterator[Trial]:
+    passed = evidence.record
     devices = tuple(each.name for each in passed.offload.devices)
     with tempfile.TemporaryDirectory(prefix="llama-harness-") as folder:
         write_damaged_canary(damaged := Path(folder, "damaged-canary.gguf"))
@@ -67,7 +73,17 @@ def _run_controls(
                 yield controls.skipped(control, "does not apply", why)
             elif passed.verdict != "pass":
                 yield controls.skipped(control, "not run", "a failure proves nothing until the recipe passes")
+            elif control.name == controls.HIDDEN and (name := _unknown_variable(recipe, evidence)):
+                yield controls.skipped(control, "does not apply", f"this llama.cpp is older than {name}")
             else:
                 progress.notice(f"Control: {control.name}")
                 changed = controls.control_recipe(control, recipe, devices, str(damaged))
                 yield controls.judge_control(control, run(changed, control.name))
+
+
+def _unknown_variable(recipe: Recipe, evidence: StoredEvidence) -> str | None:
+    """Return a variable of ggml's own that should hide the devices, and that the files which ran do not read."""
+    seen, names = evidence.read(RUN, Observation), BACKENDS[recipe.backend].hiding
+    ran = [Path(path) for path in (seen and seen.loaded) or ()]
+    own = (name for name in names if name.startswith("GGML_"))
+    return next((name for name in own if not any(files.holds(path, name.encode()) for path in ran)), None)

@@ -204,7 +204,7 @@ def _publish(recorder: Recorder, context: Context, work: SpeedTest, found: Tunin
     )
     flags = context.flags_of(SERVER)
     arguments = serving_arguments(context.recipe_to_start(flags, is_served=True), model.path, flags)
-    argv = (str(context.binaries.program(SERVER)), *arguments)
+    argv = (*context.binaries.command(SERVER), *arguments)
     recorder.add(found.model_copy(update={"findings": findings, "argv": argv, "env": tuned.run.env}))
     _write_recipe(context)
     plots.of_trials(rows, found.settings, folder.path("tune.png"))

@@ -20,6 +20,8 @@ class Command(NamedTuple):
     logged_fds: tuple[int, ...] = ()
     serves: bool = False
     """The harness connects to a port of the program."""
+    in_cwd: bool = False
+    """The command names files by paths that are relative to `cwd`."""
 
 
 class Live(NamedTuple):

@@ -5,13 +5,17 @@ import io
 import os
 import shlex
 import tempfile
+import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 
+import psutil
+
 from harness.backends import BACKENDS
+from harness.errors import PrerequisiteError
 from harness.launchers.base import Command, Launch, Launcher, Live
 from harness.recipe.inputs import files_named_by
 from harness.schema.artifact import Image
@@ -21,6 +25,8 @@ _SHELL = "/bin/sh"
 _LISTS = ("LD_PRELOAD", "LD_LIBRARY_PATH")
 _WRITTEN_FOLDERS = ("HARNESS_TRACE_FOLDER", "HARNESS_PROBE_FOLDER")
 _SIGNALLED = 128
+_MARK = "HARNESS_CONTAINER"
+_SECONDS_TO_APPEAR = 10
 
 
 @dataclass
@@ -42,16 +48,18 @@ class Container(Launcher):
     def launch(self, command: Command) -> Iterator[Launch]:
         with self.engine.container() as name, tempfile.NamedTemporaryFile("w", prefix="llama-harness-") as variables:
             # In a file, so that no secret is on a command line.
-            variables.writelines(f"{key}={value}\n" for key, value in self._variables(command).items())
+            variables.writelines(f"{key}={value}\n" for key, value in self._variables(command, name.text).items())
             variables.flush()
             program, *args = _redirected(command)
             argv = (
                 *(self.engine.program, "run", "--rm", "--name", name.text, "--stop-timeout", "0"),
+                "--no-healthcheck",  # the official one would ask port 8080 of this host
                 *("--network", "host" if command.serves else "none", "--security-opt", "label=disable"),
                 *(("--interactive", "--tty") if command.terminal_log else ()),
                 *(*self._user(), *self._devices(), *self._mounts(command), *self.options),
-                *("--env-file", variables.name, "--workdir", str(command.cwd), "--entrypoint", program),
-                *(self.image.id, *args),
+                # llama.cpp's own images find their libraries only in their working folder.
+                *(("--workdir", str(command.cwd)) if self.folders or command.in_cwd else ()),
+                *("--env-file", variables.name, "--entrypoint", program, self.engine.image_id, *args),
             )
             # The engine's own output must stay on the terminal, where it relays the container's.
             outer = command._replace(argv=argv, env=dict(os.environ), logged_fds=())
@@ -61,16 +69,21 @@ class Container(Launcher):
             finally:
                 name.keep = launch.keep
 
-    def _variables(self, command: Command) -> dict[str, str]:
-        own = self.image.env
-        joined = {name: f"{command.env[name]}:{own[name]}" for name in _LISTS if name in command.env and name in own}
-        return {**command.env, **joined, "XDG_CONFIG_HOME": str(command.cwd)}
+    def _variables(self, command: Command, name: str) -> dict[str, str]:
+        is_moved = command.in_cwd and not self.folders
+        layers = (command.env, self.image.env, {"LD_LIBRARY_PATH": self.image.workdir} if is_moved else {})
+        lists = {key: ":".join(filter(None, (layer.get(key) for layer in layers))) for key in _LISTS}
+        joined = {key: value for key, value in lists.items() if value}
+        return {**command.env, **joined, "XDG_CONFIG_HOME": str(command.cwd), _MARK: name}
 
     def _user(self) -> list[str]:
-        """Run as this user, who can then examine the process and remove its files. In Podman that is user 0."""
+        """Run as this user, who can then examine the process and remove its files. Without root that is user 0."""
         if self.engine.is_podman:
             return ["--user", "0", *(("--group-add", "keep-groups") if os.getuid() else ())]
-        return ["--user", f"{os.getuid()}:{os.getgid()}", *(f"--group-add={group}" for group in os.getgroups())]
+        if "name=rootless" in self.engine.settings:
+            return ["--user", "0"]
+        unmapped = ["--userns=host"] if "name=userns" in self.engine.settings else []
+        return [*unmapped, f"--user={os.getuid()}:{os.getgid()}", *(f"--group-add={group}" for group in os.getgroups())]
 
     def _devices(self) -> Iterator[str]:
         """A device that this host lacks is left out. The run then shows that llama.cpp found none."""
@@ -79,6 +92,9 @@ class Container(Launcher):
             yield from (flag, value) if flag == "--device" and Path(value).exists() else ()
         if backend.nvidia_capabilities and any(Path(node).exists() for node in ("/dev/nvidiactl", "/dev/dxg")):
             yield from ("--device", "nvidia.com/gpu=all") if self.engine.is_podman else ("--gpus", "all")
+            # `--gpus` alone may bring the driver's libraries without the file that names them to Vulkan.
+            if "graphics" in backend.nvidia_capabilities and "runtime=nvidia " in self.engine.settings:
+                yield "--runtime=nvidia"
             yield from ("--env", f"NVIDIA_DRIVER_CAPABILITIES={backend.nvidia_capabilities}")
 
     def _mounts(self, command: Command) -> Iterator[str]:
@@ -97,18 +113,20 @@ class _InContainer(Launch):
     name: str = field(kw_only=True)
 
     def find(self, child: int) -> Live | None:
-        said = self.engine.ask("inspect", "--format", "{{.State.Pid}}", self.name).last_line
-        pid = int(said) if said.isdigit() else 0
-        # An engine in a virtual machine gives the id of one of that machine's processes.
-        return Live(pid, f"/proc/{pid}/root") if pid and _is_contained(pid) else None
+        deadline = time.monotonic() + _SECONDS_TO_APPEAR
+        while pid := self.engine.process_of(self.name):
+            with suppress(psutil.Error):  # an engine in a virtual machine gives an id of that machine
+                if psutil.Process(pid).environ().get(_MARK) == self.name:
+                    return Live(pid, f"/proc/{pid}/root")
+            if time.monotonic() > deadline:
+                summary = "the container's process cannot be seen from here, as when the engine is in a virtual machine"
+                hint = "Use Podman or Docker Engine on Linux, not Docker Desktop. Or run the harness in the container."
+                raise PrerequisiteError(summary, hint)
+            time.sleep(0.2)
+        return None
 
     def status(self, of_child: int) -> int:
         return _SIGNALLED - of_child if _SIGNALLED < of_child < _SIGNALLED + 32 else of_child
-
-
-def _is_contained(pid: int) -> bool:
-    root = Path(f"/proc/{pid}/root")
-    return os.access(root, os.R_OK) and not root.samefile("/")
 
 
 def _redirected(command: Command) -> tuple[str, ...]:

@@ -2,61 +2,115 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import partial
+from itertools import count
 from pathlib import Path
+from typing import TypeVar
 
-from harness.errors import HarnessError, bad_model
+from harness.errors import HarnessError, PrerequisiteError, StageError, bad_model
 from harness.models.derived import Made, made, need_room
 from harness.models.safetensors_folder import Use, files_for
 from harness.schema.model import LineageStep
 from harness.schema.recipe import ModelSettings
+from harness.system import cache, files
 from harness.system.progress import Progress
+
+T = TypeVar("T")
+Listed = dict[str, tuple[Path, str]]
+"""Each file of a repository in the hub's cache, with the hash that the hub gives for it."""
 
 _SHARD = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
 _GIT_HASH = re.compile("[0-9a-f]{40}")
 _SECONDS = 60
+_PASSING = (429, 500, 502, 503, 504)
+_RETRIES, _LONGEST_WAIT = 5, 300  # the hub counts requests over five minutes
+_OFFLINE = "Run once without HF_HUB_OFFLINE, or give a folder with the model."
 
 
-def downloaded(settings: ModelSettings, progress: Progress, use: Use = "model") -> AbstractContextManager[Made]:
+class _OfflineError(Exception):
+    pass
+
+
+@contextmanager
+def downloaded(settings: ModelSettings, progress: Progress, use: Use = "model") -> Iterator[Made]:
     """Download a GGUF, or safetensors with their config. With a full commit hash, a repeat needs no network."""
     assert settings.hf
-    repository = settings.hf
-    commit = _resolve(repository, settings.revision or "main")
+    commit = _resolve(settings.hf, settings.revision or "main", progress)
     choice = settings.file or settings.quantize if use == "model" else use
+    step = LineageStep(step="download", repository=settings.hf, revision=commit, arguments=(choice,) if choice else ())
+    with ExitStack() as held:
+        try:
+            found = held.enter_context(_linked(step, partial(_download, settings, commit, use, progress), progress))
+        except _OfflineError:
+            # The hub's cache may lack some files, so this step must not be taken for the download itself.
+            cached = _in_hub_cache(settings, commit, use)
+            progress.notice(f"HF_HUB_OFFLINE is set. Of {settings.hf}, the hub's cache has {', '.join(cached)}.")
+            step = step.model_copy(update={"arguments": (*step.arguments, "offline", *cached)})
+            found = held.enter_context(_linked(step, lambda: cached, progress))
+        yield found
+
+
+def _linked(step: LineageStep, fetch: Callable[[], Listed], progress: Progress) -> AbstractContextManager[Made]:
     listed_hashes: dict[str, str] = {}
 
     def make(folder: Path) -> None:
-        import huggingface_hub as hub
-
-        with _asking(repository), progress.step(f"Downloading {repository}") as advance:
-            tree = hub.list_repo_tree(repository, revision=commit, recursive=True)
-            listed = {each.path: each for each in tree if isinstance(each, hub.RepoFile)}
-            names = choose_files(sorted(listed), settings, use)
-            absent = [
-                name
-                for name in names
-                if not isinstance(hub.try_to_load_from_cache(repository, name, revision=commit), str)
-            ]
-            size = sum(listed[name].size for name in absent)
-            need_room(Path(hub.constants.HF_HUB_CACHE), size, "the download", "HF_HOME")
-            for count, name in enumerate(names):
-                advance(count, len(names))
-                path = Path(hub.hf_hub_download(repository, name, revision=commit))
-                local, lfs = Path(name).name if name.lower().endswith(".gguf") else name, listed[name].lfs
-                (folder / local).parent.mkdir(exist_ok=True)
-                (folder / local).symlink_to(path.resolve())
-                listed_hashes[local] = lfs.sha256 if lfs else listed[name].blob_id
+        for name, (path, digest) in fetch().items():
+            local = Path(name).name if name.lower().endswith(".gguf") else name
+            (folder / local).parent.mkdir(exist_ok=True)
+            (folder / local).symlink_to(path.resolve())
+            listed_hashes[local] = digest
 
     def accept(folder: Path, hashes: dict[str, str]) -> None:
         # huggingface_hub trusts whatever its cache holds, so a changed file would be recorded as the repository's.
         for name, wanted in listed_hashes.items():
             if wanted != (_git_hash(folder / name) if _GIT_HASH.fullmatch(wanted) else hashes[name]):
-                summary = f"the copy of {name} is not the one that {repository} has at {commit[:12]}"
+                summary = f"the copy of {name} is not the one that {step.repository} has at {step.revision:.12}"
                 raise bad_model(summary, f"Remove {(folder / name).resolve()}, and run again.")
 
-    step = LineageStep(step="download", repository=repository, revision=commit, arguments=(choice,) if choice else ())
     return made(step, make, progress, accept)
+
+
+def _download(settings: ModelSettings, commit: str, use: Use, progress: Progress) -> Listed:
+    import huggingface_hub as hub
+
+    if hub.constants.HF_HUB_OFFLINE:
+        raise _OfflineError
+    repository, found = str(settings.hf), Listed()
+    with progress.step(f"Downloading {repository}") as advance:
+        tree = _ask(repository, lambda: list(hub.list_repo_tree(repository, revision=commit, recursive=True)), progress)
+        listed = {each.path: each for each in tree if isinstance(each, hub.RepoFile)}
+        names = choose_files(sorted(listed), settings, use)
+        size = sum(listed[name].size for name in names if not (_snapshot(repository, commit) / name).exists())
+        need_room(Path(hub.constants.HF_HUB_CACHE), size, "the download", "HF_HOME")
+        for done, name in enumerate(names):
+            advance(done, len(names))
+            # This call has retries of its own.
+            path = _ask(
+                repository, partial(hub.hf_hub_download, repository, name, revision=commit), progress, retries=0
+            )
+            found[name] = Path(path), lfs.sha256 if (lfs := listed[name].lfs) else listed[name].blob_id
+    return found
+
+
+def _in_hub_cache(settings: ModelSettings, commit: str, use: Use) -> Listed:
+    """A file there is a link to a blob, which is named by the hash that the hub gave."""
+    snapshot = _snapshot(str(settings.hf), commit)
+    if not (names := sorted(str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file())):
+        raise bad_model(f"HF_HUB_OFFLINE is set, and the hub's cache lacks {settings.hf} at {commit[:12]}", _OFFLINE)
+    try:
+        paths = {name: snapshot / name for name in choose_files(names, settings, use)}
+    except StageError as error:
+        raise bad_model(f"HF_HUB_OFFLINE is set, and in the hub's cache {error.summary}", _OFFLINE) from None
+    return {name: (at, at.readlink().name if at.is_symlink() else files.sha256(at)) for name, at in paths.items()}
+
+
+def _snapshot(repository: str, commit: str) -> Path:
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    return Path(HF_HUB_CACHE, f"models--{repository.replace('/', '--')}", "snapshots", commit)
 
 
 def _git_hash(path: Path) -> str:
@@ -87,30 +141,54 @@ def choose_files(names: Sequence[str], settings: ModelSettings, use: Use) -> lis
     return [name for name in ggufs if _SHARD.sub("", name) == chosen[0]]
 
 
-def _resolve(repository: str, revision: str) -> str:
+def _resolve(repository: str, revision: str, progress: Progress) -> str:
+    """Offline, a branch is where the harness or huggingface_hub last saw it."""
     if _GIT_HASH.fullmatch(revision):
         return revision
     import huggingface_hub as hub
 
-    with _asking(f"{repository} at {revision}"):
-        commit = str(hub.model_info(repository, revision=revision, timeout=_SECONDS).sha)
+    what = f"{repository} at {revision}"
+    seen = cache.entry("hub-branches", hashlib.sha256(what.encode()).hexdigest())
+    if hub.constants.HF_HUB_OFFLINE:
+        notes = [path for path in (seen, _snapshot(repository, "").parent / "refs" / revision) if path.is_file()]
+        if not notes:
+            raise bad_model(f"HF_HUB_OFFLINE is set, and the hub's cache lacks {what}", _OFFLINE)
+        commit = files.read_fact(max(notes, key=lambda path: path.stat().st_mtime))
+    else:
+        commit = str(_ask(what, partial(hub.model_info, repository, revision=revision, timeout=_SECONDS), progress).sha)
+        with suppress(OSError):
+            files.write_text(seen, commit)
     if not _GIT_HASH.fullmatch(commit):
-        raise bad_model(f"the hub names no commit for {repository} at {revision}", "Give one in model.revision.")
+        raise bad_model(f"the hub names no commit for {what}", "Give one in model.revision.")
     return commit
 
 
-@contextmanager
-def _asking(what: str) -> Iterator[None]:
+def _ask(what: str, request: Callable[[], T], progress: Progress, retries: int = _RETRIES) -> T:
     from huggingface_hub.errors import HfHubHTTPError
 
-    try:
-        yield
-    except HfHubHTTPError as error:
-        hint = "Check the name and the revision. A private or gated repository needs `hf auth login`, or HF_TOKEN."
-        raise bad_model(f"the hub answers {error.response.status_code} for {what}", hint) from None
-    except Exception as error:
-        if isinstance(error, HarnessError) or (isinstance(error, OSError) and error.errno):
-            raise
-        # Its HTTP client's errors have no common root. Their text can quote the token's header.
-        hint = "Check the network, HF_ENDPOINT and HF_HUB_OFFLINE, or give a folder with the model."
-        raise bad_model(f"{what} could not be fetched: {type(error).__name__}", hint) from None
+    for attempt in count():
+        try:
+            return request()
+        except Exception as error:
+            answer = next(
+                (each.response for each in (error, error.__cause__) if isinstance(each, HfHubHTTPError)), None
+            )
+            if answer is None:
+                if isinstance(error, HarnessError) or (isinstance(error, OSError) and error.errno):
+                    raise
+                # Its HTTP client's errors have no common root. Their text can quote the token's header.
+                hint = "Check the network and HF_ENDPOINT. With HF_HUB_OFFLINE=1, a model in the cache needs neither."
+                raise bad_model(f"{what} could not be fetched: {type(error).__name__}", hint) from None
+        summary = f"the hub answers {answer.status_code} for {what}"
+        if answer.status_code not in _PASSING:
+            hint = "Check the name and the revision. A private or gated repository needs `hf auth login`, or HF_TOKEN."
+            raise bad_model(summary, hint)
+        told = re.search(
+            r"(?:^|t=)(\d+)\b(?! )", answer.headers.get("Retry-After") or answer.headers.get("RateLimit", "")
+        )
+        if attempt >= retries or (wait := int(told[1]) if told else 2**attempt) > _LONGEST_WAIT:
+            limit = "It limits the rate of requests, less so after `hf auth login`. " * (answer.status_code == 429)
+            raise PrerequisiteError(summary, f"{limit}Try again later, or use a cached model with HF_HUB_OFFLINE=1.")
+        with progress.step(f"The hub answers {answer.status_code}. Asking again in {wait} s"):
+            time.sleep(wait)
+    raise AssertionError

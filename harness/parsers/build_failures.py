@@ -43,6 +43,11 @@ _NO_PACKAGE = _cause(
     "Install its development package, or tell CMake where it is.",
     unless="-- Could",  # an optional package
 )
+_NO_TARGET = _cause(
+    r"(?m:    (\w+::[\w:-]+)\r?$)",
+    "the build links to {}, which CMake did not find",
+    "Install that library's development package. CUDA::cuda_driver is libcuda.so, whose stub is in cuda-driver-dev.",
+)
 _CAUSES = (
     _cause(
         r"Killed signal terminated program|unable to execute command: Killed|died due to signal 9"
@@ -148,6 +153,7 @@ _CAUSES = (
         "Install newer headers (the Vulkan SDK, or conda-forge's libvulkan-headers), and set VULKAN_SDK.",
     ),
     _NO_PACKAGE,
+    _NO_TARGET,
     _cause(
         r"No CMAKE_\w+_COMPILER could be found|is not able to compile a simple test program|CMAKE_(?:C"
         r"|CXX)_COMPILER not set",
@@ -196,9 +202,16 @@ class BuildReader:
             self._stopped = line
         new = [rule for rule in _CAUSES if rule.pattern in suspects and rule not in self._causes]
         for finding in findings(new, line):
-            # CMake says the same words in a warning about a package that it can do without.
-            if finding.rule is not _NO_PACKAGE or (self._error and self._error.detail == "CMake Error"):
+            if self._counts(finding):
                 self._causes[finding.rule] = finding
+
+    def _counts(self, finding: Finding) -> bool:
+        if finding.rule is _NO_TARGET:  # it stands alone, two lines below `Target "ggml-cuda" links to:`
+            return bool(
+                self._reason and self._reason.text.endswith(":") and finding.line.number < self._reason.number + 3
+            )
+        # CMake says the same words in a warning about a package that it can do without.
+        return finding.rule is not _NO_PACKAGE or bool(self._error and self._error.detail == "CMake Error")
 
     def failure(self) -> Failure | None:
         first = self._error.line if self._error else self._stopped

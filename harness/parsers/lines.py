@@ -6,8 +6,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
-import re2
-
+from harness.linear_regex import compile_for_bytes, compile_set
 from harness.parsers.exports import CHAT, Columns, columns_of, message_of, unwrapped
 from harness.schema.results import Citation
 
@@ -33,11 +32,6 @@ _SOURCE_ECHO = re.compile(
 )
 _BARE_SOURCE_ECHO = re.compile(rb"\n *\d{1,5} \| [^\r\n]*")
 _HEADING = b"CMake Error"  # the reason is on the next line
-
-_SEARCH = re2.Options()
-_SEARCH.encoding = re2.Options.Encoding.LATIN1
-_SEARCH.never_capture = _SEARCH.never_nl = True
-_SEARCH.max_mem = 48 << 20
 
 
 class Log(NamedTuple):
@@ -65,23 +59,19 @@ class Line(NamedTuple):
 def any_of(patterns: Iterable[str]) -> Any:
     """Compile patterns into one search over bytes. RE2 takes linear time, whatever the log holds."""
     either = "|".join(f"(?:{pattern})" for pattern in patterns)
-    return re2.compile(f"(?:{either}).*".encode(), _SEARCH)  # up to the line's end, so that a line is found once
+    return compile_for_bytes(f"(?:{either}).*", within_lines=True)  # to the line's end, so that a line is found once
 
 
 class Sieve(Generic[T]):
     """Tells which of many patterns a line holds, at the cost of one search."""
 
     def __init__(self, entries: Iterable[tuple[str, T]]) -> None:
-        self._items: list[T] = []
-        self._set = re2.Set.SearchSet()
-        for pattern, item in entries:
-            self._set.Add(pattern)
-            self._items.append(item)
-        self._set.Compile()
+        listed = list(entries)
+        self._items, self._match = [item for _, item in listed], compile_set([pattern for pattern, _ in listed])
 
     def sift(self, text: str) -> list[T]:
         """Return the items whose pattern is in `text`, in the order that they were given."""
-        found = self._set.Match(text.encode(errors="replace"))
+        found = self._match(text.encode(errors="replace"))
         return [self._items[index] for index in sorted(found)] if found else []
 
 

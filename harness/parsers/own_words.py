@@ -5,10 +5,11 @@ Hiding secrets leaves these words alone, because the checks read them. A secret 
 
 from collections.abc import Iterator
 
+from harness.linear_regex import compile_for_bytes
 from harness.parsers import run_failures
 from harness.parsers.device_lines import NO_GPU
 from harness.parsers.lines import Sieve
-from harness.redaction import Keep, compile_for_bytes
+from harness.redaction import Keep
 
 _SIZE = r"[\d.,]+ [KMG]?i?B"
 _NAME = r'[^\r\n"=]{1,160}'

@@ -29,11 +29,12 @@ class Sandbox:
         argv: process.Argv,
         *,
         writes: tuple[Path, ...] = (),
+        in_cwd: bool = False,
         started: Callable[[int], None] | None = None,
         **options: Any,
     ) -> process.Finished:
         """Run a program to its end. `started` is given the id of its process, and `options` go to `process.run`."""
-        with self.launch(argv, writes=writes) as launch:
+        with self.launch(argv, writes=writes, in_cwd=in_cwd) as launch:
             command = launch.command
             if started:
                 options["started"] = lambda child: started(_await_process(launch, child))

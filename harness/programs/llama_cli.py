@@ -2,7 +2,7 @@
 
 import re
 import signal
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from harness.checks.ending import ILLEGAL_INSTRUCTION
@@ -16,8 +16,8 @@ from harness.system import logfile
 _PROBE_SECONDS = 300  # a first start can compile GPU kernels
 
 
-def ask_flags(name: str, program: Path, box: Sandbox, log: Path, timeout: int) -> Flags:
-    done = box.run([program, "--help"], timeout=timeout, log=log)
+def ask_flags(name: str, command: Sequence[str], box: Sandbox, log: Path, timeout: int) -> Flags:
+    done = box.run([*command, "--help"], timeout=timeout, log=log)
     if done.ok:
         return Flags.parse(name, done.output)
     if done.stopped:
@@ -34,16 +34,28 @@ def ask_flags(name: str, program: Path, box: Sandbox, log: Path, timeout: int) -
     )
 
 
-def list_devices(program: Path, box: Sandbox, log: Path, extra_env: Mapping[str, str]) -> dict[str, str] | None:
+def list_devices(
+    command: Sequence[str], box: Sandbox, log: Path, extra_env: Mapping[str, str]
+) -> dict[str, str] | None:
     """Descriptions by name, or None if the program will not say."""
-    done = box.with_env(extra_env).run([program, "--list-devices"], timeout=_PROBE_SECONDS, log=log)
+    done = box.with_env(extra_env).run([*command, "--list-devices"], timeout=_PROBE_SECONDS, log=log)
     _, found, listing = done.output.partition("Available devices:")
     return dict(re.findall(r"^ +(\S+): (.*) \(\d+ MiB, \d+ MiB free\)", listing, re.MULTILINE)) if found else None
 
 
-def ask_version(program: Path, box: Sandbox, log: Path) -> Declared:
+def why_not_loaded(command: Sequence[str], library: Path, box: Sandbox, log: Path) -> str | None:
+    """Return the loader's error for a backend's library. llama.cpp tells it only for a library that is named."""
+    named = box.with_env({"GGML_BACKEND_PATH": str(library)})
+    said = named.run([*command, "--list-devices"], timeout=_PROBE_SECONDS, log=log).output
+    path = re.escape(str(library))
+    errors = rf"failed to load {path}: (?:{path}: )?(.+)|(failed to find ggml_backend_init) in|: (incompatible API .+)"
+    found = re.search(errors, said)
+    return found and next(filter(None, found.groups())).strip()[:500]
+
+
+def ask_version(command: Sequence[str], box: Sandbox, log: Path) -> Declared:
     """Read `version: 9222 (3c585b3)`, or `version: 1.0.0 (build 1, commit f5e6915)`, and the compiler's line."""
-    said = box.run([program, "--version"], timeout=_PROBE_SECONDS, log=log).output
+    said = box.run([*command, "--version"], timeout=_PROBE_SECONDS, log=log).output
     patterns = {
         "version": r"^version: (\S{1,60})",
         "commit": r"^version: .*\b([0-9a-f]{7,40}(?:-dirty)?)\)",

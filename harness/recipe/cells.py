@@ -220,7 +220,7 @@ def _id(place: _Place) -> str:
     recipe = place.recipe.lower() if place.recipe.lower() in BACKENDS else _short(place.recipe)
     parts = [f"{recipe}@{_short(place.pin or 'own')}", place.model and _short(place.model)]
     if artifact := place.extra and place.extra.artifact:
-        parts.append(_short(artifact.bin_dir or artifact.wheel or artifact.image or artifact.python or ""))
+        parts.append(_short(next(iter(artifact.paths), artifact.image or artifact.python or "")))
     parts.append(place.name)
     return "+".join(part for part in parts if part)
 

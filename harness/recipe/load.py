@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -69,16 +69,18 @@ def load_recipe(
     return _resolved(valid, deep)
 
 
-def artifact_overrides(**flags: StrPath | None) -> list[str]:
+def artifact_overrides(**flags: StrPath | Sequence[StrPath] | None) -> list[str]:
     """Return --bin-dir, --image, --wheel and --python as overrides. Any of them replaces what the recipe names."""
     values = {key: flags.get(key) for key in ("bin_dir", "image", "wheel", "python")}
-    texts = {key: json.dumps(value and os.fspath(value), ensure_ascii=False) for key, value in values.items()}
+    texts = {key: json.dumps(value or None, ensure_ascii=False, default=os.fspath) for key, value in values.items()}
     return [f"artifact.{key}={text}" for key, text in texts.items()] if any(values.values()) else []
 
 
-def with_bin_dir(recipe: Recipe, bin_dir: StrPath) -> Recipe:
+def with_bin_dir(recipe: Recipe, bin_dir: StrPath | Sequence[StrPath]) -> Recipe:
+    data = {"bin_dir": json.loads(json.dumps(bin_dir, default=os.fspath))}
+    paths.anchor_artifact({"artifact": data}, Path.cwd())
     kept = recipe.artifact.model_dump(include={"sha256"}) if recipe.artifact else {}
-    return recipe.model_copy(update={"artifact": ArtifactSettings(bin_dir=str(Path(bin_dir).absolute()), **kept)})
+    return recipe.model_copy(update={"artifact": ArtifactSettings(**data, **kept)})
 
 
 def _resolved(recipe: Recipe, deep: bool) -> Recipe:

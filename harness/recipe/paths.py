@@ -85,6 +85,9 @@ def anchor_patches(data: dict[str, Any], base: Path) -> None:
 def anchor_artifact(data: dict[str, Any], base: Path) -> None:
     if not isinstance(artifact := data.get("artifact"), dict):
         return
+    if isinstance(paths := artifact.get("bin_dir"), list):
+        paths = [absolute(each, base) if each and isinstance(each, str) else each for each in paths]
+        artifact["bin_dir"] = paths[0] if len(paths) == 1 else paths
     _anchor(artifact, "bin_dir", base)
     _anchor(artifact, "wheel", base)
     if "/" in str(python := artifact.get("python")) or os.path.isdir(base / str(python)):  # noqa: PTH112

@@ -14,7 +14,7 @@ from harness.recipe.validation import Mistake, nearest, validate
 from harness.recipe.yaml_text import KeyPath
 from harness.redaction import HIDDEN, hide_logins, is_secret
 from harness.schema.bench_settings import MAX_POINTS, BenchSettings
-from harness.schema.build import CLI, SERVER
+from harness.schema.build import APP, CLI, SERVER
 from harness.schema.recipe import CANARY, CANARY_REPLY, ArtifactSettings, ModelSettings, Recipe, Sdist
 from harness.schema.run_settings import OF_A_SERVER, SETTINGS
 from harness.schema.server_settings import ServerSettings
@@ -129,8 +129,10 @@ def _options(recipe: Recipe) -> Iterator[Mistake]:
 
 def _shipping(recipe: Recipe) -> Iterator[Mistake]:
     build, artifact = recipe.build, recipe.artifact
-    if build.targets and not {CLI, SERVER} & set(build.targets):
-        yield Mistake(("build", "targets"), f"needs {CLI} or {SERVER}, or the build could not be verified")
+    if build.targets and not {CLI, SERVER, APP} & set(build.targets):
+        yield Mistake(
+            ("build", "targets"), f"needs {CLI} or {SERVER}, or the single {APP}, or the build could not be verified"
+        )
     if build.wheel and (build.targets or build.backends):
         yield Mistake(("build", "wheel"), "a wheel has no programs and one backend; leave out targets and backends")
     if build.wheel and not artifact and not any(isinstance(place, Sdist) for place in recipe.source.from_):

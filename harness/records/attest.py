@@ -88,7 +88,7 @@ def statements(stored: Stored, keyid: str) -> Iterator[Json]:
     source, artifact, model = record.source, record.artifact, record.model
     commit = [{"name": "llama.cpp", "digest": {"gitCommit": source.commit}}] if source else []
     patches = [_resource(each.name, each.sha256) for each in source.patches] if source else []
-    shipped = [_resource(artifact.name, artifact.sha256), *_registry_digests(artifact)] if artifact else []
+    shipped = _shipped(artifact) if artifact else []
     # For a pack or binaries from elsewhere, this host cannot say how they were built.
     has_provenance = bool(commit and record.build and not record.build.pack)
     if has_provenance:
@@ -101,9 +101,10 @@ def statements(stored: Stored, keyid: str) -> Iterator[Json]:
         yield _statement(tested or [itself], _TEST_RESULT, _test_result(record, itself))
 
 
-def _registry_digests(artifact: Artifact) -> list[Json]:
+def _shipped(artifact: Artifact) -> list[Json]:
     digests = artifact.image.digests if artifact.image and artifact.kind == "image" else ()
-    return [_resource(*each.split("@sha256:", 1)) for each in digests if "@sha256:" in each]
+    known_as = [each.split("@sha256:", 1) for each in digests if "@sha256:" in each]
+    return [_resource(*each) for each in ((artifact.name, artifact.sha256), *artifact.parts.items(), *known_as)]
 
 
 def _statement(subjects: list[Json], kind: str, predicate: Json) -> Json:

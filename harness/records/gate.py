@@ -233,8 +233,9 @@ def why_outdated(entry: Entry, hash_of: HashOf) -> str | None:
     is_pinned = record.model and record.model.sha256 == recipe.model.sha256
     other_model = inputs.model_difference(record.model) if inputs.has_model() and not is_pinned else None
     named, artifact = recipe.artifact, record.artifact
-    path = named and artifact and artifact.kind in ("archive", "wheel") and (named.bin_dir or named.wheel)
-    if path and artifact and hash_of(Path(path)) not in (None, artifact.sha256):
+    is_file = artifact and artifact.kind in ("archive", "wheel")
+    here = {hash_of(Path(path)) for path in named.paths} if named and is_file else set()
+    if artifact and here - {None, artifact.sha256, *artifact.parts.values()}:
         return f"it verified another {artifact.name} than the one here"
     return other_model or next(inputs.changed_files(record), None)
 

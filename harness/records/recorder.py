@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from harness import __version__
+from harness.checks.ending import with_cpu_features
 from harness.checks.findings import with_findings
 from harness.checks.judge import Judgement, judge
 from harness.checks.outcome import Outcome, failed_with, undecided
@@ -139,7 +140,7 @@ class Recorder:
 
     def stop(self, outcome: Outcome) -> None:
         """Note why the command ends early, where the cause is not in this run's folder. It cannot be a pass."""
-        self._ending = outcome
+        self._ending = with_cpu_features(outcome, self.record)
 
     def judge(self) -> Judgement:
         judgement = judge(self.folder)

@@ -104,6 +104,8 @@ def _gitlab_job(cell: Cell, args: Sequence[str], install: str) -> dict[str, Any]
         "stage": "cells",
         "tags": labels or _GITLAB_HOSTED.get(backend),
         "image": cell.traits.image or (None if labels else _GITLAB_IMAGES.get(backend, _PYTHON_IMAGE)),
+        # Without a paid tier, no runner would ever take the job.
+        "rules": [{"if": "$LLAMA_HARNESS_HOSTED_MACOS"}] if backend in _GITLAB_HOSTED and not labels else None,
         "timeout": f"{_minutes(cell)} minutes",
         "allow_failure": not cell.traits.required,
         "before_script": list(filter(None, [_system_packages(cell), install])),

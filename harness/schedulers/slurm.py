@@ -110,7 +110,6 @@ def _secrets(job: Job) -> Secrets:
 
 def _submit(job: Job, folder: Path, nodes: Sequence[Node]) -> process.Finished:
     slurm, (stdout, stderr) = job.traits.slurm, _outputs(job, folder)
-    gpus = int(job.needs_gpu) if slurm.gpus is None else slurm.gpus
     flags = {
         "job-name": folder.name,
         "comment": job.name,
@@ -118,7 +117,6 @@ def _submit(job: Job, folder: Path, nodes: Sequence[Node]) -> process.Finished:
         "constraint": slurm.constraint,
         "partition": slurm.partition,
         "time": slurm.time,
-        "gres": gpus and f"gpu:{gpus}",
         **resources_for(job, nodes, os.environ),
     }
     command, variables = _command_without_secrets(job)

@@ -1,4 +1,4 @@
-"""The cores and memory that a Slurm job asks for. Without a request, many clusters give one core and little memory."""
+"""The cores, memory and GPUs that a Slurm job asks for. Unasked, many clusters give one core and little memory."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -12,6 +12,11 @@ _SPARE_BYTES = 4 << 30  # for the KV cache, the converter and the harness
 _SETS_CORES = re.compile(r"-c\d*|--(cpus-per-task|cpus-per-gpu|exclusive)(=.*)?|SBATCH_(CPUS_PER_GPU|EXCLUSIVE)")
 # sbatch refuses two requests for memory, and a job that has a node to itself needs no limit.
 _SETS_MEMORY = re.compile(r"--(mem(-per-cpu|-per-gpu)?|exclusive)(=.*)?|SBATCH_(MEM_PER_(NODE|CPU|GPU)|EXCLUSIVE)")
+_SETS_GPUS = re.compile(
+    r"(?:^| )(?:-G|--gpus\b|SBATCH_GPUS\w*="
+    r"|(?:--gres|--tres-per-task|SBATCH_GRES|SBATCH_TRES_PER_TASK)[= ]\S*(?:gpu|mps|shard))"
+)
+_GRES = re.compile(r"(?:^| )(?:--gres|SBATCH_GRES)[= ](\S+)")
 
 
 class Node(NamedTuple):
@@ -38,4 +43,16 @@ def resources_for(job: Job, nodes: Sequence[Node], env: Mapping[str, str]) -> di
     return {
         "cpus-per-task": slurm.cpus or (None if any(map(_SETS_CORES.fullmatch, given)) else cores),
         "mem": slurm.memory or (None if not mib or any(map(_SETS_MEMORY.fullmatch, given)) else f"{mib}M"),
+        "gres": _gres(job, env),
     }
+
+
+def _gres(job: Job, env: Mapping[str, str]) -> str | None:
+    """sbatch keeps only the last --gres, so the user's other resources are repeated in this one."""
+    slurm = job.traits.slurm
+    given = " ".join([*(f"{name}={value}" for name, value in env.items() if name.startswith("SBATCH_")), *slurm.args])
+    gpus = int(job.needs_gpu and not _SETS_GPUS.search(given)) if slurm.gpus is None else slurm.gpus
+    if not gpus or _SETS_GPUS.search(" ".join(slurm.args)):
+        return None
+    others = (each for listed in _GRES.findall(given)[-1:] for each in listed.split(",") if not each.startswith("gpu"))
+    return ",".join([*others, f"gpu:{gpus}"])

@@ -15,6 +15,12 @@ SERVER, QUANTIZE, TOKENIZE = "llama-server", "llama-quantize", "llama-tokenize"
 BENCH, PERPLEXITY = "llama-bench", "llama-perplexity"
 COMPLETION, IMATRIX = "llama-completion", "llama-imatrix"
 BINDING = "llama-cpp-python"
+APP = "llama"
+SUBCOMMANDS = {
+    **{name: name.removeprefix("llama-") for name in (CLI, BENCH, COMPLETION, QUANTIZE, PERPLEXITY)},
+    SERVER: "serve",
+}
+"""The programs that the single program `llama` holds, each with the word that starts it."""
 
 
 class Patch(Frozen):
@@ -61,3 +67,5 @@ class Build(Frozen):
     """Null for an image, and for binaries that are not ELF files."""
     cpu_features: dict[str, tuple[str, ...]] = {}
     """For each variant of the CPU backend, the extensions that the compiler was allowed to use. Empty if unknown."""
+    corrections: tuple[str, ...] = ()
+    """What the harness did about each defect that a probe found in the compiler."""

@@ -17,6 +17,8 @@ class Host(Frozen):
     kernel: str
     machine: str
     cpu: str
+    cpu_features: tuple[str, ...] = ()
+    """The CPU's extensions, by llama.cpp's names. Empty except on Linux for x86-64 and arm64."""
     physical_cores: int | None
     usable_cores: int
     """Logical cores within the affinity mask and the container's quota."""

@@ -46,6 +46,8 @@ class Observation(Frozen):
     """What a server answered in place of a reply."""
     loaded: dict[str, str] | None = None
     """The hash of each llama.cpp file in the process, by path, taken while the model was loaded."""
+    load_errors: dict[str, str] = {}
+    """The loader's error for each library of the recipe's backend that does not load."""
     driver: DriverReading | None = None
     memory_bytes: int = 0
     """The host's free memory at the start."""

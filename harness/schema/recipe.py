@@ -106,8 +106,8 @@ class BuildSettings(Frozen):
 class ArtifactSettings(Frozen):
     """What to verify in place of a build from source. The first four keys are the flags of the same names."""
 
-    bin_dir: Text | None = None
-    """A folder, an install prefix, an executable, a tar or zip archive, or a pack."""
+    bin_dir: Text | tuple[Text, ...] | None = None
+    """A folder, an install prefix, an executable, a tar or zip archive, or a pack. Or a list of archives."""
     image: Annotated[str, shaped(r"\w[\w.:/@-]*", "is not the name of an image")] | None = None
     """A container image on this host. Beside `bin_dir`, the image that those binaries are run in."""
     wheel: Text | None = None
@@ -118,6 +118,12 @@ class ArtifactSettings(Frozen):
     """The hash that the artefact must have. For an image, its id."""
     image_options: tuple[Scalar, ...] = ()
     """Further options for `podman run` or `docker run`."""
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        """What `bin_dir` or `wheel` names."""
+        named = self.bin_dir or self.wheel or ()
+        return (named,) if isinstance(named, str) else named
 
 
 class ExtraSettings(Frozen):

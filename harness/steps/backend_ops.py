@@ -20,7 +20,7 @@ def _run(context: Context) -> Parts:
 
 def _test(context: Context, log: str, device: str, operation: str) -> int | None:
     chosen = () if operation == "ALL" else ("-o", operation)
-    argv: process.Argv = [context.binaries.program(BACKEND_OPS), "test", "-b", device, *chosen]
+    argv: process.Argv = [*context.binaries.command(BACKEND_OPS), "test", "-b", device, *chosen]
     with context.progress.step(f"Running {BACKEND_OPS} for {operation} on {device}"):
         done = context.run(argv, log)
     return None if done.stopped else done.status

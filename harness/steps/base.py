@@ -58,8 +58,8 @@ class Context:
     def flags_of(self, program: str) -> Flags:
         if program not in self._flags:
             log = "help.log" if program == self.binaries.main else f"{program.removeprefix('llama-')}-help.log"
-            path, timeout = self.binaries.program(program), self.recipe.run.timeout
-            self._flags[program] = ask_flags(program, path, self.box, self.folder.path(log), timeout)
+            command, timeout = self.binaries.command(program), self.recipe.run.timeout
+            self._flags[program] = ask_flags(program, command, self.box, self.folder.path(log), timeout)
         return self._flags[program]
 
     def run(self, argv: process.Argv, log: str, **options: Any) -> process.Finished:

@@ -22,7 +22,7 @@ from harness.models.original_tokenizer import read_original
 from harness.models.safetensors_folder import Weights, check_tensors, has_tensors
 from harness.programs.clean_environment import sandbox
 from harness.recipe import extra_models
-from harness.schema.build import IMATRIX, QUANTIZE, TOKENIZE
+from harness.schema.build import APP, IMATRIX, QUANTIZE, TOKENIZE
 from harness.schema.model import LineageStep, Role
 from harness.schema.recipe import ExtraSettings, Recipe
 from harness.steps.obtain import Obtainer
@@ -196,8 +196,8 @@ class ModelPreparer:
 
     @contextmanager
     def _tool(self, step: Literal["imatrix", "quantize"], binaries: Binaries) -> Iterator[quantize.Tool]:
-        program = binaries.program(name := f"llama-{step}")
-        parts = re.compile(rf"(lib)?{name}(-impl)?(\.so|\.dylib)?|lib(llama|ggml-base)\.(so|dylib)")
+        command = binaries.command(name := f"llama-{step}")
+        parts = re.compile(rf"{APP}|(lib)?{name}(-impl)?(\.so|\.dylib)?|lib(llama|ggml-base)\.(so|dylib)")
         described = LineageStep(
             step=step,
             tool=name,
@@ -207,7 +207,7 @@ class ModelPreparer:
         with sandbox(self.recipe.backend, {}, binaries.launcher, binaries.library_path) as box:
 
             def run(args: process.Argv, **options: Any) -> process.Finished:
-                return box.run([program, *args], **options)
+                return box.run([*command, *args], in_cwd=True, **options)
 
             yield quantize.Tool(run, box.cwd, described, self.logs / f"{step}.log", self.progress)
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -96,17 +96,19 @@ def run_cli(context: Context, name: str, trace: bool = True) -> tuple[str, ...]:
     process = process_from(context.folder, name, seen)
     if seen.status == 0 and missed_backend(recipe, offload_of(process)):
         seen = _with_devices(seen, context)
+    if name == RUN and (seen.loaded or process.log.failure):
+        seen = seen.model_copy(update={"load_errors": _load_errors(seen.loaded or {}, context)})
     context.folder.write(name, seen)
     return said.argv
 
 
 def answer(context: Context, log: Path) -> Answer:
-    program, recipe = context.binaries.program(context.program), context.recipe_to_start(context.flags)
+    command, recipe = context.binaries.command(context.program), context.recipe_to_start(context.flags)
     if context.program == SERVER:
         from harness.workloads import served  # imports httpx
 
-        return served.answer(program, recipe, context.model.path, context.flags, context.box, log, context.workload)
-    return chat.answer(program, recipe, context.model.path, context.flags, context.box, log)
+        return served.answer(command, recipe, context.model.path, context.flags, context.box, log, context.workload)
+    return chat.answer(command, recipe, context.model.path, context.flags, context.box, log)
 
 
 def _answer_with_tracer(context: Context, name: str, log: Path) -> tuple[Answer, dict[str, Any]]:
@@ -136,9 +138,22 @@ def _hash_named_files(values: Iterable[str]) -> dict[str, str]:
 
 def _with_devices(seen: Observation, context: Context) -> Observation:
     """Add the devices that llama.cpp lists, which tell a missing device from an unused one."""
-    program, box, log = context.binaries.program(context.binaries.main), context.box, context.folder.path("devices.log")
-    listed, skipped = llama_cli.list_devices(program, box, log, {}), None
+    command, box, log = context.binaries.command(context.binaries.main), context.box, context.folder.path("devices.log")
+    listed, skipped = llama_cli.list_devices(command, box, log, {}), None
     if not listed and (variable := BACKENDS[context.recipe.backend].names_software_device):
         # No device and a software device alone both log "No devices found". Naming one tells them apart.
-        skipped = llama_cli.list_devices(program, box, log, {variable: "0"})
+        skipped = llama_cli.list_devices(command, box, log, {variable: "0"})
     return seen.model_copy(update={"listed_devices": listed, "skipped_devices": skipped or {}})
+
+
+def _load_errors(loaded: Mapping[str, str], context: Context) -> dict[str, str]:
+    """Ask why each library of the backend is not in the process. llama.cpp skips one that fails, without a word."""
+    binaries, has_cpu = context.binaries, any(Path(path).name.startswith("libggml-cpu") for path in loaded)
+    wanted = (f"libggml-{context.recipe.backend}", *(() if has_cpu else ("libggml-cpu",)))
+    files = sorted(binaries.build.files.items(), reverse=True)  # a library's shortest name stays
+    absent = {digest: name for name, digest in files if name.startswith(wanted) and digest not in loaded.values()}
+    command, log = binaries.command(binaries.main), context.folder.path("backends.log")
+    errors = {
+        name: llama_cli.why_not_loaded(command, binaries.path(name), context.box, log) for name in absent.values()
+    }
+    return {name: error for name, error in sorted(errors.items()) if error}

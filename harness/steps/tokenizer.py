@@ -19,10 +19,10 @@ def compare_tokenizer(
     log = logs / "tokenize.log"
     with progress.step("Comparing the tokenizer with the original's"):
         if binaries.has(TOKENIZE) or not binaries.has(SERVER):
-            return compare_tokens(original, partial(tokenize, binaries.program(TOKENIZE), model, box, log))
+            return compare_tokens(original, partial(tokenize, binaries.command(TOKENIZE), model, box, log))
         from harness.programs.server_tokenize import tokenizing  # imports httpx
 
-        with tokenizing(binaries.program(SERVER), model, box, log) as ask:
+        with tokenizing(binaries.command(SERVER), model, box, log) as ask:
             return compare_tokens(original, ask)
 
 

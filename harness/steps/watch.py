@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 import threading
 import time
 from collections.abc import Iterable
@@ -23,7 +24,7 @@ from harness.parsers.trace import TracedModel
 from harness.records.run_folder import RunFolder
 from harness.schema.recipe import Expectations
 from harness.schema.watch import ExaminedLoad, WatchObservation
-from harness.system import foreground
+from harness.system import foreground, native
 from harness.system.progress import Progress
 
 _PATIENCE_SECONDS = 0.1
@@ -43,7 +44,12 @@ class Asked:
 
 def watch_program(asked: Asked, folder: RunFolder, progress: Progress) -> None:
     """Write watch.trace.jsonl and watch.observed.json."""
-    with tracing(NAME) as tracer, listening(tracer.folder, _PATIENCE_SECONDS) as listener:
+    is_refused = sys.platform == "darwin" and native.is_the_systems(asked.argv[0])
+    why_off = "macOS preloads nothing into its own programs, such as sh and env: start llama.cpp's directly"
+    with (
+        tracing(NAME, why_off if is_refused else None) as tracer,
+        listening(tracer.folder, _PATIENCE_SECONDS) as listener,
+    ):
         if tracer.why_off:
             progress.notice(f"The program cannot be judged, because {tracer.why_off}.")
         watcher = _Watcher(asked, tracer, progress)

@@ -2,8 +2,11 @@
 
 import importlib.metadata
 import json
+import os
+import re
 import shutil
 import sys
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,7 +14,7 @@ from pathlib import Path
 
 from harness.builds.binaries import Binaries, digest_of, hash_binaries
 from harness.builds.host_needs import read_elf
-from harness.errors import PrerequisiteError, UsageError
+from harness.errors import PrerequisiteError, StageError, UsageError
 from harness.launchers.python import Interpreter
 from harness.programs import scripts
 from harness.schema.artifact import Artifact, Declared
@@ -51,6 +54,8 @@ class Wheel:
 
     @contextmanager
     def open(self, request: Request, progress: Progress) -> Iterator[Installation]:
+        if request.starts_programs:
+            self._check_with_pip(request.logs / "pip.log")
         with (
             unpacked(self.artifact, self.file.extract, progress) as site,
             self._environment(site, request, progress) as python,
@@ -58,6 +63,18 @@ class Wheel:
             # auditwheel moves libraries to a folder beside the package.
             libraries = libraries_in([site / _PACKAGE / "lib", site / _PACKAGE, *site.glob("*.libs")])
             yield _installed(self.artifact, Interpreter(python, site), libraries, request)
+
+    def _check_with_pip(self, log: Path) -> None:
+        """Fail a wheel that pip would not install. Without the user's settings, pip can object only to the wheel."""
+        env = {name: value for name, value in environment.for_child({}).items() if not name.startswith("PIP_")}
+        with tempfile.TemporaryDirectory(prefix="llama-harness-") as target:
+            dry_run = ["--dry-run", "--no-deps", "--no-index", "--target", target, str(self.file.path)]
+            argv = [*_pip_install(self.python), *dry_run]
+            done = process.run(argv, env=env | {"PIP_CONFIG_FILE": os.devnull}, timeout=600, log=log)
+        if not done.ok:
+            reason = next(iter(re.findall(r"^ERROR: (.+)", done.output, re.MULTILINE)), done.last_line)
+            hint = "Give a wheel for this system and this Python, or name another Python with --python."
+            raise StageError("runtime-environment", "build", f"pip refuses the wheel: {reason:.300}", hint)
 
     @contextmanager
     def _environment(self, site: Path, request: Request, progress: Progress) -> Iterator[Path]:
@@ -113,18 +130,14 @@ def _interpreter(name: str) -> Path:
     return Path(found).absolute()
 
 
+def _pip_install(python: Path) -> list[str]:
+    quiet = ("--disable-pip-version-check", "--no-input")
+    return [sys.executable, "-m", "pip", "--python", str(python), "install", *quiet]
+
+
 def _make_environment(python: Path, folder: Path, packages: list[str], log: Path) -> None:
-    pip = [
-        sys.executable,
-        "-m",
-        "pip",
-        "--python",
-        str(folder / "bin/python"),
-        "install",
-        "--disable-pip-version-check",
-    ]
     commands = [[str(python), "-m", "venv", "--clear", "--without-pip", str(folder)]]
-    for argv in [*commands, [*pip, "--no-input", "--", *packages]] if packages else commands:
+    for argv in [*commands, [*_pip_install(folder / "bin/python"), "--", *packages]] if packages else commands:
         if not (done := process.run(argv, env=environment.for_child({}), timeout=1800, log=log)).ok:
             hint = "Check pip's index settings, or install the wheel yourself and give --python alone."
             raise PrerequisiteError(f"the wheel's dependencies cannot be installed: {done.last_line}", hint)

@@ -2,7 +2,6 @@
 
 import os
 import platform
-import tarfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -11,14 +10,15 @@ from pathlib import Path
 from harness.builds.binaries import Binaries
 from harness.errors import HarnessError, StageError, UsageError
 from harness.records.fingerprint import hash_file
-from harness.schema.build import CLI, SERVER
+from harness.schema.artifact import hash_of_parts
+from harness.schema.build import APP, CLI, SERVER
 from harness.schema.recipe import Recipe
 from harness.subjects.base import Installation, Request, Subject
-from harness.subjects.folder import ANSWERING, PROGRAMS, Folder, programs_in
+from harness.subjects.folder import ANSWERING, NO_PROGRAM, PROGRAMS, Folder, is_app, programs_in
 from harness.subjects.source import SourceBuild
 from harness.system.progress import Progress
 
-_HINT = f"Give --bin-dir a folder, an install prefix or an archive that holds {CLI} or {SERVER}, or one of those two."
+_HINT = f"Give --bin-dir {CLI}, {SERVER} or {APP}, or a folder, an install prefix or an archive that holds one."
 _EXECUTABLE = (b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe", b"#!")
 
 
@@ -34,7 +34,7 @@ def subject_for(recipe: Recipe) -> Subject:
         if not named.bin_dir:
             return image
     if named.bin_dir:
-        return _at_path(Path(named.bin_dir))
+        return _at_paths([Path(each) for each in named.paths])
     from harness.subjects.binding import InstalledBinding, Wheel
 
     return Wheel.of(Path(named.wheel), named.python) if named.wheel else InstalledBinding.of(named.python or "")
@@ -43,13 +43,10 @@ def subject_for(recipe: Recipe) -> Subject:
 def hash_on_this_host(recipe: Recipe) -> str | None:
     """Return the hash of the artefact that a recipe names, or None if it is not here. A damaged file has one too."""
     named = recipe.artifact
-    if (
-        named
-        and (path := named.bin_dir or named.wheel)
-        and not _is_executable(Path(path))
-        and (digest := hash_file(Path(path)))
-    ):
-        return digest
+    paths = [Path(each) for each in named.paths] if named else []
+    hashes = [digest for path in paths if not _is_executable(path) and (digest := hash_file(path))]
+    if paths and len(hashes) == len(paths):
+        return hash_of_parts(hashes)
     with suppress(HarnessError, OSError):
         # The image that binaries are run in is a setting of the run, and need not be on this host.
         alone = named.model_copy(update={"image": None}) if named and named.bin_dir else named
@@ -58,21 +55,24 @@ def hash_on_this_host(recipe: Recipe) -> str | None:
     return None
 
 
-def _at_path(path: Path) -> Subject:
+def _at_paths(paths: list[Path]) -> Subject:
     from harness.subjects.archive import Archive
     from harness.subjects.pack import PackFolder, is_pack
-    from harness.subjects.unpacked import is_zip
+    from harness.subjects.unpacked import is_archive
 
+    if not (others := [path for path in paths if _is_executable(path) or not is_archive(path)]):
+        return Archive.of(paths)
+    path = others[0]
+    if len(paths) > 1:
+        raise UsageError(f"{path} is not a tar or zip archive", "Only archives can be combined into one artefact.")
     if _is_executable(path):
         programs = _beside_executable(path)
     elif path.is_file():
-        if not (is_zip(path) or tarfile.is_tarfile(path)):
-            raise UsageError(f"{path} is not a program, nor a tar or zip archive that can be read", _HINT)
-        return Archive.of(path)
+        raise UsageError(f"{path} is not a program, nor a tar or zip archive that can be read", _HINT)
     else:
         programs = programs_in(path) or programs_in(path / "bin")
     if not programs:
-        raise UsageError(f"{path} has no {CLI} and no {SERVER}", _HINT)
+        raise UsageError(f"{path} has {NO_PROGRAM}", _HINT)
     if not os.access(first := next(iter(programs.values())), os.X_OK):
         raise UsageError(f"{first} is not executable", "Fix that with chmod +x.")
     if path.is_dir() and is_pack(first.parent):
@@ -91,6 +91,8 @@ def _beside_executable(path: Path) -> dict[str, Path]:
     """The program that was named answers the prompt, under any name. It is the server if its name says so."""
     if path.name in set(PROGRAMS) - set(ANSWERING):
         return programs_in(path.parent)
+    if is_app(path):
+        return {APP: path}
     role = SERVER if "server" in path.name.lower() else CLI
     others = programs_in(path.parent) if path.name in ANSWERING else {}
     return {role: path} | {name: each for name, each in others.items() if name not in (role, CLI)}

@@ -11,6 +11,7 @@ from harness.builds.binaries import Binaries, digest_of, hash_binaries, is_binar
 from harness.parsers.library_names import is_llama_library
 from harness.schema.artifact import Artifact
 from harness.schema.build import (
+    APP,
     BACKEND_OPS,
     BENCH,
     CLI,
@@ -20,16 +21,20 @@ from harness.schema.build import (
     QUANTIZE,
     RESULTS,
     SERVER,
+    SUBCOMMANDS,
     TOKENIZE,
     Build,
 )
 from harness.schema.record import SubjectKind
 from harness.subjects.base import Installation, Request
+from harness.system import files
 from harness.system.progress import SILENT, Progress
 from harness.toolkits.table import toolkit_for
 
 ANSWERING = (CLI, SERVER)
 PROGRAMS = (*ANSWERING, RESULTS, BACKEND_OPS, QUANTIZE, TOKENIZE, BENCH, PERPLEXITY, COMPLETION, IMATRIX)
+STARTING = (*ANSWERING, APP)
+NO_PROGRAM = f"no {CLI}, {SERVER} or {APP}"
 ELSEWHERE = "The binaries were built elsewhere: the pin and the build settings do not apply."
 _LIBRARY_FOLDERS = ("lib", "lib64", "libexec", "lib/llama*", "lib/ggml*", "lib/*-linux-*", "lib/*-linux-*/llama*")
 _KNOWN_TO_THE_LOADER = ("/usr/lib", "/usr/lib64", "/lib", "/lib64")
@@ -71,7 +76,7 @@ class Folder:
         if folders := _unsearched(first, self.libraries.values()):
             where = ":".join(map(str, folders))
             progress.notice(f"Until they are installed, the programs need LD_LIBRARY_PATH={where}. They get it here.")
-        return Binaries(None, build, paths=self.programs, library_path=folders)
+        return Binaries(None, build, paths={**self.programs, **self.libraries}, library_path=folders)
 
 
 def _is_library(path: Path) -> bool:
@@ -81,7 +86,21 @@ def _is_library(path: Path) -> bool:
 def programs_in(folder: Path) -> dict[str, Path]:
     """Return nothing unless one of the programs can answer a prompt."""
     found = {name: folder / name for name in PROGRAMS if (folder / name).is_file()}
-    return found if found.keys() & ANSWERING else {}
+    if SUBCOMMANDS.keys() - found.keys() and is_app(folder / APP):
+        found[APP] = folder / APP
+    return found if found.keys() & STARTING else {}
+
+
+def folders_of_programs(root: Path) -> list[Path]:
+    found = {path.resolve().parent for name in STARTING for path in root.rglob(name) if path.is_file()}
+    # The single program is often installed a second time, on the PATH.
+    full = [each for each in found if programs_in(each).keys() & ANSWERING]
+    return sorted(full or filter(programs_in, found))
+
+
+def is_app(path: Path) -> bool:
+    """Whether a file is llama.cpp's single program, by its list of commands. Other projects have a `llama` too."""
+    return files.holds(path, b"Command-line interactive interface", b"HTTP API server")
 
 
 def describe(backend: BackendName, hashes: dict[str, str], folder: Path, paths: list[Path]) -> Build:

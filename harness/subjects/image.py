@@ -13,11 +13,11 @@ from harness.launchers.container import Container
 from harness.parsers.library_names import is_llama_library
 from harness.recipe.system_config import SYSTEM_CONFIG, check_image
 from harness.schema.artifact import Artifact, Image
-from harness.schema.build import CLI, SERVER, Build
+from harness.schema.build import APP, CLI, SERVER, Build
 from harness.schema.recipe import Recipe
 from harness.schema.record import SubjectKind
 from harness.subjects.base import Installation, Request
-from harness.subjects.folder import ANSWERING, ELSEWHERE, PROGRAMS, programs_in
+from harness.subjects.folder import ELSEWHERE, NO_PROGRAM, PROGRAMS, folders_of_programs, libraries_in, programs_in
 from harness.subjects.unpacked import unpacked
 from harness.system import environment, tar_files
 from harness.system.containers import Engine
@@ -46,22 +46,25 @@ class ContainerImage:
         with self.files(recipe, progress) as root:
             progress.notice(ELSEWHERE)
             programs = programs_in(folder := self._folder_of_programs(root))
-            libraries = {str(path): path for path in root.rglob("lib*") if is_binary(path)}
-            hashes = {Path(name).name: digest for name, digest in hash_binaries(libraries, progress).items()}
-            bin_dir = Path("/") / folder.relative_to(root)
+            libraries = {path.name: path for path in sorted(root.rglob("lib*")) if is_binary(path)}
+            libraries |= libraries_in([folder])
             build = Build(
                 backend=recipe.backend,
                 options={},
                 compilers={},
-                files=hash_binaries(programs, progress) | dict(sorted(hashes.items())),
+                files=hash_binaries(programs | libraries, progress),
                 reused=True,
-                bin_dir=str(bin_dir),
+                bin_dir=str("/" / folder.relative_to(root.resolve())),
                 architectures=toolkit_for(recipe.backend).gpu_code(libraries.values()),
             )
+            paths = {
+                name: "/" / path.resolve().relative_to(root.resolve()) for name, path in (programs | libraries).items()
+            }
             # llama-cli is driven through a shell, which the smallest images lack.
-            left_out = CLI if SERVER in programs and not (root / _HAS_SHELL).exists() else None
-            paths = {name: bin_dir / name for name in programs if name != left_out}
-            yield Installation(Binaries(None, build, self.launcher(recipe), paths))
+            is_served = programs.keys() & {SERVER, APP} and not (root / _HAS_SHELL).exists()
+            yield Installation(
+                Binaries(None, build, self.launcher(recipe), paths, unusable=(CLI,) if is_served else ())
+            )
 
     @contextmanager
     def files(self, recipe: Recipe, progress: Progress) -> Iterator[Path]:
@@ -76,7 +79,7 @@ class ContainerImage:
 
     def _extract(self, folder: Path, progress: Progress) -> None:
         with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".export-") as scratch:
-            self.engine.export(self.image, archive := Path(scratch, "image.tar"))
+            self.engine.export(archive := Path(scratch, "image.tar"))
             try:
                 names = set(filter(_is_of_interest, tar_files.names(archive, _MAX_MEMBERS)))
                 tar_files.extract(archive, folder, max_members=_MAX_MEMBERS, rename=_if_wanted, links=False)
@@ -91,10 +94,9 @@ class ContainerImage:
             raise StageError("usage", "build", f"in {self.image.name}, {SYSTEM_CONFIG} is a link", hint)
 
     def _folder_of_programs(self, root: Path) -> Path:
-        found = sorted({path.parent for name in ANSWERING for path in root.rglob(name)})
-        if len(found) != 1:
-            places = " and ".join(f"/{each.relative_to(root)}" for each in found[:3])
-            summary = f"has programs in {places}" if found else f"has no {' and no '.join(ANSWERING)}"
+        if len(found := folders_of_programs(root)) != 1:
+            places = " and ".join(f"/{each.relative_to(root.resolve())}" for each in found[:3])
+            summary = f"has programs in {places}" if found else f"has {NO_PROGRAM}"
             hint = "Give an image with one copy of llama.cpp's programs. To run others in it, add --bin-dir."
             raise StageError("source", "build", f"{self.image.name} {summary}", hint)
         return found[0]
@@ -108,6 +110,6 @@ def _if_wanted(member: str) -> str | None:
     path = PurePosixPath(posixpath.normpath(f"/{member}".replace("//", "/")))
     return (
         member.lstrip("/")
-        if path.name in PROGRAMS or is_llama_library(path.name) or str(path) == str(SYSTEM_CONFIG)
+        if path.name in (*PROGRAMS, APP) or is_llama_library(path.name) or str(path) == str(SYSTEM_CONFIG)
         else None
     )

@@ -18,7 +18,7 @@ from harness.system.tar_files import ArchiveError
 
 MAX_MEMBERS = 10_000
 MAX_BYTES = 16 << 30
-_STAMP = ".llama-harness.json"
+_STAMP = ".llama-harness-files.json"
 _LONGEST_NAME = 255
 
 
@@ -60,6 +60,10 @@ class ArchiveFile:
             ) from None
         if reader is zip_files:
             _restore_links(folder)
+
+
+def is_archive(path: Path) -> bool:
+    return path.is_file() and (is_zip(path) or tar_files.is_tar(path))
 
 
 def is_zip(path: Path) -> bool:

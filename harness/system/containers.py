@@ -3,18 +3,22 @@
 import json
 import os
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from harness.errors import PrerequisiteError, UsageError
 from harness.schema.artifact import Image
-from harness.system import guardian_pipe, process
+from harness.system import cache, files, guardian_pipe, process, tar_files
 
 ENGINE_VARIABLE = "LLAMA_HARNESS_ENGINE"
 _SECONDS = 3600
+_SETTINGS = "{{.SecurityOptions}} {{.DriverStatus}} {{range $name, $_ := .Runtimes}}runtime={{$name}} {{end}}."
 
 
 @dataclass
@@ -27,33 +31,43 @@ class Name:
 
 @dataclass(frozen=True)
 class Engine:
+    """An engine that has the image."""
+
     program: str
+    image_id: str
+    """The engine's own id for the image. Unlike a name, it cannot come to mean another image."""
     is_podman: bool
 
-    def ask(self, *args: str) -> process.Finished:
-        with open(os.devnull, "wb") as warnings:  # noqa: PTH123
-            return process.run([self.program, *args], timeout=120, stderr=warnings)
+    @cached_property
+    def settings(self) -> str:
+        """Docker's security options, image store and runtimes."""
+        return "" if self.is_podman else _ask(self.program, "info", "--format", _SETTINGS).output
 
-    def inspect(self, name: str) -> Image | None:
-        """Return an image with all its variables, or None if this engine does not have it."""
-        if not (done := self.ask("image", "inspect", name)).ok:
-            return None
-        found = json.loads(done.output)[0]
-        settings = (each.partition("=") for each in (found.get("Config") or {}).get("Env") or ())
-        return Image(
-            name=name,
-            id=found["Id"].removeprefix("sha256:"),
-            digests=tuple(sorted(found.get("RepoDigests") or ())),
-            env={key: value for key, _, value in settings},
-        )
+    def process_of(self, container: str) -> int:
+        """Return 0 unless the container is running."""
+        said = _ask(self.program, "inspect", "--format", "{{.State.Pid}}", container).last_line
+        return int(said) if said.isdigit() else 0
 
-    def export(self, image: Image, target: Path) -> None:
+    def export(self, target: Path) -> None:
         """Write the image's file system as a tar archive."""
         with self.container() as name:
-            create = ["create", "--name", name.text, "--entrypoint", "/none", image.id]
-            for args in (create, ["export", "--output", str(target), name.text]):
-                if not (done := process.run([self.program, *args], timeout=_SECONDS, cwd=target.parent)).ok:
-                    raise PrerequisiteError(f"{image.name} cannot be read: {done.last_line}", _check(self.program))
+            self._read(target, "create", "--name", name.text, "--entrypoint", "/none", self.image_id)
+            self._read(target, "export", "--output", str(target), name.text)
+
+    def hash_of_configuration(self) -> str:
+        """That is the id, except in Docker's containerd store, where only the saved image shows it."""
+        if "io.containerd.snapshotter" not in self.settings:
+            return self.image_id
+        if not (kept := cache.entry("image-ids", self.image_id)).exists():
+            with tempfile.TemporaryDirectory(dir=kept.parent) as scratch:
+                self._read(saved := Path(scratch, "image.tar"), "save", "--output", str(saved), self.image_id)
+                tar_files.extract(saved, out := Path(scratch, "out"), rename={"manifest.json": "manifest.json"}.get)
+                files.write_text(kept, Path(json.loads((out / "manifest.json").read_bytes())[0]["Config"]).stem)
+        return kept.read_text()
+
+    def _read(self, target: Path, *args: str) -> None:
+        if not (done := process.run([self.program, *args], timeout=_SECONDS, cwd=target.parent)).ok:
+            raise PrerequisiteError(f"the image cannot be read: {done.last_line}", _check(self.program))
 
     @contextmanager
     def container(self) -> Iterator[Name]:
@@ -77,12 +91,28 @@ def find_image(name: str) -> tuple[Engine, Image]:
             f"an image needs {' or '.join(wanted)}", f"Install it, or name it in {ENGINE_VARIABLE}."
         )
     for program in programs:
-        engine = Engine(program, "podman" in process.run([program, "--version"], timeout=60).output.lower())
-        if image := engine.inspect(name):
-            return engine, image
+        if (done := _ask(program, "image", "inspect", name)).ok:
+            return _described(program, name, json.loads(done.output)[0])
     if not (listed := process.run([programs[0], "images"], timeout=120)).ok:
         raise PrerequisiteError(f"{programs[0]} does not work: {listed.last_line}", _check(programs[0]))
     raise UsageError(f"this host has no image {name}", f"Get it first, as with: {Path(programs[0]).name} pull {name}")
+
+
+def _described(program: str, name: str, found: dict[str, Any]) -> tuple[Engine, Image]:
+    is_podman = "podman" in process.run([program, "--version"], timeout=60).output.lower()
+    engine, config = Engine(program, found["Id"].removeprefix("sha256:"), is_podman), found.get("Config") or {}
+    return engine, Image(
+        name=name,
+        id=engine.hash_of_configuration(),
+        workdir=config.get("WorkingDir") or None,
+        digests=tuple(sorted(found.get("RepoDigests") or ())),
+        env={key: value for key, _, value in (each.partition("=") for each in config.get("Env") or ())},
+    )
+
+
+def _ask(program: str, *args: str) -> process.Finished:
+    with open(os.devnull, "wb") as warnings:  # noqa: PTH123
+        return process.run([program, *args], timeout=120, stderr=warnings)
 
 
 def _check(program: str) -> str:

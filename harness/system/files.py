@@ -2,11 +2,12 @@
 
 import errno
 import hashlib
+import mmap
 import os
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _CHUNK = 1 << 20
@@ -71,3 +72,12 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8", errors="replace")
+
+
+def holds(path: Path, *parts: bytes) -> bool:
+    """Whether a regular file can be read, and has all of these parts."""
+    with suppress(OSError, ValueError):  # an empty file cannot be mapped
+        if path.is_file():
+            with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+                return all(data.find(part) >= 0 for part in parts)
+    return False

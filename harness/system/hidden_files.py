@@ -7,8 +7,9 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from harness.linear_regex import compile_for_bytes
 from harness.parsers.json_strings import Value, replace_strings
-from harness.redaction import HIDDEN, LOGIN_CLUE, Secrets, compile_for_bytes, hide_logins, is_secret
+from harness.redaction import HIDDEN, LOGIN_CLUE, Secrets, hide_logins, is_secret
 from harness.system import files, logfile
 
 _PIECE_BYTES = 1 << 20

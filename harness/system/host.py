@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 
+from harness.parsers.cpu_features import features_in_cpuinfo
 from harness.schema.host import Host
 from harness.system import process
 from harness.system.facts import ask
@@ -25,6 +26,7 @@ def describe() -> Host:
         kernel=platform.release(),
         machine=platform.machine(),
         cpu=_cpu_name(),
+        cpu_features=features_in_cpuinfo(" ".join(_cpuinfo("flags|Features")).split()),
         physical_cores=ask(lambda: psutil.cpu_count(logical=False), None),
         usable_cores=usable_cores(),
         memory_bytes=ask(lambda: psutil.virtual_memory().total, 0) or _physical_memory(),

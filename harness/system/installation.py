@@ -16,7 +16,7 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 _IS_CHECKOUT = not (_PACKAGE / "recipes").is_dir()
 # CMakeLists.txt installs these files in harness/project.
 PROJECT = _PACKAGE.parent if _IS_CHECKOUT else _PACKAGE / "project"
-_PROJECT_FILES = ("pyproject.toml", "CMakeLists.txt", "README.md", "constraints.txt", "native/*.[ch]", "docs/**/*.md")
+_PROJECT_FILES = ("pyproject.toml", "CMakeLists.txt", "README.md", "constraints.txt", "native/*", "docs/**/*.md")
 # A user's own recipes lie in the same folder of a checkout, and may hold secrets.
 _SHIPPED = (
     *(f"{name}.yaml" for name in (*BACKENDS, "vulkan-software", "portable")),

@@ -3,11 +3,13 @@
 import atexit
 import functools
 import importlib.metadata
+import os
 import re
 import shutil
 import sys
 import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 PRELOAD_VARIABLE = "DYLD_INSERT_LIBRARIES" if sys.platform == "darwin" else "LD_PRELOAD"
@@ -31,6 +33,14 @@ def preloading(path: Path, env: Mapping[str, str]) -> dict[str, str]:
     # A program that is built with AddressSanitizer otherwise refuses to start unless that library comes first.
     added = {PRELOAD_VARIABLE: str(_listable(path)), "ASAN_OPTIONS": "verify_asan_link_order=0"}
     return {**env, **{name: ":".join(filter(None, [value, env.get(name)])) for name, value in added.items()}}
+
+
+def is_the_systems(program: str) -> bool:
+    """Whether macOS would count a program, or a script's interpreter, as its own. See native/trace_children.c."""
+    path = shutil.which(program) or program
+    with suppress(OSError), Path(path).open("rb") as file:
+        path = os.fsdecode(script[1]) if (script := re.match(rb"#![ \t]*([^\s\0]+)", file.read(512))) else path
+    return bool(re.match(r"/(bin|sbin|System|usr(?!/local/))/", os.path.realpath(path)))
 
 
 def is_own(path: Path) -> bool:

@@ -9,17 +9,28 @@ import lzma
 import os
 import posixpath
 import shutil
+import sys
 import tarfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePosixPath
 
 from harness.system import files
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 MAX_MEMBERS = 2000
 
-_DAMAGE = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, ValueError, OverflowError, RecursionError)
+_ZSTD = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # pzstd starts with the second
+_COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", *_ZSTD)
+_DAMAGE = (
+    *(tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError),
+    *(ValueError, OverflowError, RecursionError),
+)
 # A decompressor's OSError has no number. The others come from member names that collide or are too long.
 _DAMAGE_NUMBERS = (None, errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.EINVAL)
 
@@ -47,6 +58,12 @@ def pack(target: Path, members: Mapping[str, Path]) -> None:
                 member.size = stat.st_size
                 with path.open("rb") as content:
                     archive.addfile(member, content)
+
+
+def is_tar(path: Path) -> bool:
+    """Whether a file starts as a tar archive does, compressed or not. It may be damaged further on."""
+    start = _start_of(path)
+    return start.startswith(_COMPRESSED) or start[257:262] == b"ustar" or tarfile.is_tarfile(path)
 
 
 def names(archive: Path, max_members: int = MAX_MEMBERS) -> Iterator[str]:
@@ -102,13 +119,20 @@ def reporting_damage(*more: type[Exception]) -> Iterator[None]:
         raise ArchiveError(str(error)) from None
 
 
+def _start_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(tarfile.BLOCKSIZE)
+
+
 @contextmanager
 def _reading(archive: Path) -> Iterator[tarfile.TarFile]:
-    with reporting_damage():
-        if not tarfile.is_tarfile(archive):
-            raise ArchiveError("it is not a tar archive")
-        with tarfile.open(archive) as tar:
-            yield tar
+    with reporting_damage(), ExitStack() as held:
+        stream = held.enter_context(zstd.ZstdFile(archive)) if _start_of(archive).startswith(_ZSTD) else None
+        try:
+            tar = held.enter_context(tarfile.open(archive, "r:" if stream else "r", stream))
+        except tarfile.ReadError:  # its message lists each compression that was tried
+            raise ArchiveError("it is not a tar archive, or its start is damaged") from None
+        yield tar
 
 
 def _members(tar: tarfile.TarFile, limit: int) -> Iterator[tarfile.TarInfo]:
@@ -116,20 +140,29 @@ def _members(tar: tarfile.TarFile, limit: int) -> Iterator[tarfile.TarInfo]:
         if count > limit:
             raise ArchiveError(f"it has over {limit:,} files")
         yield member
+    # tarfile stops without a word at a damaged header, and before the compression's checksum.
+    tar.fileobj.seek(tar.offset)
+    if len(end := tar.fileobj.read(2 * tarfile.BLOCKSIZE)) < tarfile.BLOCKSIZE or any(end):
+        raise ArchiveError("it is cut short or damaged after a member")
+    while tar.fileobj.read(1 << 20):
+        pass
 
 
 def _create(tar: tarfile.TarFile, member: tarfile.TarInfo, root: Path, name: str) -> None:
-    path = inside(root, name)
-    (path if member.isdir() else path.parent).mkdir(parents=True, exist_ok=True)
-    if member.isfile() and (content := tar.extractfile(member)):
+    if member.islnk() and os.path.lexists(_inside(root, name)) and _inside(root, member.linkname) == root / name:
+        return  # tar stores a file that it was given twice as a link to itself
+    path = place_for(root, name)
+    if member.isdir():
+        path.mkdir(exist_ok=True)
+    elif member.isfile() and (content := tar.extractfile(member)):
         mode = 0o755 if member.mode & 0o100 else 0o644
         with open(path, "xb", opener=lambda file, flags: os.open(file, flags, mode)) as file:
-            shutil.copyfileobj(content, file)
+            shutil.copyfileobj(content, file, 1 << 20)
     elif member.issym():
         make_link(root, name, member.linkname)
-    elif member.islnk() and (original := inside(root, member.linkname)).is_file():
+    elif member.islnk() and (original := _inside(root, member.linkname)).is_file() and not original.is_symlink():
         path.hardlink_to(original)
-    elif not member.isdir():
+    else:
         raise ArchiveError(f"{name!r} is not a file, a folder or a link to one")
 
 
@@ -137,18 +170,26 @@ def make_link(root: Path, name: str, target: str) -> None:
     # Once normalised, a target has `..` only at its start, where it passes through real folders.
     if _leaves_archive(name, target := posixpath.normpath(target)):
         raise ArchiveError(f"{name!r} is a link to a place outside the archive")
-    inside(root, name).symlink_to(target)
+    place_for(root, name).symlink_to(target)
 
 
 def _leaves_archive(name: str, target: str) -> bool:
     return target.startswith("/") or PurePosixPath(target).parts.count("..") >= len(PurePosixPath(name).parts)
 
 
-def inside(root: Path, name: str) -> Path:
-    """Return the path for a member. It is below `root`, and no part of it is a symbolic link."""
+def place_for(root: Path, name: str) -> Path:
+    """Return the path for a member. As with tar, it replaces an earlier file or link of the same name."""
+    (path := _inside(root, name)).parent.mkdir(parents=True, exist_ok=True)
+    if path.is_symlink() or path.is_file():
+        path.unlink()
+    return path
+
+
+def _inside(root: Path, name: str) -> Path:
+    """Return a path below `root`, none of whose folders is a symbolic link."""
     relative = PurePosixPath(name)
     if relative.is_absolute() or ".." in relative.parts:
         raise ArchiveError(f"{name!r} is outside the archive")
-    if any((root / part).is_symlink() for part in (relative, *relative.parents)):
+    if any((root / part).is_symlink() for part in relative.parents):
         raise ArchiveError(f"{name!r} would be written through a link")
     return root / relative

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from harness.system.tar_files import ArchiveError, inside, make_link, new_folder, reporting_damage
+from harness.system.tar_files import ArchiveError, make_link, new_folder, place_for, reporting_damage
 
 _LONGEST_LINK = 4096
 
@@ -25,7 +25,7 @@ def extract(archive: Path, folder: Path, *, max_members: int, need_room: Callabl
             if (name := _name_of(member)).endswith("/"):
                 continue
             need_room(member.file_size)
-            (path := inside(scratch, name)).parent.mkdir(parents=True, exist_ok=True)
+            path = place_for(scratch, name)
             with opened.open(member) as content:
                 if stat.S_ISLNK(member.external_attr >> 16):
                     make_link(scratch, name, os.fsdecode(content.read(_LONGEST_LINK)))

@@ -1,5 +1,6 @@
 """llama-cli, or a program like it, answers the recipe's prompt, and is examined while it waits for the next."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from harness.programs import reply
@@ -11,10 +12,10 @@ from harness.schema.recipe import Recipe
 from harness.workloads.base import Answer, examiner
 
 
-def answer(program: Path, recipe: Recipe, model: Path, flags: Flags, box: Sandbox, log: Path) -> Answer:
+def answer(command: Sequence[str], recipe: Recipe, model: Path, flags: Flags, box: Sandbox, log: Path) -> Answer:
     """Run llama-cli once. Its screen and transcript are kept beside `log`."""
     screen, transcript = log.with_suffix(".terminal.txt"), log.with_suffix(".transcript.txt")
-    argv = (str(program), *cli_arguments(recipe, model, flags, transcript))
+    argv = (*command, *cli_arguments(recipe, model, flags, transcript))
 
     session = converse(argv, flags, box, log=log, screen=screen, timeout=recipe.run.timeout, examine=examiner(box))
     if transcript.exists():

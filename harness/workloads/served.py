@@ -1,6 +1,7 @@
 """Run a workload through llama-server: start it, ask once, examine it, and stop it."""
 
 import signal
+from collections.abc import Sequence
 from pathlib import Path
 
 from harness.parsers.server_answers import RequestError
@@ -21,12 +22,12 @@ _SECONDS_TO_END = 60
 
 
 def answer(
-    program: Path, recipe: Recipe, model: Path, flags: Flags, box: Sandbox, log: Path, workload: Workload
+    command: Sequence[str], recipe: Recipe, model: Path, flags: Flags, box: Sandbox, log: Path, workload: Workload
 ) -> Answer:
     """The recipe's `server` section is left to the server's own checks, as it is with llama-cli."""
     port = llama_server.free_port(settings := ServerSettings())
     arguments = server_arguments(recipe.model_copy(update={"server": settings}), model, flags, port, in_full=True)
-    argv, url = (str(program), *arguments), llama_server.url_of(settings.host, port)
+    argv, url = (*command, *arguments), llama_server.url_of(settings.host, port)
     with (
         llama_server.serving(argv, port, box, log) as running,
         connect(url, box.env.get("LLAMA_API_KEY"), recipe.run.timeout, log.with_suffix(".requests.jsonl")) as endpoint,

@@ -13,6 +13,7 @@ from harness.builds.cached_build import built
 from harness.builds.cmake import job_count
 from harness.system import cache, host
 from harness.system.progress import SILENT
+from tests.support.project import CMAKE
 
 
 @pytest.fixture
@@ -187,3 +188,14 @@ def test_an_interrupted_clean_leaves_no_half_of_an_entry(build, harness, monkeyp
     build()
     harness("clean", "--all", code=0)
     assert not list(cache.folder("sources").iterdir())
+
+
+def test_a_target_that_cmake_lacks_is_named(build, project):
+    project.commit({"CMakeLists.txt": f"{CMAKE}target_link_libraries(llama CUDA::cuda_driver)"})
+    assert build(code=1).failure["summary"] == "the build links to CUDA::cuda_driver, which CMake did not find"
+
+
+def test_the_single_program_is_built_by_its_own_name(build, project):
+    app = "add_executable(llama-app main.c llama.c)\nset_target_properties(llama-app PROPERTIES OUTPUT_NAME llama)"
+    project.commit({"CMakeLists.txt": CMAKE + app})
+    assert list(build("build.targets=[llama]").json["build"]["files"]) == ["llama"]

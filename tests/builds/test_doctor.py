@@ -35,7 +35,7 @@ if [ "$1" = --build ]; then
 fi
 printf '%s\\n' "$@" > "$0.args"
 echo '-- probe: compilers\n-- probe: languages'
-for number in 0 1 2 3; do [ $number = "$LACKS" ] || echo "-- probe: found $number"; done
+for number in 0 1 2 3 4; do [ $number = "$LACKS" ] || echo "-- probe: found $number"; done
 """
 # Like Intel's, it takes the shell's arguments for its own and refuses to be $0.
 SETVARS = """\

@@ -196,3 +196,62 @@ def test_a_library_that_is_shipped_beside_the_programs_is_part_of_a_folder(harne
         (folder / "libbundled.so.1").write_text(content)
         hashes.add(harness.verify("cpu", "--bin-dir", folder, code=0).json["artifact"]["sha256"])
     assert len(hashes) == 2
+
+
+def libraries(name, inner, content="runtime"):
+    (folder := Path(f"tree-{name}", inner)).mkdir(parents=True, exist_ok=True)
+    (folder / "libcudart.so.12").write_text(content)
+    (folder / "README").write_text("another")
+    return Path(shutil.make_archive(name, "gztar", f"tree-{name}"))
+
+
+@pytest.mark.parametrize(("inner", "place"), [("cudart-b1", "."), (".", "."), ("build/lib", "../lib")])
+def test_a_further_archive_goes_beside_the_programs_or_into_their_tree(harness, archive, inner, place):
+    record = harness.verify("--bin-dir", libraries("cudart", inner), "--bin-dir", archive(), code=0).json
+    assert Path(record["build"]["bin_dir"], place, "libcudart.so.12").read_text() == "runtime"
+    assert record["artifact"]["parts"] == {name: sha256(name) for name in ("llama.zip", "cudart.tar.gz")}
+    listed = "".join(sorted(f"{each}\n" for each in record["artifact"]["parts"].values()))
+    assert record["artifact"]["sha256"] == hashlib.sha256(listed.encode()).hexdigest()
+
+
+def test_several_archives_count_only_together(harness, archive):
+    Path("m.yaml").write_text("include: [{recipe: cpu, artifact: {bin_dir: [llama.zip, cudart.tar.gz]}}]")
+    runtime = libraries("cudart", "cudart-b1")
+    harness.verify("--bin-dir", archive(), code=0)
+    statuses(harness, 1)
+    run = harness.folder(harness.verify("--bin-dir", shutil.copy(runtime, "b.tgz"), "--bin-dir", "llama.zip", code=0))
+    statuses(harness, 0)
+    harness("audit", run, "--artifact", runtime, code=0)
+    libraries("cudart", "cudart-b1", "newer")
+    statuses(harness, 1)
+    harness("audit", run, "--artifact", runtime, code=1)
+
+
+def test_archives_that_do_not_go_together(harness, archive, stand_ins):
+    def said(*paths, code):
+        result = harness.verify(*(f"--bin-dir={each}" for each in paths), code=code)
+        return result.stderr + result.stdout
+
+    assert "hold llama.cpp's programs" in said(archive(), archive("b.zip", note="2"), code=2)
+    assert "Only archives" in said("llama.zip", stand_ins.bin_dir, code=2)
+    assert "each has another libcudart" in said("llama.zip", libraries("a", "."), libraries("b", ".", "other"), code=1)
+
+
+def test_another_projects_llama_is_not_taken_for_the_single_program(harness, stand_ins, tmp_path):
+    folder = shutil.copytree(stand_ins.bin_dir, tmp_path / "bin")
+    (folder / "llama").write_text("#!/usr/bin/env python3\n")
+    assert "llama" not in harness.verify("--bin-dir", folder, code=0).json["build"]["files"]
+
+
+def test_the_single_program_is_started_with_its_command(harness, stand_ins, tmp_path):
+    (program := tmp_path / "bin/llama").parent.mkdir()
+    commands = "serve) name=server ;; # HTTP API server\n*) name=$1 ;; # Command-line interactive interface\n"
+    program.write_text(f'#!/bin/sh\ncase $1 in\n{commands}esac\nshift; exec {stand_ins.bin_dir}/llama-$name "$@"')
+    program.chmod(0o755)
+    record = harness.verify("--bin-dir", shutil.make_archive("llama", "zip", program.parent), code=1).json
+    assert (record["run"]["argv"][1], record["run"]["reply"], list(record["build"]["files"])) == (
+        "cli",
+        "READY",
+        ["llama"],
+    )
+    assert "not among this build's hashed files" in record["failure"]["summary"]  # a script stays a wrapper

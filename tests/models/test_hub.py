@@ -3,6 +3,7 @@
 import hashlib
 import shutil
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -164,3 +165,46 @@ def test_a_gguf_given_to_a_recipe_with_weights_is_held_to_them():
     assert (other.hf, other.original) == (None, f"hf:{own.hf}@{own.revision}")
     named = load_recipe(model="hf:a/b@v1/q8/m.gguf").model
     assert (named.path, named.hf, named.revision, named.file) == (None, "a/b", "v1", "q8/m.gguf")
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_busy_hub_is_asked_again_and_is_no_fault_of_the_model(hub, make, canary, status):
+    hub.push({"m.gguf": canary.read_bytes()})
+    hub.refusals = [status] * 20
+    error = make.error(NAME)
+    assert (error.exit_code, "again later" in error.hint, len(hub.requests)) == (3, True, 6)
+    hub.refusals = [status, status, None, status]
+    assert make(NAME).filename == "m.gguf"
+
+
+@pytest.fixture
+def go_offline(hub, monkeypatch):
+    import huggingface_hub
+
+    def switch(is_offline=True):
+        hub.requests.clear()
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", is_offline)
+
+    return switch
+
+
+def test_offline_a_branch_is_where_it_was_last_seen(hub, make, canary, go_offline):
+    hub.push({"m.gguf": canary.read_bytes()})
+    online = make(NAME)
+    go_offline()
+    assert (make(NAME), hub.requests) == (online, [])
+    assert "cache lacks org/model at v9" in make.error(f"{NAME}@v9").summary
+
+
+def test_offline_the_hubs_own_cache_is_used_and_not_taken_for_the_whole_repository(hub, make, go_offline):
+    import huggingface_hub
+
+    hub.push(MODEL | {"chat_template.jinja": b"x"})
+    paths = {name: huggingface_hub.hf_hub_download(stand_in.REPOSITORY, name) for name in MODEL}
+    go_offline()
+    assert (sorted(make(NAME).lineage[0].outputs), hub.requests) == (sorted(MODEL), [])
+    go_offline(False)
+    assert "chat_template.jinja" in make(NAME).lineage[0].outputs
+    go_offline()
+    Path(paths["tokenizer.json"]).write_text("{}")
+    assert "the copy of tokenizer.json is not" in make.error(NAME).summary

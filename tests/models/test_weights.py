@@ -148,7 +148,7 @@ def flipped(data, at):
 def test_a_damaged_archive_does_not_pass_for_a_smaller_one(make, tmp_path, mode, harm):
     path = write_tar(tmp_path / "model.tar", PACKED | {"model/chat_template.jinja": b"x"}, mode)
     path.write_bytes(harm(path.read_bytes()))
-    assert "is not a whole tar archive" in make.error(path).summary
+    assert "model.tar is refused" in make.error(path).summary
 
 
 @pytest.mark.parametrize(

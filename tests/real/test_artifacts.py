@@ -1,5 +1,6 @@
 """Real binaries as people ship them: in archives and images, and on an emulated CPU."""
 
+import contextlib
 import os
 import platform
 import shutil
@@ -116,3 +117,33 @@ def test_a_kill_leaves_no_container_and_the_model_is_read_only(podman, server_on
         finally:
             os.kill(run.pid, signal.SIGKILL)
     wait_for(lambda: not podman.containers(), pause=0.5)
+
+
+def test_an_image_that_finds_its_libraries_in_its_working_folder(harness, podman, server_only):
+    for path in (each for each in server_only.iterdir() if not each.is_symlink()):
+        path.write_bytes(path.read_bytes().replace(b"$ORIGIN", b"/gone/:"))  # as CMake leaves it in a build tree
+    with contextlib.chdir(server_only):  # for ldd
+        podman.image("localhost/app", server_only, "WORKDIR=/app")
+    assert harness.verify("--image", "localhost/app", code=0).json["artifact"]["image"]["workdir"] == "/app"
+
+
+def test_a_backend_that_does_not_load_is_named(harness, server_only):
+    source = b"int gone(void); int ggml_backend_init(void) { return gone(); }"
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-xc", "-", "-o", server_only / "libggml-cuda.so"], input=source, check=True
+    )
+    result = harness.verify("cuda", "--bin-dir", server_only, code=1)
+    assert (result.failure["class"], result.check("libraries")["status"]) == ("runtime-environment", "fail")
+    assert result.failure["summary"] == "libggml-cuda.so does not load: undefined symbol: gone"
+    assert harness.audit(result) == ("sound", "fail")
+    harness.verify("cpu", "--bin-dir", server_only, code=0)
+
+
+def test_an_engine_in_a_virtual_machine_is_refused_at_once(harness, podman, server_only, tmp_path):
+    podman.image("localhost/server", server_only)
+    (engine := tmp_path / "engine").write_text(
+        '#!/bin/sh\ncase "$*" in *State.Pid*) exec echo 1 ;; esac\nexec podman "$@"'
+    )
+    engine.chmod(0o755)
+    result = harness.verify("--image", "localhost/server", env={"LLAMA_HARNESS_ENGINE": str(engine)}, code=3)
+    assert ("Docker Desktop" in result.check("prerequisites")["detail"], podman.containers()) == (True, [])

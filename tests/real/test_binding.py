@@ -3,6 +3,7 @@
 import socket
 import subprocess
 import sys
+import zipfile
 from contextlib import contextmanager
 
 import httpx
@@ -81,3 +82,16 @@ def test_its_server_with_another_template(harness, binding_python, canary, tmp_p
     with serving(binding_python, canary, tmp_path / "server.log", "--chat_format", "llama-2") as url:
         result = harness("check-server", url, "--model", canary, "--no-placement", "--json", code=1)
     assert result.check("server.template")["status"] == "fail"
+
+
+@pytest.mark.parametrize(
+    ("tag", "python", "reason"),
+    [("py3-none-win_amd64", ">=3.8", "not a supported wheel"), ("py3-none-any", ">=3.99", "a different Python")],
+)
+def test_a_wheel_that_pip_refuses_fails(harness, cpu_wheel, tag, python, reason):
+    name = cpu_wheel.name.replace("py3-none-any", tag)
+    with zipfile.ZipFile(cpu_wheel) as old, zipfile.ZipFile(name, "w") as new:
+        for each in old.namelist():
+            new.writestr(each, old.read(each) + f"Requires-Python: {python}\n".encode() * each.endswith("METADATA"))
+    failure = harness.verify("--wheel", name, code=1).failure
+    assert (failure["class"], reason in failure["summary"]) == ("runtime-environment", True)

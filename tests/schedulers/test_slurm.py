@@ -87,4 +87,22 @@ def test_a_job_on_another_cluster_is_followed_and_cancelled_there(tmp_path, monk
 def test_a_job_asks_for_cores_and_memory_that_a_node_has(slurm, model_gib, expected):
     job = Job("cell", (), False, Traits.model_validate({"slurm": slurm}), model_bytes=model_gib << 30)
     nodes = read_nodes("CLUSTER: north\nbig* 64 512000\nsmall 2 4000\nunset 4 1\n", job.traits.slurm.partition)
-    assert tuple(resources_for(job, nodes, {}).values()) == expected
+    assert tuple(resources_for(job, nodes, {}).values()) == (*expected, None)
+
+
+@pytest.mark.parametrize(
+    ("slurm", "env", "expected"),
+    [
+        ({}, {}, "gpu:1"),
+        ({"gpus": 0}, {}, None),
+        ({"gpus": 2}, {"SBATCH_GRES": "gpu:1,tmp:9G"}, "tmp:9G,gpu:2"),
+        ({}, {"SBATCH_GRES": "gpu:a100:1"}, None),
+        ({"args": ["--gres=gpu:a100:2"]}, {}, None),
+        ({"args": ["--gres", "tmp:9G,gpu:2"], "gpus": 1}, {}, None),
+        ({"args": ["-G2"]}, {}, None),
+        ({"args": ["--gpus-per-node=2"]}, {}, None),
+        ({"args": ["--gres=tmp:9G", "--gpu-bind=closest"]}, {}, "tmp:9G,gpu:1"),
+    ],
+)
+def test_the_users_own_request_for_gpus_stands(slurm, env, expected):
+    assert resources_for(Job("cell", (), True, Traits.model_validate({"slurm": slurm})), [], env)["gres"] == expected

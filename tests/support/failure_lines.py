@@ -23,9 +23,9 @@ RUN_SAMPLES = {
         ("dyld[12]: Library not loaded: @rpath/libllama.dylib", "@rpath/libllama.dylib is missing"),
         ("FileNotFoundError: Shared library with base name 'llama' not found", "is missing: llama"),
         ("./llama-cli: /lib/libc.so.6: version `GLIBC_2.38' not found (required by ./llama-cli)", "lacks GLIBC_2.38"),
-        ("Illegal instruction (core dumped)", "this CPU lacks"),
-        ("zsh: illegal hardware instruction  ./llama-cli", "this CPU lacks"),
-        ("##[error]Process completed with exit code 132.", "this CPU lacks"),
+        ("Illegal instruction (core dumped)", "an illegal instruction"),
+        ("zsh: illegal hardware instruction  ./llama-cli", "an illegal instruction"),
+        ("##[error]Process completed with exit code 132.", "an illegal instruction"),
         ("srv  start: couldn't bind HTTP server socket, hostname: localhost, port: 9931", "port is in use"),
     ],
     "usage": [

@@ -28,6 +28,7 @@ class Hub(ThreadingHTTPServer):
 
     def reset(self):
         self.commits, self.main, self.token, self.requests, self.downloads = {}, None, None, [], []
+        self.refusals = []
 
     def push(self, files):
         self.main = hashlib.sha1(str(len(self.commits)).encode()).hexdigest()
@@ -47,6 +48,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, given = self.server, self.headers["Authorization"]
         hub.requests.append(self.path)
+        if hub.refusals and (status := hub.refusals.pop(0)):
+            return self.reply(status, {"error": "busy"}, {"Retry-After": "0"})
         if hub.token and given != f"Bearer {hub.token}":
             # The worst that a hub could do: quote the token.
             return self.reply(401, {"error": f"refused {given}"}, {"X-Error-Message": f"refused {given}"})

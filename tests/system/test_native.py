@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from harness.builds.host_needs import needs_of
+from harness.checks.portability import as_numbers
 from harness.observers.tracer import tracing
 from harness.system import native
 from tests.support.command import ROOT, need, need_linux
@@ -71,3 +73,46 @@ def test_without_a_working_compiler_the_reason_is_installed(tmp_path, compiler):
     subprocess.run([cmake, "-S", ROOT, "-B", "build"], env=env, check=True, capture_output=True)
     subprocess.run([cmake, "--install", "build", "--prefix", tmp_path], check=True, capture_output=True)
     assert (tmp_path / "harness/native/trace.missing").read_text() == "no working C compiler was found\n"
+
+
+def test_an_error_of_the_linker_does_not_fail_the_install(tmp_path):
+    (compiler := tmp_path / "cc").write_text(
+        '#!/bin/sh\ncase "$*" in *llama-harness-trace.so*) exit 1 ;; esac\nexec cc "$@"'
+    )
+    compiler.chmod(0o755)
+    cmake, env = Path(sys.executable).with_name("cmake"), os.environ | {"CC": str(compiler)}
+    for args in (["-S", ROOT, "-B", "build"], ["--build", "build"], ["--install", "build", "--prefix", tmp_path]):
+        subprocess.run([cmake, *args], env=env, check=True, capture_output=True)
+    installed = sorted(path.name for path in (tmp_path / "harness/native").iterdir())
+    assert installed == ["llama-harness-probe.so", "trace.missing"]
+
+
+@pytest.mark.parametrize("name", ["trace", "probe"])
+def test_a_library_needs_no_recent_glibc(name):
+    need_linux("only Linux has glibc")
+    assert as_numbers(needs_of([native.library(name)]).glibc or "0.0") <= as_numbers("2.17")
+
+
+STARTS = """\
+import os, sys
+env = {"DYLD_INSERT_LIBRARIES": "tracer", "OTHER": "kept"}
+os.waitpid(os.posix_spawn(sys.argv[1], sys.argv[1:], env), 0)
+os.execve(sys.argv[1], sys.argv[1:], env)
+"""
+
+
+@pytest.mark.parametrize(
+    ("program", "is_the_systems"), [("/usr/bin/env", True), ("./link", True), ("./script", True), ("./own", False)]
+)
+def test_the_rule_for_macos_keeps_the_tracer_from_the_systems_programs(tmp_path, program, is_the_systems):
+    need_linux("the library is built with Linux's flags")
+    sources = [ROOT / "native" / name for name in ("trace_children.c", "ggml_layout.c")]
+    subprocess.run([need("cc"), "-shared", "-fPIC", *sources, "-o", "children.so"], check=True)
+    Path("link").symlink_to("/usr/bin/env")
+    Path("script").write_text("#! /bin/sh -e\nenv\n")
+    Path("script").chmod(0o755)
+    shutil.copy("/usr/bin/env", "own")
+    env = os.environ | {"LD_PRELOAD": str(tmp_path / "children.so")}
+    printed = subprocess.check_output([sys.executable, "-S", "-c", STARTS, program], env=env, text=True)
+    assert (printed.count("OTHER=kept"), printed.count("=tracer")) == (2, 0 if is_the_systems else 2)
+    assert native.is_the_systems(program) == is_the_systems

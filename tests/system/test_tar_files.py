@@ -1,10 +1,15 @@
+import bz2
+import gzip
 import io
+import lzma
 import os
+import subprocess
 import tarfile
 
 import pytest
 
-from harness.system.tar_files import ArchiveError, extract, names, pack
+from harness.system.tar_files import ArchiveError, extract, is_tar, names, pack, zstd
+from tests.support.command import need
 
 FILE, LINK, HARD_LINK, FOLDER = tarfile.REGTYPE, tarfile.SYMTYPE, tarfile.LNKTYPE, tarfile.DIRTYPE
 
@@ -55,11 +60,11 @@ def test_an_archive_made_by_tar_itself(tmp_path):
         [("link", LINK, "{tmp}")],
         [("d/link", LINK, "x/../../..")],
         [("d/up", LINK, ".."), ("d/up/link", LINK, "..")],
-        [("link", LINK, "a"), ("link", FILE)],
+        [("d/e/link", LINK, "../../a"), ("a", FILE), ("link", HARD_LINK, "d/e/link")],
+        [("d", FOLDER), ("d", LINK, "e")],
         [("link", HARD_LINK, "../a.tgz")],
         [("link", HARD_LINK, "missing")],
         [("pipe", tarfile.FIFOTYPE)],
-        [("a", FILE), ("a", FILE)],
         [("a", FILE), ("a/b", FILE)],
         [("n" * 300, FILE)],
         [(str(number), FILE) for number in range(4)],
@@ -81,3 +86,37 @@ def test_a_truncated_archive(tmp_path, length):
         extract(archive, tmp_path / "out")
     with pytest.raises(ArchiveError):
         list(names(archive, 100))
+
+
+def test_a_later_member_replaces_an_earlier_one_and_is_not_written_through_it(tmp_path):
+    (tree := tmp_path / "tree").mkdir()
+    (tree / "a").write_text("first")
+    (tree / "link").symlink_to("a")
+    (tree / "twice").write_text("twice")
+    (tree / "other").symlink_to("twice")
+    subprocess.run([need("tar"), "cf", "a.tar", "tree", "tree/twice", "tree/other"], check=True)
+    (tree / "link").unlink()
+    (tree / "link").write_text("second")
+    subprocess.run(["tar", "rf", "a.tar", "tree/link"], check=True)
+    extract(tmp_path / "a.tar", out := tmp_path / "out")
+    found = {path.name: path.read_text() for path in (out / "tree").iterdir()}
+    assert found == {"a": "first", "link": "second", "twice": "twice", "other": "twice"}
+
+
+def with_checksum(data):
+    return zstd.compress(data, options={zstd.CompressionParameter.checksum_flag: 1})
+
+
+@pytest.mark.parametrize("compress", [bytes, gzip.compress, bz2.compress, lzma.compress, with_checksum])
+def test_no_damage_passes_for_a_smaller_archive(tmp_path, compress):
+    plain = gzip.decompress(archive_of(path := tmp_path / "a", ("a", FILE), ("b", FILE)).read_bytes())
+    path.write_bytes(whole := compress(plain))
+    extract(path, tmp_path / "whole")
+    assert (is_tar(path), sorted(each.name for each in (tmp_path / "whole").iterdir())) == (True, ["a", "b"])
+    harmed = [compress(plain[:size]) for size in (1024, 1100, 1536, 2048)]
+    harmed += [compress(plain[:1024] + header + plain[1536:]) for header in (bytes(512), b"?" * 512)]
+    harmed += [] if compress is bytes else [whole[:-2], whole[:-3] + bytes([whole[-3] ^ 1]) + whole[-2:]]
+    for data in harmed:
+        path.write_bytes(data)
+        with pytest.raises(ArchiveError):
+            extract(path, tmp_path / "out")

@@ -1,9 +1,27 @@
 """Why a program did not start: its libraries, its options and its port."""
 
+from harness.errors import Reason
 from harness.parsers.failure_rule import Rule
 from harness.parsers.rules.endings import NOT_A_DEATH, death_by
 
 _PROBING = "Unable to load cudart|^dlopen: "  # Ollama looks for every vendor's driver, and goes on without it
+
+ILLEGAL_INSTRUCTION = Rule(
+    "runtime-environment",
+    rf"[Ii]llegal (?:hardware )?instruction|trap invalid opcode|0x[cC]000001[dD]|-1073741795|{death_by((4,), 'ILL')}",
+    "the program was ended by an illegal instruction",
+    "If it was built for another CPU: {any_cpu}. If it was built for this one, try another compiler.",
+    unless=NOT_A_DEATH,
+    reason=Reason.ILLEGAL_INSTRUCTION,
+)
+NO_TOOLKIT_LIBRARY = Rule(
+    "runtime-environment",
+    r"(lib(?:cudart|cublas|cublasLt|nccl|amdhip64|hipblas|rocblas|sycl|svml|mkl\w+)\.so\S*): cannot open shared",
+    "the toolkit's library {} is missing",
+    "Install the runtime of the toolkit version that this build was made with, and add its folder to "
+    "LD_LIBRARY_PATH. For oneAPI, source setvars.sh.",
+    unless=_PROBING,
+)
 
 HOST = (
     Rule(
@@ -25,14 +43,7 @@ HOST = (
         "It comes with NVIDIA's driver, not with the toolkit. Install the driver; give a container `--gpus all`.",
         unless=_PROBING,
     ),
-    Rule(
-        "runtime-environment",
-        r"(lib(?:cudart|cublas|cublasLt|nccl|amdhip64|hipblas|rocblas|sycl|svml|mkl\w+)\.so\S*): cannot open shared",
-        "the toolkit's library {} is missing",
-        "Install the runtime of the toolkit version that this build was made with, and add its folder to "
-        "LD_LIBRARY_PATH. For oneAPI, source setvars.sh.",
-        unless=_PROBING,
-    ),
+    NO_TOOLKIT_LIBRARY,
     Rule(
         "runtime-environment",
         r"(\S+): cannot open shared object file|Library not loaded: (\S+)|Error loading shared library (\S+):",
@@ -72,14 +83,7 @@ HOST = (
         "Keep the libggml-cpu libraries beside the program. A binding must call ggml_backend_load_all() first, or "
         "use a build without GGML_BACKEND_DL.",
     ),
-    Rule(
-        "runtime-environment",
-        rf"[Ii]llegal (?:hardware )?instruction|trap invalid opcode|0x[cC]000001[dD]|-1073741795"
-        rf"|{death_by((4,), 'ILL')}",
-        "the build uses instructions that this CPU lacks",
-        "{any_cpu}.",
-        unless=NOT_A_DEATH,
-    ),
+    ILLEGAL_INSTRUCTION,
     Rule(
         "runtime-environment",
         r"couldn't (?:bind (?:HTTP|to) server socket|start HTTP listener)|[Aa]ddress already in use"

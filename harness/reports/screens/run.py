@@ -113,6 +113,8 @@ def _binary_rows(record: Record, recipe: Recipe) -> Iterator[Row]:
     yield "backend", f"{recipe.backend}{how}"
     if build and record.kind == "build":
         yield "binaries", build.bin_dir
+    if build and build.corrections:
+        yield "corrected", " ".join(build.corrections)
     if build and build.architectures:
         yield "gpu code", ", ".join(build.architectures)
     if build and build.needs and (artifact or record.kind == "build"):

@@ -78,7 +78,7 @@ def live_server(context: Context, log: str, api_key: str | None = None) -> Itera
     port = llama_server.free_port(recipe.server)
     flags = context.flags_of(SERVER)
     arguments = server_arguments(context.recipe_to_start(flags, is_served=True), context.model.path, flags, port)
-    argv = (str(context.binaries.program(SERVER)), *arguments)
+    argv = (*context.binaries.command(SERVER), *arguments)
     box = box.with_env({"LLAMA_API_KEY": api_key} if api_key else {})
     memory, url = host.usable_memory(), llama_server.url_of(recipe.server.host, port)
     with (

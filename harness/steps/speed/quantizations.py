@@ -46,7 +46,7 @@ def measure_losses(context: Context, source: Model, models: Sequence[Model]) -> 
 def _perplexity(context: Context, model: Model, args: list[str], logits: Path) -> str:
     log, timeout = f"quality-{model.identity.quantization}.log", context.recipe.run.timeout
     argv: process.Argv = [
-        context.binaries.program(PERPLEXITY),
+        *context.binaries.command(PERPLEXITY),
         *tool_arguments(context.recipe, context.flags, context.flags_of(PERPLEXITY)),
         *("-m", str(model.path), "-c", str(_CONTEXT), "-b", str(_CONTEXT), "--chunks", str(_MOST_CHUNKS), *args),
     ]

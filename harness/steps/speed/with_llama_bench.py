@@ -43,7 +43,7 @@ def row(run: TimedProcess, test: SpeedTest) -> Row:
     with _without_commas(context.model) as path, log.open("wb") as stderr, run.monitor() as monitor:
         arguments = llama_bench.bench_arguments(recipe, path, test, run.repetitions, *flags)
         embeddings = () if context.workload.generates else (flags[1].need("--embeddings"), "1")
-        argv = (str(context.binaries.program(BENCH)), *arguments, *embeddings)
+        argv = (*context.binaries.command(BENCH), *arguments, *embeddings)
         done = context.run(argv, output_name(run.log), stderr=stderr, started=monitor.follow)
     printed = context.folder.parse(output_name(run.log), read_result)
     found = {
