@@ -75,8 +75,9 @@ def _linked(step: LineageStep, fetch: Callable[[], Listed], progress: Progress) 
 
 def _download(settings: ModelSettings, commit: str, use: Use, progress: Progress) -> Listed:
     import huggingface_hub as hub
+    from huggingface_hub.constants import HF_HUB_CACHE, HF_HUB_OFFLINE
 
-    if hub.constants.HF_HUB_OFFLINE:
+    if HF_HUB_OFFLINE:
         raise _OfflineError
     repository, found = str(settings.hf), Listed()
     with progress.step(f"Downloading {repository}") as advance:
@@ -84,7 +85,7 @@ def _download(settings: ModelSettings, commit: str, use: Use, progress: Progress
         listed = {each.path: each for each in tree if isinstance(each, hub.RepoFile)}
         names = choose_files(sorted(listed), settings, use)
         size = sum(listed[name].size for name in names if not (_snapshot(repository, commit) / name).exists())
-        need_room(Path(hub.constants.HF_HUB_CACHE), size, "the download", "HF_HOME")
+        need_room(Path(HF_HUB_CACHE), size, "the download", "HF_HOME")
         for done, name in enumerate(names):
             advance(done, len(names))
             # This call has retries of its own.
@@ -146,10 +147,11 @@ def _resolve(repository: str, revision: str, progress: Progress) -> str:
     if _GIT_HASH.fullmatch(revision):
         return revision
     import huggingface_hub as hub
+    from huggingface_hub.constants import HF_HUB_OFFLINE
 
     what = f"{repository} at {revision}"
     seen = cache.entry("hub-branches", hashlib.sha256(what.encode()).hexdigest())
-    if hub.constants.HF_HUB_OFFLINE:
+    if HF_HUB_OFFLINE:
         notes = [path for path in (seen, _snapshot(repository, "").parent / "refs" / revision) if path.is_file()]
         if not notes:
             raise bad_model(f"HF_HUB_OFFLINE is set, and the hub's cache lacks {what}", _OFFLINE)

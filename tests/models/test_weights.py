@@ -77,9 +77,9 @@ def test_a_model_tar_through_the_command_and_clean(make, harness, tmp_path):
         **PACKED,
         **under("model-adapter", ADAPTER),
         "model/additional_chat_templates/tools.jinja": (tarfile.SYMTYPE, "../../tools.jinja"),
-        "model/README.md": (tarfile.LNKTYPE, "README.md"),
         "tools.jinja": b"x",
         "README.md": b"x",
+        "model/README.md": (tarfile.LNKTYPE, "README.md"),
         "model_client.py": b"raise SystemExit('never run')",
     }
     path = write_tar(tmp_path / "model.tar", members)
