@@ -5,9 +5,9 @@ import resource
 from datetime import UTC, datetime, timedelta
 
 from benchmarks.common import harness, report, timed
-from harness.recipe.cells import MAX_CELLS, cells_of, read_matrix
 from harness.records.fingerprint import fingerprint_of
 from harness.records.store import folder_name, seal_of
+from harness.release.cells import MAX_CELLS, cells_of, read_matrix
 from tests.support.records import captured, read
 
 RECORDS = 10_000

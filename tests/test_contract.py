@@ -7,12 +7,12 @@ import pexpect
 import pytest
 
 import harness as api
-from harness.recipe.cells import cells_of, read_matrix
 from harness.records import store
-from harness.records.audit import audit
 from harness.records.json_schemas import generate
+from harness.release.cells import cells_of, read_matrix
 from harness.reports.text import inert
 from harness.schema.record import Kind
+from harness.verdicts.audit import audit
 from tests.support import models
 from tests.support.command import COMMAND, FIXTURES, ROOT
 from tests.support.records import read, unpack_samples

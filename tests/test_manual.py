@@ -5,8 +5,8 @@ import re
 import pytest
 import typer
 
-from harness.checks.table import CHECKS
 from harness.cli.main import app
+from harness.verdicts.table import CHECKS
 from tests.support.command import ROOT
 from tests.support.pages import PAGES, anchors_in, commands_in
 

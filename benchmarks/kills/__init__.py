@@ -13,7 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 from benchmarks.common import COMMAND, report, timed
 from benchmarks.kills.cases import cases, prepare, write_model
 from harness.records import store
-from harness.records.audit import audit
+from harness.verdicts.audit import audit
 from tests.support.command import MARK, Harness, living
 from tests.support.stand_ins import StandIns
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from itertools import combinations
 
-from harness.analysis import retrieval
+from harness.checks import retrieval
 from harness.checks.outcome import Outcome, failed, passed, undecided
 from harness.schema.workload import Description, Results, Workload
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from harness.analysis.bisection import next_to_try, suspects
 from harness.checks.evidence import Evidence
 from harness.checks.outcome import Outcome, passed, undecided
+from harness.features.speed.checks.bisection import next_to_try, suspects
 from harness.schema.speed_observations import Commits
 
 NAME = "bisect"

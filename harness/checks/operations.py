@@ -9,7 +9,7 @@ from harness.checks.outcome import Outcome, as_required, confirmed, contradicted
 from harness.checks.placement.buffer_sizes import may_hide_host_operations
 from harness.checks.placement.check import expectations_of
 from harness.checks.placement.from_trace import typical_graph
-from harness.checks.reply import tokens_of
+from harness.features.run.checks.reply import tokens_of
 from harness.parsers.scheduler_dump import Node, last_graph
 from harness.schema.recipe import Expectations
 

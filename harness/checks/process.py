@@ -13,9 +13,9 @@ from harness.checks.operations import judge_traced_operations
 from harness.checks.outcome import Outcome, as_required, failed, passed, undecided
 from harness.checks.placement.check import check_loaded_file, check_placement, doubt_operations, expectations_of
 from harness.checks.placement.expectations import only_software
-from harness.checks.reply import check_reply
 from harness.checks.trace import judge_trace
 from harness.checks.warnings import judge_warnings
+from harness.features.run.checks.reply import check_reply
 from harness.parsers import device_names
 from harness.parsers.log_facts import LogFacts
 from harness.schema.observation import Observation

@@ -23,7 +23,7 @@ def attest(
     Example: llama-harness attest logs/2026* --key release.pem
     """
     from harness.records import attest as signing
-    from harness.records import audit as auditing
+    from harness.verdicts import audit as auditing
 
     with reporting_errors(as_json):
         signer, records = signing.load_signer(key), [read_for_audit(run) for run in runs]

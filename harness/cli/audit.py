@@ -40,8 +40,8 @@ def audit(
     Example: llama-harness audit logs/20261226T041010Z-cuda-350a09 --trust release.pub --artifact llama.tar.gz
     """
     from harness.commands.audit import audit_runs, exit_code
-    from harness.records.gate import hardware_of
-    from harness.reports.screens import release
+    from harness.release import screens as release
+    from harness.release.decide import hardware_of
     from harness.schema.audit import Audits
 
     with reporting_errors(as_json):

@@ -35,7 +35,7 @@ def bundle(
     from harness.bundles.target import read_installed, target_for
     from harness.commands.bundle import write_bundle
     from harness.recipe.load import load_recipe
-    from harness.reports.screens.release import of_bundle
+    from harness.release.screens import of_bundle
 
     with reporting_errors(as_json):
         target, installed = target_for(platform, python_version), read_installed(have) if have else {}

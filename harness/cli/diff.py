@@ -21,7 +21,7 @@ def diff(
     """
     from harness.records import diff as comparing
     from harness.records.store import load_record
-    from harness.reports.screens import release
+    from harness.release import screens as release
 
     with reporting_errors(as_json):
         first, second = load_record(a), load_record(b)

@@ -27,9 +27,9 @@ def gate(
 
     Example: llama-harness gate release.yaml --pin v0.7.0 --logs gathered --trust release.pub
     """
-    from harness.commands import gate as command
-    from harness.commands.open_matrix import MatrixChoice
-    from harness.reports.screens import release
+    from harness.release import gate as command
+    from harness.release import screens as release
+    from harness.release.open_matrix import MatrixChoice
 
     asked = command.GateOptions(logs or [Path("logs")], max_age, trust or (), summary)
     with reporting_errors(as_json):

@@ -39,9 +39,9 @@ def matrix(
 
     Example: llama-harness matrix nightly.yaml --only 'cuda@*'
     """
-    from harness.commands import matrix as command
-    from harness.commands.open_matrix import MatrixChoice
-    from harness.reports.screens import release
+    from harness.release import matrix as command
+    from harness.release import screens as release
+    from harness.release.open_matrix import MatrixChoice
 
     choice, shown = MatrixChoice(file, pin, source, at), progress.for_stderr()
     asked = command.MatrixOptions(logs, only or (), failed, build_only, slurm)

@@ -18,10 +18,10 @@ if TYPE_CHECKING:
 
 def conclude(command: Callable[[], Record], logs: Path, as_json: bool, copies: Mapping[str, Path | None] = {}) -> None:
     """Run a command, print its record and exit. `copies` says where files of the run's folder are wanted too."""
-    from harness.records.recorder import Interrupted
     from harness.records.store import RECORD
     from harness.reports.screens import run
     from harness.system import files
+    from harness.verdicts.recorder import Interrupted
 
     try:
         record = command()

@@ -52,10 +52,10 @@ def report(
 
     Example: llama-harness report release.yaml --pin v0.7.0 --output report.html
     """
-    from harness.commands import report as command
-    from harness.commands.gate import GateOptions, decider_for
-    from harness.commands.open_matrix import MatrixChoice
-    from harness.reports import formats
+    from harness.release import report as command
+    from harness.release.gate import GateOptions, decider_for
+    from harness.release.open_matrix import MatrixChoice
+    from harness.release.pages import formats
 
     with reporting_errors(as_json):
         choice, asked = MatrixChoice(file, pin, source, at), GateOptions((), max_age, trust or ())

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from harness.errors import Exit, UsageError
-from harness.records.audit import EXITS, audit
 from harness.records.fingerprint import hash_file
 from harness.records.store import Stored
 from harness.schema.audit import Audit
 from harness.schema.record import Record
+from harness.verdicts.audit import EXITS, audit
 
 if TYPE_CHECKING:
     from securesystemslib.signer import Key

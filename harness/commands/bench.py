@@ -8,8 +8,6 @@ from pathlib import Path
 
 import yaml
 
-from harness.checks.reference_speeds import reference_for
-from harness.checks.speed import BENCH
 from harness.commands.pipeline import (
     Setup,
     check_config_and_secrets,
@@ -19,18 +17,20 @@ from harness.commands.pipeline import (
     run_steps,
     set_up,
 )
-from harness.records.recorder import Recorder
+from harness.features.artifacts.choose import subject_for
+from harness.features.speed.checks.reference_speeds import reference_for
+from harness.features.speed.checks.speed import BENCH
+from harness.features.speed.measure import SpeedRunner
+from harness.features.speed.quantizations import measure_losses
 from harness.reports import csv_files, plots
 from harness.schema.bench_settings import BenchSettings
 from harness.schema.recipe import CANARY, Recipe
 from harness.schema.record import Record
 from harness.schema.speed import Loss, Row
 from harness.schema.speed_observations import Measured
-from harness.steps.speed.measure import SpeedRunner
-from harness.steps.speed.quantizations import measure_losses
-from harness.subjects.choose import subject_for
 from harness.system import files, locks
 from harness.system.progress import Progress
+from harness.verdicts.recorder import Recorder
 
 _BUSY_CORES = 0.5
 

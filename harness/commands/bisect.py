@@ -9,7 +9,6 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from harness.analysis.bisection import answer_to, is_no_slower, is_the_hosts_fault, next_to_try, question_of, suspects
 from harness.builds.history import History, clone_for, history_between
 from harness.checks.bisection import NAME
 from harness.checks.outcome import undecided
@@ -19,18 +18,26 @@ from harness.commands.compare import CompareSettings, Side, check_prerequisites,
 from harness.commands.pipeline import check_config_and_secrets
 from harness.commands.verify import verify
 from harness.errors import PrerequisiteError, UsageError
+from harness.features.artifacts.source import SourceBuild
+from harness.features.speed.checks.bisection import (
+    answer_to,
+    is_no_slower,
+    is_the_hosts_fault,
+    next_to_try,
+    question_of,
+    suspects,
+)
 from harness.recipe import pins
 from harness.recipe.for_bench import names_a_pin
 from harness.recipe.server_inputs import read_inputs
-from harness.records.recorder import Recorder
 from harness.reports import csv_files
 from harness.schema.recipe import CANARY, UPSTREAM, Pin, Recipe
 from harness.schema.record import Record
 from harness.schema.speed import Bisection, BisectStep, Question
 from harness.schema.speed_observations import Commits
-from harness.subjects.source import SourceBuild
 from harness.system import cache, files
 from harness.system.progress import Progress
+from harness.verdicts.recorder import Recorder
 
 
 @dataclass(frozen=True)

@@ -8,16 +8,16 @@ from harness.backends import is_on
 from harness.builds.source import ensure_source, tree_for
 from harness.commands.pipeline import install, model_steps, programs_to_measure, recorder_for
 from harness.errors import UsageError
-from harness.records.recorder import Recorder
+from harness.features.artifacts import pack
+from harness.features.artifacts.base import Request
+from harness.features.artifacts.choose import subject_for
 from harness.schema.artifact import Artifact
 from harness.schema.build import COMPLETION, IMATRIX, QUANTIZE, SERVER, TOKENIZE
 from harness.schema.recipe import CANARY, Recipe
 from harness.schema.record import CellMark, Record
-from harness.subjects import pack
-from harness.subjects.base import Request
-from harness.subjects.choose import subject_for
 from harness.system import cache, files
 from harness.system.progress import SILENT, Progress
+from harness.verdicts.recorder import Recorder
 
 
 def build(

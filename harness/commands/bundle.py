@@ -17,6 +17,8 @@ from harness.bundles import launcher
 from harness.bundles.target import Target
 from harness.bundles.wheels import wheels_for
 from harness.errors import UsageError
+from harness.features.artifacts.choose import subject_for
+from harness.features.run.prepare_model import ModelPreparer
 from harness.models.derived import hash_shown
 from harness.models.gguf_file import enforce
 from harness.recipe.extra_models import by_key
@@ -24,8 +26,6 @@ from harness.recipe.inputs import input_files, is_file
 from harness.records.secrets import secrets_of
 from harness.schema.bundle import Bundle, Manifest
 from harness.schema.recipe import CANARY, Pin, Recipe
-from harness.steps.prepare_model import ModelPreparer
-from harness.subjects.choose import subject_for
 from harness.system import cache, files, installation
 from harness.system.progress import Progress
 

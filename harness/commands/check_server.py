@@ -10,24 +10,24 @@ import httpx
 from harness.checks.evidence import TARGET
 from harness.commands.pipeline import record_parts, record_weights
 from harness.errors import UsageError
+from harness.features.artifacts.base import Request, Subject
+from harness.features.artifacts.choose import subject_for, supply
+from harness.features.run.prepare_model import ModelPreparer, PreparedModel
+from harness.features.server.running import check_running
+from harness.features.server.session import Session
 from harness.models.gguf_file import enforce
 from harness.parsers.server_answers import REQUESTS
 from harness.programs.endpoint import connect
 from harness.programs.user_scripts import check_commands
 from harness.recipe.expectations import load_recipe_for_server
 from harness.recipe.server_inputs import ServerInputs, read_inputs
-from harness.records.recorder import Recorder
 from harness.records.secrets import secrets_of
 from harness.schema.recipe import ModelSettings, Recipe
 from harness.schema.record import Record
 from harness.schema.server import Server
 from harness.schema.server_observations import ServerTarget
-from harness.steps.prepare_model import ModelPreparer, PreparedModel
-from harness.steps.server.running import check_running
-from harness.steps.server.session import Session
-from harness.subjects.base import Request, Subject
-from harness.subjects.choose import subject_for, supply
 from harness.system.progress import Progress
+from harness.verdicts.recorder import Recorder
 
 
 @dataclass(frozen=True)

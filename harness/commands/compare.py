@@ -7,10 +7,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
-from harness.analysis.ratio import fewest_rounds, needs_another_look, ratios_of
-from harness.analysis.speed import differences, speed_tests
 from harness.checks.outcome import Outcome, failed_with, undecided
-from harness.checks.speed import BENCH, COMPARE, measured_ratios
 from harness.commands.bench import measuring, record_row, warn_about_unused
 from harness.commands.pipeline import (
     check_config_and_secrets,
@@ -21,7 +18,13 @@ from harness.commands.pipeline import (
     set_up,
 )
 from harness.errors import Exit, PrerequisiteError, UsageError
-from harness.records.recorder import Recorder
+from harness.features.artifacts.base import Subject
+from harness.features.artifacts.choose import subject_for
+from harness.features.speed.checks.ratio import fewest_rounds, needs_another_look, ratios_of
+from harness.features.speed.checks.speed import BENCH, COMPARE, measured_ratios
+from harness.features.speed.checks.tests import differences, speed_tests
+from harness.features.speed.measure import SpeedRunner
+from harness.processes.context import Context
 from harness.reports import csv_files, plots
 from harness.reports.text import duration
 from harness.schema.bench_settings import BenchSettings
@@ -29,12 +32,9 @@ from harness.schema.recipe import Recipe
 from harness.schema.record import Record
 from harness.schema.speed import Comparison, Row
 from harness.schema.speed_observations import Measured
-from harness.steps.base import Context
-from harness.steps.speed.measure import SpeedRunner
-from harness.subjects.base import Subject
-from harness.subjects.choose import subject_for
 from harness.system import files
 from harness.system.progress import Progress
+from harness.verdicts.recorder import Recorder
 
 _CERTAIN_LOOKS, _MOST_SECONDS = 2, 1200
 

@@ -7,19 +7,19 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from harness.checks.outcome import Outcome
-from harness.checks.tokenizer import NAME, judge_tokenizer
-from harness.checks.weights import judge_weights
 from harness.errors import Exit, HarnessError, StageError, UsageError, as_harness_error
+from harness.features.artifacts.base import Subject
+from harness.features.artifacts.choose import subject_for
+from harness.features.originals.checks.tokenizer import NAME, judge_tokenizer
+from harness.features.originals.checks.weights import judge_weights
+from harness.features.originals.tokenizer import compare_tokenizer
+from harness.features.originals.weights import examine_weights
+from harness.features.run.prepare_model import ModelPreparer
 from harness.models.derived import need_room
 from harness.models.gguf_file import Model, enforce
 from harness.programs.clean_environment import sandbox
 from harness.schema.model import ModelIdentity
 from harness.schema.recipe import Recipe
-from harness.steps.prepare_model import ModelPreparer
-from harness.steps.tokenizer import compare_tokenizer
-from harness.steps.weights import examine_weights
-from harness.subjects.base import Subject
-from harness.subjects.choose import subject_for
 from harness.system import files
 from harness.system.progress import Progress
 

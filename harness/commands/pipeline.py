@@ -6,10 +6,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from harness.builds.binaries import Binaries
-from harness.checks import tokenizer, weights
-from harness.checks.table import RULES
+from harness.features.arithmetic.steps import COMPARE_QUICKLY, compare_logits
+from harness.features.artifacts.base import Request, Subject
+from harness.features.artifacts.choose import supply
+from harness.features.originals.checks import tokenizer, weights
+from harness.features.originals.tokenizer import compare_tokenizer
+from harness.features.originals.weights import examine_weights
+from harness.features.run.prepare_model import ModelPreparer, PreparedModel
+from harness.features.run.steps import RUN_MODEL
 from harness.models.gguf_file import enforce
 from harness.models.quantize import needs_quantizing
+from harness.processes.context import Context, Parts, Step
+from harness.processes.workloads import choose_workload, programs_for
 from harness.programs.clean_environment import sandbox
 from harness.programs.flags.ineffective import without_a_server
 from harness.programs.llama_cli import ask_version
@@ -17,7 +25,6 @@ from harness.programs.llama_server import free_port
 from harness.programs.user_scripts import check_commands
 from harness.recipe.system_config import check_system_config
 from harness.records.fingerprint import with_build_of
-from harness.records.recorder import Recorder
 from harness.records.secrets import secrets_of
 from harness.redaction import Secrets
 from harness.schema.bench_settings import BenchSettings
@@ -25,20 +32,13 @@ from harness.schema.build import BENCH, PERPLEXITY, QUANTIZE, SERVER
 from harness.schema.recipe import Recipe
 from harness.schema.record import Kind
 from harness.steps import warnings
-from harness.steps.arithmetic import COMPARE_QUICKLY, compare_logits
 from harness.steps.backend_ops import run_kernel_tests
-from harness.steps.base import Context, Parts, Step
 from harness.steps.canary import RUN_CANARY, RUN_ON_EACH_DEVICE, RUN_WITHOUT_FLASH_ATTENTION
 from harness.steps.operations import TRACE_OPERATIONS
-from harness.steps.prepare_model import ModelPreparer, PreparedModel
-from harness.steps.run_model import RUN_MODEL
-from harness.steps.tokenizer import compare_tokenizer
-from harness.steps.weights import examine_weights
-from harness.subjects.base import Request, Subject
-from harness.subjects.choose import supply
 from harness.system import environment, files, locks
 from harness.system.progress import Progress
-from harness.workloads.choose import choose_workload, programs_for
+from harness.verdicts.recorder import Recorder
+from harness.verdicts.table import RULES
 
 
 class Setup(NamedTuple):

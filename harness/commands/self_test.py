@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from harness.backends import BACKENDS
-from harness.checks import controls
-from harness.checks.controls import CONTROLS, RECIPE
 from harness.checks.process import RUN
 from harness.commands.verify import verify
 from harness.errors import VERDICT_EXITS, Exit
@@ -21,6 +19,8 @@ from harness.schema.self_test import SelfTest, Trial
 from harness.schema.server_settings import ServerSettings
 from harness.system import files
 from harness.system.progress import Progress
+from harness.verdicts import controls
+from harness.verdicts.controls import CONTROLS, RECIPE
 
 
 def self_test(

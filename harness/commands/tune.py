@@ -8,13 +8,8 @@ from pathlib import Path
 
 import yaml
 
-from harness.analysis import tuning
-from harness.analysis.ratio import fewest_rounds, ratio_of, speeds_of
-from harness.analysis.search import Point, Search, most_that_fit
-from harness.analysis.speed import speed_tests
 from harness.checks.outcome import first_failure
 from harness.checks.process import check_process
-from harness.checks.speed import BENCH, TUNE
 from harness.commands.bench import measuring, record_row, warn_about_unused
 from harness.commands.compare import in_turn
 from harness.commands.pipeline import (
@@ -26,9 +21,18 @@ from harness.commands.pipeline import (
     set_up,
 )
 from harness.errors import StageError, UsageError
+from harness.features.artifacts.choose import subject_for
+from harness.features.run.steps import run_cli
+from harness.features.speed import tuning
+from harness.features.speed.checks.ratio import fewest_rounds, ratio_of, speeds_of
+from harness.features.speed.checks.speed import BENCH, TUNE
+from harness.features.speed.checks.tests import speed_tests
+from harness.features.speed.measure import SpeedRunner
+from harness.features.speed.search import Point, Search, most_that_fit
 from harness.parsers.llama_log import read_facts
+from harness.processes.context import Context
+from harness.processes.runner import tensor_table
 from harness.programs.flags.command_lines import serving_arguments
-from harness.records.recorder import Recorder
 from harness.reports import plots
 from harness.schema.bench_settings import Phase
 from harness.schema.build import SERVER
@@ -36,13 +40,9 @@ from harness.schema.recipe import Recipe
 from harness.schema.record import Record
 from harness.schema.speed import Ratio, Row, SpeedTest, Tuning
 from harness.schema.speed_observations import Measured, SearchEnding
-from harness.steps.base import Context
-from harness.steps.observe import tensor_table
-from harness.steps.run_model import run_cli
-from harness.steps.speed.measure import SpeedRunner
-from harness.subjects.choose import subject_for
 from harness.system import files
 from harness.system.progress import Advance, Progress
+from harness.verdicts.recorder import Recorder
 
 RECIPE = "tuned.yaml"
 _THRESHOLD = 0.02

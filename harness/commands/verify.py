@@ -5,8 +5,6 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from harness.checks import outputs
-from harness.checks.table import CHECKS
 from harness.commands.pipeline import (
     Setup,
     check_config_and_secrets,
@@ -16,20 +14,22 @@ from harness.commands.pipeline import (
     run_steps,
     set_up,
 )
+from harness.features.artifacts.choose import subject_for
+from harness.features.originals.checks import outputs
 from harness.models.safetensors_folder import Weights
+from harness.processes.context import Context, Parts, Step
 from harness.recipe.from_record import is_record
 from harness.recipe.load import StrPath, load_recipe
 from harness.recipe.rules import check_recipe
 from harness.recipe.server_inputs import ServerInputs, read_inputs
-from harness.records.recorder import Recorder
 from harness.records.store import load_record
 from harness.schema.build import SERVER
 from harness.schema.recipe import Recipe
 from harness.schema.record import CellMark, Record
 from harness.schema.server_settings import ServerSettings
-from harness.steps.base import Context, Parts, Step
-from harness.subjects.choose import subject_for
 from harness.system.progress import Progress
+from harness.verdicts.recorder import Recorder
+from harness.verdicts.table import CHECKS
 
 _SERVER_CHECKS = tuple(rule.name for rule in CHECKS if rule.stage == "server")
 
@@ -82,7 +82,7 @@ def _run(recorder: Recorder, setup: Setup, inputs: ServerInputs, keep_serving: b
 
         measure_all(recorder, setup)
     if context.recipe.server:
-        from harness.steps.server.own import serve
+        from harness.features.server.own import serve
 
         def keep() -> bool:
             return keep_serving and recorder.judge().verdict == "pass"
@@ -92,7 +92,7 @@ def _run(recorder: Recorder, setup: Setup, inputs: ServerInputs, keep_serving: b
 
 
 def _compare_outputs(context: Context, weights: Weights | None) -> Parts:
-    from harness.steps.outputs import compare_outputs  # imports numpy
+    from harness.features.originals.outputs import compare_outputs  # imports numpy
 
     assert weights
     context.folder.write(outputs.NAME, compare_outputs(context, weights))

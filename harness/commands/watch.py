@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from harness.errors import UsageError
+from harness.features.watch.follow import Asked, watch_program
 from harness.recipe.expectations import load_expectations
-from harness.records.recorder import Recorder
 from harness.redaction import Secrets
 from harness.schema.recipe import Expectations
 from harness.schema.record import Record
 from harness.schema.watch import Watch
-from harness.steps.watch import Asked, watch_program
 from harness.system import environment
 from harness.system.progress import Progress
+from harness.verdicts.recorder import Recorder
 
 
 def watch(

@@ -4,7 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-from harness.checks.tokenizer import PROBES, Original
+from harness.features.originals.checks.tokenizer import PROBES, Original
 from harness.models.convert import check_tool, converter_packages, staged
 from harness.models.remembered import remembered
 from harness.models.safetensors_folder import Weights

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from harness.analysis.speed import hardware_of
+from harness.features.speed.checks.tests import hardware_of
 from harness.reports.text import inert
 from harness.schema.speed import Ratio, Row
 

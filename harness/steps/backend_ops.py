@@ -1,10 +1,10 @@
 """Run llama.cpp's own tests of its kernels."""
 
-from harness.checks.backend_ops import NAME, tests_wanted
+from harness.features.arithmetic.checks.backend_ops import NAME, tests_wanted
+from harness.processes.context import Context, Parts, Step
 from harness.schema.build import BACKEND_OPS
 from harness.schema.observation import BackendOps
 from harness.schema.recipe import Recipe
-from harness.steps.base import Context, Parts, Step
 from harness.system import process
 
 

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from functools import partial
 
-from harness.checks import each_device
-from harness.checks.canary import NO_FLASH_ATTENTION, canary_recipe, on_one_device, without_flash_attention
+from harness.features.run.checks import each_device
+from harness.features.run.checks.canary import NO_FLASH_ATTENTION, canary_recipe, on_one_device, without_flash_attention
+from harness.features.run.steps import run_cli
 from harness.models.gguf_file import open_model
+from harness.processes.context import Context, Parts, Step
 from harness.schema.recipe import CANARY, Recipe
-from harness.steps.base import Context, Parts, Step
-from harness.steps.run_model import run_cli
 
 
 def _run(name: str, title: str, recipe_from: Callable[[Recipe], Recipe], context: Context) -> Parts:

@@ -3,8 +3,8 @@
 from harness.checks.evidence import process_of
 from harness.checks.operations import NAME, has_traced_graphs
 from harness.checks.process import RUN
-from harness.steps.base import Context, Parts, Step
-from harness.steps.run_model import run_cli
+from harness.features.run.steps import run_cli
+from harness.processes.context import Context, Parts, Step
 
 
 def _run(context: Context) -> Parts:

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from harness.processes.context import Context
+from harness.processes.runner import has_experts
 from harness.programs.flags.ineffective import find_limits, warn_about_ineffective_settings
 from harness.programs.flags.renamed import update_renamed_flags
 from harness.programs.flags.to_settings import flags_to_settings, warn_about_overridden_settings
 from harness.schema.run_settings import RunSettings
-from harness.steps.base import Context
-from harness.steps.observe import has_experts
 
 
 def about_flags(context: Context) -> Iterator[str]:

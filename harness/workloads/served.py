@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from harness.parsers.server_answers import RequestError
+from harness.processes import requests
 from harness.programs import llama_server
 from harness.programs.clean_environment import Sandbox
 from harness.programs.endpoint import Endpoint, await_health, connect
@@ -15,7 +16,6 @@ from harness.programs.terminal import Session
 from harness.schema.recipe import Recipe
 from harness.schema.server_settings import ServerSettings
 from harness.schema.workload import Answers, Workload
-from harness.workloads import requests
 from harness.workloads.base import Answer, Examined, examiner
 
 _SECONDS_TO_END = 60

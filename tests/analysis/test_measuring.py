@@ -9,20 +9,13 @@ from types import SimpleNamespace
 import pytest
 
 from harness import load_recipe
-from harness.analysis.ratio import fewest_rounds, needs_another_look, ratio_of
-from harness.analysis.search import Search, most_that_fit
-from harness.analysis.speed import differences, varied_recipe
-from harness.analysis.tuning import (
-    about_context,
-    about_devices,
-    about_trials,
-    axes_for,
-    start_of,
-    without_hidden,
-)
-from harness.checks.reference_speeds import judge_references, reference_for
-from harness.checks.speed import judge_tuning
-from harness.programs import load_generator
+from harness.features.speed import load_generator
+from harness.features.speed.checks.ratio import fewest_rounds, needs_another_look, ratio_of
+from harness.features.speed.checks.reference_speeds import judge_references, reference_for
+from harness.features.speed.checks.speed import judge_tuning
+from harness.features.speed.checks.tests import differences, varied_recipe
+from harness.features.speed.search import Search, most_that_fit
+from harness.features.speed.tuning import about_context, about_devices, about_trials, axes_for, start_of, without_hidden
 from harness.redaction import Secrets
 from harness.reports import csv_files
 from harness.schema.offload import Device, Offload

@@ -3,16 +3,16 @@
 import numpy as np
 import pytest
 
-from harness.analysis import plan
-from harness.analysis.logits import Node, compare, first_divergence, has_no_number
-from harness.checks.arithmetic import Limits, judge_cases
 from harness.checks.old_arithmetic import judge_arithmetic
 from harness.checks.outcome import unavailable, undecided
-from harness.checks.server.callers import differ
+from harness.features.arithmetic.checks import plan
+from harness.features.arithmetic.checks.arithmetic import Limits, judge_cases
+from harness.features.arithmetic.compare import parts_on_host
+from harness.features.arithmetic.distances import Node, compare, first_divergence, has_no_number
+from harness.features.server.checks.callers import differ
 from harness.schema.logits import ComparedCase, Divergence, Errors
 from harness.schema.observation import Distances
 from harness.schema.server_observations import Choice, Continuation
-from harness.steps.logits import parts_on_host
 
 LOGITS = np.random.default_rng(0).normal(0, 3, (200, 500)).astype(np.float32)
 LIMITS = Limits(model=0.02)

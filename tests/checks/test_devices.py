@@ -3,14 +3,14 @@
 import pytest
 
 from harness import load_recipe
-from harness.checks import each_device
 from harness.checks.evidence import Process
-from harness.checks.judge import judge
 from harness.checks.placement.from_log import offload_from_log
-from harness.checks.table import RULES
+from harness.features.run.checks import each_device
 from harness.records import store
 from harness.records.run_folder import StoredEvidence
 from harness.schema.observation import Observation, TensorTable
+from harness.verdicts.judge import judge
+from harness.verdicts.table import RULES
 from tests.support.command import FIXTURES
 from tests.support.logs import MIB, explained, facts_of, load_log
 

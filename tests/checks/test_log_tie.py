@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.checks.server.log_tie import why_impossible, why_untied
+from harness.features.server.checks.log_tie import why_impossible, why_untied
 from harness.schema.log_tie import Challenge, ListeningProcess, LogTie
 from harness.schema.offload import Layers, Offload
 from tests.support.logs import WRAPPINGS, facts_of

@@ -7,12 +7,12 @@ import pynvml
 import pytest
 
 from harness import HarnessError, load_recipe
-from harness.checks.backend_ops import judge_backend_ops
 from harness.checks.driver import judge_driver
 from harness.checks.ending import judge_crash
 from harness.checks.operations import judge_operations
 from harness.checks.outcome import as_required, passed, unavailable, verdict_of
 from harness.checks.placement.check import expectations_of
+from harness.features.arithmetic.checks.backend_ops import judge_backend_ops
 from harness.observers.gpu_memory import read_driver
 from harness.parsers.lines import Log
 from harness.parsers.scheduler_dump import last_graph

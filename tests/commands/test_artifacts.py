@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness import HarnessError, load_recipe
-from harness.subjects import unpacked
+from harness.features.artifacts import unpacked
 from harness.system import tar_files, zip_files
 from harness.system.progress import SILENT
 from tests.support.command import ONE_SPEED_TEST, need

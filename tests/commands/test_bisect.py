@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.analysis.bisection import answer_to, is_the_hosts_fault, next_to_try, suspects
 from harness.checks.ending import judge_death
+from harness.features.speed.checks.bisection import answer_to, is_the_hosts_fault, next_to_try, suspects
 from harness.parsers.llama_log import read_facts
 from harness.schema.results import Check, Failure
 from harness.system import logfile

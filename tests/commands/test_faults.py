@@ -11,12 +11,12 @@ import psutil
 import pytest
 
 from harness import HarnessError, load_recipe, verify
+from harness.features.run.prepare_model import ModelPreparer
 from harness.launchers.base import LOCAL
 from harness.observers.libraries import from_lsof
 from harness.programs import terminal
 from harness.programs.clean_environment import Sandbox
 from harness.programs.llama_server import Running, serving
-from harness.steps.prepare_model import ModelPreparer
 from harness.system import files, process
 from harness.system.progress import SILENT
 from tests.support.command import COMMAND, need, wait_for

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from harness import HarnessError
-from harness.recipe.cells import cells_of, read_matrix
+from harness.release.cells import cells_of, read_matrix
 from harness.system import locks
 from harness.system.progress import SILENT
 from tests.support.command import COMMAND, TAR_FILTER

@@ -7,9 +7,9 @@ import tarfile
 import pytest
 
 from harness.records import store
-from harness.records.audit import audit
 from harness.records.find import gather
 from harness.records.for_sharing import _name_hider
+from harness.verdicts.audit import audit
 from tests.support.command import TAR_FILTER
 
 

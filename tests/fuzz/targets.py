@@ -7,14 +7,14 @@ from functools import cache
 
 from harness import HarnessError, explain, inspect_model, load_recipe
 from harness.models.canary import write_model
-from harness.recipe.cells import cells_of, read_matrix
 from harness.records import store
-from harness.records.audit import audit
 from harness.records.diff import diff
 from harness.records.find import Gathered
-from harness.reports import formats, html_page
-from harness.reports.overview import overview_of
+from harness.release.cells import cells_of, read_matrix
+from harness.release.pages import formats, html_page
+from harness.release.pages.overview import overview_of
 from harness.reports.screens import run
+from harness.verdicts.audit import audit
 from tests.support.command import FIXTURES, ROOT
 from tests.support.records import unpack_samples
 

@@ -4,12 +4,12 @@ import gguf
 import numpy as np
 import pytest
 
-from harness.checks.outputs import default_limits, judge_outputs
-from harness.checks.weights import judge_weights
-from harness.models.compare import compare_weights
+from harness.features.originals.checks.outputs import default_limits, judge_outputs
+from harness.features.originals.checks.weights import judge_weights
+from harness.features.originals.compare import compare_weights
+from harness.features.originals.scan import scan_weights
 from harness.models.gguf_file import open_model
 from harness.models.header import read_header
-from harness.models.scan import scan_weights
 from harness.schema.weights import ExaminedWeights, Outputs
 from harness.system.progress import SILENT
 

@@ -4,8 +4,8 @@ import gguf
 import numpy as np
 import pytest
 
-from harness.analysis.plan import WEIGHT_TYPES, Design
-from harness.models.generated import write_generated
+from harness.features.arithmetic.checks.plan import WEIGHT_TYPES, Design
+from harness.features.arithmetic.generated import write_generated
 from harness.models.random_blocks import random_matrix
 
 

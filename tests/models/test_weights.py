@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 import harness as api
-from harness.checks.tokenizer import PROBES, overridden_key
+from harness.features.originals.checks.tokenizer import PROBES, overridden_key
 from harness.models import convert
 from harness.models.safetensors_folder import model_folder
 from harness.system import cache, files

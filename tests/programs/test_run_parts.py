@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from harness import HarnessError, load_recipe
-from harness.checks.canary import canary_recipe
+from harness.features.run.checks.canary import canary_recipe
 from harness.programs import reply
 from harness.programs.flags.command_lines import cli_arguments
 from harness.programs.flags.help import Flags

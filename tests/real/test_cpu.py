@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import harness as api
-from harness.models.canary import BLOCKS, canary_tensors
+from harness.models.canary import canary_tensors
+from harness.models.canary_circuit import BLOCKS
 from harness.models.header import read_header
 from tests.support import models
 from tests.support.command import ROOT

@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
-from harness.analysis.plan import Design
-from harness.models.generated import write_generated
+from harness.features.arithmetic.checks.plan import Design
+from harness.features.arithmetic.generated import write_generated
 from harness.system import cache
 from tests.support import runtimes
 from tests.support.command import COMMAND, Harness, lacking, need

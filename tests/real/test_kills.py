@@ -16,7 +16,7 @@ import pytest
 
 from harness import load_recipe
 from harness.records import store
-from harness.records.audit import audit
+from harness.verdicts.audit import audit
 from tests.support import project
 from tests.support.command import COMMAND, MARK, Harness, living, need, wait_for
 

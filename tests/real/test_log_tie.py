@@ -7,10 +7,10 @@ from contextlib import ExitStack, contextmanager, suppress
 import httpx
 import pytest
 
-from harness.checks.server.log_tie import why_untied
+from harness.features.server.checks.log_tie import why_untied
+from harness.features.server.log_tie import observe_tie
 from harness.parsers.llama_log import read_facts
 from harness.programs.endpoint import connect
-from harness.steps.server.log_tie import observe_tie
 from harness.system import logfile
 from tests.support.command import wait_for
 from tests.support.servers import free_port

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from harness import load_recipe
-from harness.analysis.plan import FOR_SOFTWARE
+from harness.features.arithmetic.checks.plan import FOR_SOFTWARE
 from tests.support import models
 from tests.support.command import Harness
 from tests.support.servers import llama_server

@@ -13,8 +13,8 @@ from harness.checks.placement.from_log import offload_from_log
 from harness.models.gguf_file import open_unhashed
 from harness.observers.tracer import tracing
 from harness.parsers.llama_log import read_facts
+from harness.processes.runner import about_model
 from harness.schema.observation import Observation
-from harness.steps.observe import about_model
 from harness.system import environment, logfile
 from tests.support import models
 from tests.support.watching import ON_LAVAPIPE, placements, watch

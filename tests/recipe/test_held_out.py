@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.checks.server.score import MATCHES, judge_score, score_of, wilson
 from harness.errors import StageError, UsageError
+from harness.features.server.checks.score import MATCHES, judge_score, score_of, wilson
 from harness.parsers.tool_calls import are_same_calls
 from harness.programs.user_scripts import ClientError, Program, runnable
 from harness.recipe.expectations import load_recipe_for_server

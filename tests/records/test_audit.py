@@ -12,9 +12,9 @@ from in_toto_attestation.v1.statement import Statement
 
 from harness import HarnessError, load_recipe
 from harness.records import store
-from harness.records.audit import audit
 from harness.records.diff import diff
 from harness.system import files
+from harness.verdicts.audit import audit
 from tests.support.command import FIXTURES, TAR_FILTER, need
 from tests.support.records import captured, into_a_pass, read, write
 

@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from harness.checks.server.workloads import CHECKED
-from harness.checks.table import CHECKS
+from harness.features.server.checks.workloads import CHECKED
 from harness.records import store
-from harness.records.audit import audit
+from harness.verdicts.audit import audit
+from harness.verdicts.table import CHECKS
 from tests.support.command import ONE_SPEED_TEST, Harness
 from tests.support.records import captured, read, write
 

@@ -3,11 +3,11 @@ from functools import partial
 
 import pytest
 
-from harness.recipe.cells import cells_of, read_matrix
-from harness.records.audit import audit
 from harness.records.find import gather
-from harness.records.gate import Policy, gate
+from harness.release.cells import cells_of, read_matrix
+from harness.release.decide import Policy, gate
 from harness.system import files
+from harness.verdicts.audit import audit
 from tests.support.records import captured, into_a_pass, read, write
 
 SOFTWARE = "recipes: [vulkan-software]\n"

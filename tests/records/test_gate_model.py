@@ -6,10 +6,10 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from harness import load_recipe
-from harness.recipe.cells import Cell
 from harness.records.find import gather
 from harness.records.fingerprint import hash_file
-from harness.records.gate import Policy, gate
+from harness.release.cells import Cell
+from harness.release.decide import Policy, gate
 from harness.schema.matrix import Traits
 from tests.support.records import audit_seal, captured, failing, marked, read, write, write_run
 

@@ -3,7 +3,7 @@
 import pytest
 
 from harness import verify
-from harness.records import recorder
+from harness.verdicts import recorder
 
 
 def test_an_interrupt_while_the_inputs_are_hashed_leaves_no_folder(stand_ins, tmp_path, monkeypatch):

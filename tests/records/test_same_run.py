@@ -6,11 +6,11 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from harness import load_recipe, load_record
-from harness.recipe.cells import cells_of, read_matrix
 from harness.records.find import gather
 from harness.records.fingerprint import LocalInputs, fingerprint_of, hash_file, with_build_of
-from harness.records.gate import CellDecider, Policy
-from harness.reports.overview import overview_of
+from harness.release.cells import cells_of, read_matrix
+from harness.release.decide import CellDecider, Policy
+from harness.release.pages.overview import overview_of
 from harness.schema.model import ModelIdentity
 from harness.schema.recipe import Recipe
 from tests.support.records import audit_seal, captured, failing, marked, read, unpack_samples, write_run

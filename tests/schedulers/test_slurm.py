@@ -5,15 +5,15 @@ import subprocess
 
 import pytest
 
-from harness.commands.matrix import MatrixOptions, run_matrix
-from harness.commands.open_matrix import MatrixChoice
-from harness.records.audit import audit
 from harness.records.find import gather
-from harness.schedulers.base import Job
-from harness.schedulers.slurm import SlurmScheduler
-from harness.schedulers.slurm_resources import read_nodes, resources_for
+from harness.release.matrix import MatrixOptions, run_matrix
+from harness.release.open_matrix import MatrixChoice
+from harness.release.schedulers.base import Job
+from harness.release.schedulers.slurm import SlurmScheduler
+from harness.release.schedulers.slurm_resources import read_nodes, resources_for
 from harness.schema.matrix import Traits
 from harness.system.progress import SILENT
+from harness.verdicts.audit import audit
 
 
 @pytest.fixture

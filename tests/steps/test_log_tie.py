@@ -6,8 +6,8 @@ import threading
 import httpx
 import pytest
 
+from harness.features.server import log_tie
 from harness.programs.endpoint import Endpoint
-from harness.steps.server import log_tie
 from tests.support.server_logs import GPU, request, started
 from tests.support.servers import free_port
 

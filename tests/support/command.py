@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 from harness.records import store
-from harness.records.audit import audit
+from harness.verdicts.audit import audit
 
 ROOT = Path(__file__).resolve().parents[2]
 FIXTURES = ROOT / "tests/fixtures"

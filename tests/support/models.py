@@ -5,7 +5,8 @@ import shutil
 import gguf
 import numpy as np
 
-from harness.models.canary import BLOCKS, HEAD_WIDTH, HIDDEN, TEMPLATE, TOKENS, WIDTH, canary_tensors, write_model
+from harness.models.canary import HIDDEN, TEMPLATE, TOKENS, canary_tensors, write_model
+from harness.models.canary_circuit import BLOCKS, HEAD_WIDTH, WIDTH
 from harness.models.header import read_header
 
 

@@ -13,7 +13,8 @@ import numpy as np
 import psutil
 
 from harness import load_recipe
-from harness.models.canary import HIDDEN, WIDTH
+from harness.models.canary import HIDDEN
+from harness.models.canary_circuit import WIDTH
 
 CLIENT = """\
 import argparse, json, os

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from harness.checks import reference_speeds
 from harness.checks.portability import describe as describe_needs
 from harness.checks.process import RUN
-from harness.checks.server.score import describe
 from harness.errors import Exit
+from harness.features.server.checks.score import describe
+from harness.features.speed.checks import reference_speeds
 from harness.reports.screens import speed
 from harness.reports.screens.base import Row, Screen
 from harness.reports.text import size

@@ -6,8 +6,8 @@ import shlex
 import statistics
 from collections.abc import Iterator, Sequence
 
-from harness.analysis.speed import hardware_of
-from harness.analysis.tuning import speeds_of_both
+from harness.features.speed.checks.tests import hardware_of
+from harness.features.speed.tuning import speeds_of_both
 from harness.reports.text import size
 from harness.schema.record import Difference, Record
 from harness.schema.speed import Ratio, Row

@@ -1,1 +1,0 @@
-"""Statistics, the tuning search and bisection."""

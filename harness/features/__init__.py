@@ -1,0 +1,1 @@
+"""One folder for each feature. Its `checks` are pure and hold its rows of the table; the rest does the work."""

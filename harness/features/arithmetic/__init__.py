@@ -1,0 +1,1 @@
+"""Compare a device's arithmetic with the CPU's."""

@@ -1,0 +1,1 @@
+"""Hold a GGUF to the weights that it was made from."""

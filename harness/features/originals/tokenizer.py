@@ -1,0 +1,30 @@
+"""Compare llama.cpp's token ids with those of the model's original tokenizer."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from harness.builds.binaries import Binaries
+from harness.features.originals.checks.tokenizer import Original
+from harness.programs.clean_environment import Sandbox
+from harness.programs.llama_tokenize import tokenize
+from harness.schema.build import SERVER, TOKENIZE
+from harness.schema.observation import TokenComparison
+from harness.system.progress import Progress
+
+
+def compare_tokenizer(
+    original: Original, model: Path, binaries: Binaries, box: Sandbox, logs: Path, progress: Progress
+) -> TokenComparison:
+    log = logs / "tokenize.log"
+    with progress.step("Comparing the tokenizer with the original's"):
+        if binaries.has(TOKENIZE) or not binaries.has(SERVER):
+            return compare_tokens(original, partial(tokenize, binaries.command(TOKENIZE), model, box, log))
+        from harness.programs.server_tokenize import tokenizing  # imports httpx
+
+        with tokenizing(binaries.command(SERVER), model, box, log) as ask:
+            return compare_tokens(original, ask)
+
+
+def compare_tokens(original: Original, tokenize: Callable[[str], list[int]]) -> TokenComparison:
+    return TokenComparison(original=original.ids, found={text: tokenize(text) for text in original.ids})

@@ -1,0 +1,1 @@
+"""Get the model, and have it and the canary answer a prompt."""

@@ -1,0 +1,94 @@
+"""Start the build's llama-server, send it the requests, and stop it or leave it up."""
+
+from collections.abc import Callable
+
+from harness.checks import requests
+from harness.checks.process import RUN
+from harness.features.run.prepare_model import PreparedModel
+from harness.features.server.checks import adapters, identity, placement
+from harness.features.server.requests import ask_adapters, ask_identity, requests_for_answers, with_named
+from harness.features.server.session import Requests, Session, send
+from harness.observers.tracer import Tracer, tracing
+from harness.processes.context import Context, Parts
+from harness.processes.runner import about_trace
+from harness.processes.server import LiveServer, live_server
+from harness.programs.flags.renamed import update_renamed_flags
+from harness.recipe.server_inputs import ServerInputs
+from harness.schema.build import SERVER
+from harness.schema.observation import Observation
+from harness.schema.recipe import Recipe
+from harness.schema.server import Server
+from harness.schema.server_settings import is_loopback
+
+
+def serve(context: Context, prepared: PreparedModel, inputs: ServerInputs, keep: Callable[[], bool]) -> Parts:
+    """`keep` is asked after the last request, and says whether to leave the server running."""
+    recipe, folder, progress = context.recipe, context.folder, context.progress
+    assert recipe.server
+    if not (is_loopback(recipe.server.host) or inputs.api_key):
+        progress.notice(f"The server listens on {recipe.server.host} without an API key: set server.api_key_env.")
+    for notice in update_renamed_flags(recipe.server.args, context.flags_of(SERVER)).notices:
+        progress.notice(notice)
+    run = folder.read(RUN, Observation)
+    with (
+        tracing(placement.PROCESS, why_off=run.why_untraced if run else None) as tracer,
+        live_server(_for_serving(context, tracer), requests.LOG, inputs.api_key) as live,
+    ):
+        yield (server := Server(url=live.endpoint.url, argv=live.argv))
+        session = Session(
+            recipe,
+            folder,
+            progress,
+            live.endpoint,
+            inputs,
+            context.model,
+            prepared.original,
+            prepared.beside,
+            context.workload,
+            context.extras,
+        )
+        yield from send(folder, _requests(session, live, tracer), live.failed_request)
+        context.model.check_unchanged()
+        if keep():
+            live.running.launch.keep = True
+            yield server.model_copy(update={"pid": live.running.child.pid})
+
+
+def _for_serving(context: Context, tracer: Tracer) -> Context:
+    return context.with_env(tracer.environment(context.box.env)).changed(recipe=_counting_for_a_client(context.recipe))
+
+
+def _counting_for_a_client(recipe: Recipe) -> Recipe:
+    """Turn --metrics on for a client. Nothing else tells a request that was answered from one that was refused."""
+    assert recipe.server
+    if not recipe.server.client or "--metrics" in recipe.server.args:
+        return recipe
+    counting = recipe.server.model_copy(update={"args": (*recipe.server.args, "--metrics")})
+    return recipe.model_copy(update={"server": counting})
+
+
+def _requests(session: Session, live: LiveServer, tracer: Tracer) -> Requests:
+    folder, model = session.folder, live.context.model
+
+    def health() -> None:
+        with session.progress.step(f"Starting {SERVER} at {live.endpoint.url}"):
+            folder.write(requests.HEALTH, live.await_health())
+
+    def identify() -> None:
+        seen = ask_identity(session)
+        is_ours = seen.model_path == str(model.path) and model.is_unchanged()
+        folder.write(identity.NAME, seen.model_copy(update={"sha256": model.identity.sha256 if is_ours else ""}))
+
+    def observe() -> None:
+        folder.write(placement.PROCESS, Observation(**live.observe(), **about_trace(tracer, model, folder.root)))
+
+    def add_later_graphs() -> None:
+        about_trace(tracer, model, folder.root)
+
+    yield requests.HEALTH, health
+    yield identity.NAME, identify
+    yield adapters.NAME, lambda: folder.write(adapters.NAME, with_named(session, ask_adapters(session)))
+    yield placement.NAME, observe
+    yield from requests_for_answers(session, deep=session.recipe.witnesses.arithmetic != "off")
+    yield requests.HEALTH, live.running.check_alive
+    yield placement.NAME, add_later_graphs

@@ -1,0 +1,50 @@
+"""A server that is being checked, whoever started it."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.checks.requests import FAILED_REQUEST
+from harness.features.originals.checks.tokenizer import Original
+from harness.models.extra import Extra
+from harness.models.gguf_file import Model
+from harness.parsers.server_answers import RequestError
+from harness.programs.endpoint import Endpoint
+from harness.recipe.server_inputs import ServerInputs
+from harness.records.run_folder import RunFolder
+from harness.schema.recipe import Recipe
+from harness.schema.server_observations import FailedRequest
+from harness.schema.workload import Workload
+from harness.system.progress import Progress
+
+Requests = Iterable[tuple[str, Callable[[], None]]]
+"""For each check, the function that asks the server and stores the answers."""
+
+
+@dataclass(frozen=True)
+class Session:
+    recipe: Recipe
+    folder: RunFolder
+    progress: Progress
+    endpoint: Endpoint
+    inputs: ServerInputs
+    model: Model | None
+    original: Original | None
+    beside: Path | None
+    """The folder around the weights, where a client script may be."""
+    workload: Workload = Workload.CHAT
+    extras: tuple[Extra, ...] = ()
+
+
+def send(
+    folder: RunFolder, requests: Requests, describe: Callable[[str, RequestError], FailedRequest]
+) -> Iterator[None]:
+    """Yield after each check's requests. A request that fails is stored, and ends the rest."""
+    for check, ask in requests:
+        try:
+            ask()
+        except RequestError as error:
+            folder.write(FAILED_REQUEST, describe(check, error))
+            yield
+            return
+        yield

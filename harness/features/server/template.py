@@ -1,0 +1,84 @@
+"""Render sample conversations with the model's chat template, and have the server render them too."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import pairwise
+from typing import Any
+
+from harness.features.server.checks import template
+from harness.features.server.checks.template import SAMPLES, SYSTEM_TEXT
+from harness.features.server.session import Session
+from harness.models.header import read_token
+from harness.models.template import TemplateError, renderings
+from harness.programs.endpoint import BindingEndpoint
+from harness.schema.server_observations import Prompt, Props, Sample, TemplateComparison
+from harness.system import files
+
+
+def compare_template(session: Session) -> None:
+    compared = _compare(session)
+    session.folder.write(template.OBSERVED, compared)
+    if lines := template.diff(compared.samples):
+        files.write_text(session.folder.path(template.DIFF), "\n".join([*lines, ""]))
+
+
+def _compare(session: Session) -> TemplateComparison:
+    sources = {
+        "the recipe's": session.inputs.template,
+        "the original's": session.original.template if session.original else None,
+        "the model's": session.model.headers[0].text("tokenizer.chat_template") if session.model else None,
+    }
+    whose, text = next(((whose, text) for whose, text in sources.items() if text), (None, None))
+    if text is None:
+        return TemplateComparison(whose=None)
+    try:
+        texts = renderings(text, list(SAMPLES.values()), _variables(session))
+    except TemplateError as error:
+        return TemplateComparison(whose=whose, error=str(error))
+    return TemplateComparison(whose=whose, samples=tuple(_samples(session, texts)))
+
+
+def _variables(session: Session) -> dict[str, Any]:
+    variables: dict[str, Any] = {name: _special_token(session, name) for name in ("bos_token", "eos_token")}
+    recipe = session.recipe
+    for flag, value in pairwise((*recipe.run.args, *(recipe.server.args if recipe.server else ()))):
+        if flag.replace("_", "-") == "--chat-template-kwargs":
+            with suppress(ValueError, TypeError):
+                variables |= json.loads(value)
+        elif flag.replace("_", "-") == "--reasoning-effort":
+            variables |= dict.fromkeys(("reasoning_effort", "reasoning_strength"), value)
+    return variables
+
+
+def _special_token(session: Session, name: str) -> str:
+    if session.original:
+        return getattr(session.original, name) or ""
+    own = session.model.headers[0].number(f"tokenizer.ggml.{name}_id") if session.model else None
+    if isinstance(session.endpoint, BindingEndpoint):  # it gives no text for a special token
+        return read_token(session.model.path, own) if session.model and own is not None else ""
+    return getattr(session.endpoint.field(Props, "/props"), name) if own is None else session.endpoint.piece(own)
+
+
+def _samples(session: Session, texts: list[list[str]]) -> Iterator[Sample]:
+    tokenize = session.endpoint.tokenize
+    asks_for_bos = session.model.headers[0].metadata.get("tokenizer.ggml.add_bos_token") if session.model else None
+    added = tokenize("", add_special=True)
+    bos = session.model.headers[0].number("tokenizer.ggml.bos_token_id") if session.model and asks_for_bos else None
+    bos = added[0] if added and asks_for_bos is None else bos
+    for (name, messages), own in zip(SAMPLES.items(), texts, strict=True):
+        # Where a template has no place for a system message, the server moves it into the user's.
+        if own and (messages[0]["role"] != "system" or SYSTEM_TEXT in own[0]):
+            wanted = tuple(Prompt(text=text, ids=template.with_added_tokens(tokenize(text), bos)) for text in own)
+            if isinstance(session.endpoint, BindingEndpoint):
+                # Like transformers, the binding adds no BOS token to what the template gives.
+                wanted += tuple(Prompt(text=text, ids=tokenize(text)) for text in own)
+                yield Sample(
+                    name=name,
+                    own=wanted,
+                    served=Prompt(text="", ids=[]),
+                    counted=session.endpoint.count_prompt(messages),
+                )
+                continue
+            prompt = session.endpoint.apply_template(messages)
+            yield Sample(name=name, own=wanted, served=Prompt(text=prompt, ids=tokenize(prompt, add_special=True)))

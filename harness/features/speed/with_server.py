@@ -1,0 +1,113 @@
+"""Rows from llama-server, one for each number of callers."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from harness.checks.evidence import Process
+from harness.checks.placement.check import check_placement, expectations_of
+from harness.features.speed import load_generator
+from harness.features.speed.checks.rows import NAME
+from harness.features.speed.rows import TimedProcess, make_row, without_secrets
+from harness.parsers.llama_log import read_facts
+from harness.parsers.server_answers import RequestError
+from harness.processes.context import Context
+from harness.processes.runner import about_model
+from harness.processes.server import LiveServer, live_server
+from harness.programs.flags.help import Flags
+from harness.programs.flags.to_settings import flags_to_settings
+from harness.schema.build import SERVER
+from harness.schema.observation import Observation
+from harness.schema.recipe import Recipe
+from harness.schema.server_settings import ServerSettings
+from harness.schema.speed import Row, SpeedTest, Usage
+from harness.system import logfile
+from harness.system.progress import Progress
+
+_CONTEXT_STEP = 256  # llama.cpp pads each slot's context to this
+_KEY_FLAGS = ("--api-key", "--api-key-file")
+
+
+def prepared(context: Context) -> Recipe:
+    return _with_room(_flags_as_settings(context.recipe, context.flags_of(SERVER)), context.progress)
+
+
+def _flags_as_settings(recipe: Recipe, flags: Flags) -> Recipe:
+    """Turn flags into settings. Other flags stay in their own section, since llama-cli would refuse the server's."""
+    run, server = flags_to_settings(recipe.run, flags), recipe.server
+    if server:
+        both = flags_to_settings(run.changed({"args": server.args}), flags)
+        run, server = both.changed({"args": run.args}), server.model_copy(update={"args": both.args})
+    return recipe.model_copy(update={"run": run, "server": server})
+
+
+def _with_room(recipe: Recipe, progress: Progress) -> Recipe:
+    """Return the recipe with a slot for each caller, and a context that holds their requests."""
+    assert recipe.bench
+    assert recipe.bench.server
+    load = recipe.bench.server
+    run = recipe.run.changed({"slots": recipe.run.slots or max(load.callers)})
+    slots = max(run.changed({"slots": each}).slots or 1 for each in (run.slots, *recipe.bench.sweep.get("slots", ())))
+    needed = slots * ((load.prompt_tokens + load.tokens) // _CONTEXT_STEP + 1) * _CONTEXT_STEP
+    if needed > run.context:
+        progress.notice(f"The context is raised to {needed}, to give {slots} slots room for their requests.")
+    return recipe.model_copy(update={"run": run.changed({"context": max(needed, run.context)})})
+
+
+def rows(run: TimedProcess, tests: Sequence[SpeedTest]) -> Iterator[Row]:
+    context = run.context.changed(recipe=_with_metrics(run.context.recipe, run.context.flags_of(SERVER)))
+    with live_server(context, run.log, context.box.env.get("LLAMA_API_KEY")) as live:
+        try:
+            live.await_health()
+            observed = live.observe()
+        except RequestError as error:
+            observed = {"program": SERVER, "status": None, **about_model(context.model, live.log_format)}
+            observed["failed_request"] = live.failed_request(NAME, error)
+        found = {
+            **load_generator.conditions(logfile.from_file(live.running.log)),
+            "cache_use": "the prompt cache is off",
+            "seed": context.recipe.run.seed,
+            "output_policy": "greedy, and on past the end of the text",
+        }
+        run = _without_overridden_variables(replace(run, context=context, argv=live.argv, found=found))
+        is_worth_timing = "failed_request" not in observed and _is_placed_as_expected(run, observed)
+        for test in tests:
+            usage, timed = _time_callers(run, live, test) if is_worth_timing else (Usage(), {})
+            yield make_row(run, test, usage, **observed | timed | {"model_unchanged": context.model.is_unchanged()})
+
+
+def _is_placed_as_expected(run: TimedProcess, observed: dict[str, Any]) -> bool:
+    seen, recipe = Observation(**observed), run.context.recipe
+    process = Process(seen, run.context.folder.parse(run.log, read_facts, seen.log_format))
+    return check_placement(process, expectations_of(recipe), recipe.backend)[1].check.status == "pass"
+
+
+def _with_metrics(recipe: Recipe, flags: Flags) -> Recipe:
+    """Return the recipe with `--metrics` on, the prompt cache off and any API key flags removed."""
+    groups = flags.grouped((*recipe.run.args, *(recipe.server.args if recipe.server else ())))
+    args = [word for flag, values in groups for word in (flag, *values)[2 * (flag in _KEY_FLAGS) :]]
+    own = ServerSettings(args=("--metrics", *(("--cache-ram", "0") if "--cache-ram" in flags else ())))
+    return recipe.model_copy(update={"run": recipe.run.changed({"args": args}), "server": own})
+
+
+def _without_overridden_variables(run: TimedProcess) -> TimedProcess:
+    """Move variables to `not_applied` if their flag is given too, because llama-server then ignores them."""
+    context = run.context
+    flags, settings = context.flags_of(SERVER), context.recipe.run
+    ignored = [name for name in settings.env if any(flags.mentions(word, f"(env: {name})") for word in run.argv)]
+    for name in ignored:
+        context.progress.notice(f"{name} has no effect: {SERVER} is given its flag. Use the setting.")
+    kept = settings.model_copy(update={"env": {k: v for k, v in settings.env.items() if k not in ignored}})
+    words = [f"env.{name}={without_secrets(context, settings).env[name]}" for name in ignored]
+    return replace(run, applied=kept, not_applied=words)
+
+
+def _time_callers(run: TimedProcess, live: LiveServer, test: SpeedTest) -> tuple[Usage, dict[str, Any]]:
+    try:
+        live.running.check_alive()
+        with run.monitor() as monitor:
+            monitor.follow((live.running.process() or live.running.child).pid)
+            rounds = load_generator.rounds(live.endpoint, test, run.repetitions, run.context.recipe.run.seed)
+    except RequestError as error:
+        return Usage(), {"failed_request": live.failed_request(NAME, error)}
+    return monitor.usage, {"rounds": rounds}

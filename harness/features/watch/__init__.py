@@ -1,0 +1,1 @@
+"""Judge the user's own program."""

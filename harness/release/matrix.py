@@ -1,0 +1,286 @@
+"""The `matrix` command: run a matrix's cells on this host or through a scheduler, and resume after an interruption."""
+
+import hashlib
+import json
+import os
+import platform
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from pathlib import Path
+
+from pydantic import AwareDatetime, BaseModel, ValidationError
+
+from harness.backends import BACKENDS
+from harness.builds.options import named_architectures
+from harness.checks.outcome import Outcome, failed, undecided
+from harness.commands.build import build
+from harness.commands.doctor import readiness_of
+from harness.commands.pipeline import recorder_for
+from harness.commands.verify import verify
+from harness.errors import Exit, HarnessError, PrerequisiteError, UsageError
+from harness.features.artifacts.base import Subject
+from harness.features.artifacts.choose import subject_for
+from harness.features.artifacts.source import SourceBuild
+from harness.recipe.inputs import model_bytes
+from harness.records.find import gather
+from harness.redaction import hide_logins
+from harness.release import ci_jobs
+from harness.release.cells import Cell, MatrixFile, cells_of, is_claimed, select
+from harness.release.decide import CellDecider, describe_trouble, mark_of, result_of
+from harness.release.gate import policy_for
+from harness.release.open_matrix import MatrixChoice, as_at_flag, open_matrix, resolve_branches
+from harness.release.schedulers.base import Job, JobResult, Scheduler
+from harness.release.schedulers.slurm import SlurmScheduler
+from harness.schema.base import Frozen
+from harness.schema.gate import CellResult, Status
+from harness.schema.recipe import Recipe
+from harness.schema.record import Kind, Record
+from harness.schema.results import FailureClass
+from harness.system import files, installation, locks
+from harness.system.gpus import find_gpus
+from harness.system.progress import Progress
+
+# Older progress is from the previous night, and is not resumed.
+_RESUMABLE = timedelta(hours=18)
+_FAILURE_CLASSES: dict[str, FailureClass] = {"timed out": "timeout", "out of memory": "allocation"}
+
+
+@dataclass(frozen=True)
+class MatrixOptions:
+    logs: Path
+    only: Sequence[str] = ()
+    failed: bool = False
+    build_only: bool = False
+    slurm: bool = False
+
+    @property
+    def kind(self) -> Kind:
+        return "build" if self.build_only else "verify"
+
+
+def list_cells(choice: MatrixChoice, options: MatrixOptions, progress: Progress) -> tuple[list[Cell], dict[str, str]]:
+    """Return the selected cells, and the commit of each branch."""
+    file = open_matrix(choice, progress)
+    commits = resolve_branches(file, choice.commits, progress)
+    cells = cells_of(file, commits)
+    return _select(cells, options, _decider(file, cells, options) if options.failed else None), commits
+
+
+def emit_jobs(choice: MatrixChoice, options: MatrixOptions, system: str, progress: Progress) -> dict[str, object]:
+    """Return the selected cells as jobs for `github` or `gitlab`."""
+    if any(hide_logins(word) != word for word in choice.arguments({})):
+        raise UsageError("--source holds a login, which would be written into the pipeline", "Use a credential helper.")
+    cells, commits = list_cells(choice, options, progress)
+    if system == "github":
+        return ci_jobs.for_github(cells, as_at_flag(commits), installation.origin())
+    # Only a release names its pin.
+    return ci_jobs.for_gitlab(cells, choice.arguments(commits), bool(choice.pin), installation.origin())
+
+
+def run_matrix(choice: MatrixChoice, options: MatrixOptions, progress: Progress) -> list[CellResult]:
+    file = open_matrix(choice, progress)
+    path = _progress_path(file, choice, options)
+    state = _read_progress(path) or MatrixProgress(
+        started=datetime.now(UTC), commits=resolve_branches(file, choice.commits, progress)
+    )
+    everything = cells_of(file, state.commits)
+    decider = _decider(file, everything, options) if options.failed or state.results else None
+    results = _results_to_keep(state, everything, decider) if decider else {}
+    cells = _select(everything, options, decider, state)
+    if state.results:
+        progress.notice(f"Resuming after {len(results)} finished cells. To start again, remove {path}.")
+    left = [cell for cell in cells if cell.id not in results]
+    if options.slurm:
+        arguments = choice.arguments(state.commits)
+        running = _run_as_jobs(left, arguments, SlurmScheduler(options.logs, progress), options, progress)
+    else:
+        running = _run_here(left, options, progress)
+    _write_progress(path, state, results)
+    for result in running:
+        results[result.id] = result
+        _write_progress(path, state, results)
+        progress.notice(f"{result.id}: {result.status}")
+    path.unlink(missing_ok=True)
+    return [results[cell.id] for cell in cells]
+
+
+def exit_code(results: Sequence[CellResult]) -> Exit:
+    """Return the exit code of the worst required cell. Optional cells count only if none is required."""
+    statuses = {each.status for each in results if each.required} or {each.status for each in results}
+    codes = {"fail": Exit.FAIL, "inconclusive": Exit.INCONCLUSIVE, "not run": Exit.PREREQUISITE}
+    return next((code for status, code in codes.items() if status in statuses), Exit.PASS)
+
+
+class MatrixProgress(Frozen):
+    """What one run of a matrix has resolved and finished. It is kept beside the records until the run ends."""
+
+    started: AwareDatetime
+    commits: dict[str, str]
+    results: dict[str, CellResult] = {}
+    """By the cell's id."""
+
+
+def _progress_path(file: MatrixFile, choice: MatrixChoice, options: MatrixOptions) -> Path:
+    # Hosts may share the folder, so the name depends on the host. It must not depend on a secret.
+    where = [platform.node(), str(file.path.absolute()), hide_logins(file.source or "")]
+    asked = [file.pin, file.branches, choice.at, options.only, options.failed, options.build_only, options.slurm]
+    return options.logs / f".matrix-{hashlib.sha256(json.dumps([where, asked]).encode()).hexdigest()[:16]}.json"
+
+
+def _read_progress(path: Path) -> MatrixProgress | None:
+    with suppress(FileNotFoundError, ValidationError):
+        state = MatrixProgress.model_validate_json(path.read_bytes())
+        return state if abs(datetime.now(UTC) - state.started) < _RESUMABLE else None
+    return None
+
+
+def _write_progress(path: Path, state: MatrixProgress, results: Mapping[str, CellResult]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    files.write_text(path, state.model_copy(update={"results": state.results | dict(results)}).model_dump_json())
+
+
+def _results_to_keep(state: MatrixProgress, cells: Sequence[Cell], decider: CellDecider) -> dict[str, CellResult]:
+    """Return the results from before an interruption whose records still describe their cells."""
+    earlier = ((cell, state.results.get(cell.id)) for cell in cells)
+    return {
+        cell.id: result_of(cell, result.status, result.reason, result.record)
+        for cell, result in earlier
+        if result and result.record and decider.is_current(cell, result.record)
+    }
+
+
+def _decider(file: MatrixFile, cells: Sequence[Cell], options: MatrixOptions) -> CellDecider:
+    return CellDecider(cells, gather([options.logs] if options.logs.exists() else []), policy_for(file.matrix))
+
+
+def _select(
+    cells: Sequence[Cell], options: MatrixOptions, decider: CellDecider | None, state: MatrixProgress | None = None
+) -> list[Cell]:
+    """Apply --only and --failed. A cell that --failed selected before an interruption stays selected."""
+    if not (options.failed and decider):
+        return select(cells, options.only)
+    earlier = state.results if state else {}
+    return select(cells, options.only, lambda cell: cell.id in earlier or decider.needs_another_run(cell))
+
+
+def _run_here(cells: Sequence[Cell], options: MatrixOptions, progress: Progress) -> Iterator[CellResult]:
+    for number, cell in enumerate(cells, start=1):
+        progress.notice(f"Cell {number} of {len(cells)}: {cell.id}")
+        recipe = _with_architecture(cell.recipe, progress) if options.build_only else cell.recipe
+        # On the cell's own machine, a missing device is a failure, and must leave a record.
+        if not is_claimed(cell, options.only) and (why := _why_not_here(cell, recipe, options.build_only)):
+            yield result_of(cell, "not run", why)
+        else:
+            yield _run_cell(cell, recipe, options, progress)
+
+
+def _run_cell(cell: Cell, recipe: Recipe, options: MatrixOptions, progress: Progress) -> CellResult:
+    try:
+        if options.build_only:
+            return _result_from(cell, build(recipe, options.logs, progress, cell=mark_of(cell)))
+        with locks.gpu_turn({**os.environ, **recipe.run.env}, progress) if cell.needs_gpu else nullcontext():
+            return _result_from(cell, verify(recipe, options.logs, progress, cell=mark_of(cell)))
+    except (UsageError, PrerequisiteError) as error:
+        return result_of(cell, "not run", error.summary)
+
+
+def _why_not_here(cell: Cell, recipe: Recipe, building: bool) -> str | None:
+    """Return why this host should skip the cell, or `None` to run it.
+
+    CPU recipes are not probed, because their build reports a missing tool quickly.
+    """
+    if cell.name and not building:
+        return f"it stands for one machine: run it there, with --only {cell.name}"
+    if recipe.artifact:  # it needs no toolchain, which the probe would
+        return "this host has no GPU" if cell.needs_gpu and not (building or find_gpus()) else None
+    if not recipe.has_devices or not recipe.build.probe:
+        return None
+    readiness = readiness_of(recipe)
+    if readiness.can_build and (building or readiness.can_run is not False):
+        return None
+    gaps = [each for each in readiness.findings if each.status == "missing"]
+    return "; ".join(f"{each.name}: {each.detail}" for each in gaps if each.needed_to == "build" or not building)
+
+
+def _with_architecture(recipe: Recipe, progress: Progress) -> Recipe:
+    """Return the recipe with a GPU architecture, which a builder without a GPU cannot detect."""
+    backend = BACKENDS[recipe.backend]
+    if not backend.architecture_options or named_architectures(backend, recipe.build.options):
+        return recipe
+    progress.notice(f"The recipe names no GPU architecture, so this builds for {backend.example_architecture}.")
+    options = {**recipe.build.options, backend.architecture_options[0]: backend.example_architecture}
+    return recipe.model_copy(update={"build": recipe.build.model_copy(update={"options": options})})
+
+
+def _result_from(cell: Cell, record: Record) -> CellResult:
+    status: Status = "not run" if record.exit_code == Exit.PREREQUISITE else record.verdict
+    if status == "pass" and record.kind == "build":
+        return result_of(cell, "built", "nothing was run", record.id)
+    return result_of(cell, status, describe_trouble(record), record.id)
+
+
+class _JobOutput(BaseModel):
+    """What `matrix --only ID --json` prints."""
+
+    cells: tuple[CellResult]
+
+
+def _run_as_jobs(
+    cells: Sequence[Cell], arguments: Sequence[str], scheduler: Scheduler, options: MatrixOptions, progress: Progress
+) -> Iterator[CellResult]:
+    command = [sys.executable, "-m", "harness", "matrix", *arguments, f"--logs={options.logs.absolute()}", "--json"]
+    command += ["--build-only"] if options.build_only else []
+    by_id = {cell.id: cell for cell in cells}
+    for cell in () if options.build_only else cells:
+        if cell.recipe.model.hf and not cell.traits.slurm.memory:
+            progress.notice(f"{cell.id}: the model's size is not known here. For a large one, set slurm.memory.")
+    jobs = [_job(cell, (*command, "--only", cell.id), options) for cell in cells]
+    for ended in scheduler.run(jobs):
+        cell = by_id[ended.job.name]
+        if ended.ending == "refused":
+            yield result_of(cell, "not run", ended.detail)
+        elif printed := _printed_result(ended):
+            yield printed
+        else:
+            # The job left no verdict, so this record is what the gate sees.
+            yield _result_from(cell, _record_lost_job(cell, _outcome_of(ended), options, progress))
+
+
+def _job(cell: Cell, argv: tuple[str, ...], options: MatrixOptions) -> Job:
+    per_core = int(BACKENDS[cell.recipe.backend].gib_per_job * 2**30)
+    model = 0 if options.build_only else model_bytes(cell.recipe)
+    return Job(cell.id, argv, cell.needs_gpu and not options.build_only, cell.traits, per_core, model)
+
+
+def _printed_result(ended: JobResult) -> CellResult | None:
+    """Return the result that the job printed.
+
+    A job that was ended from outside has none: the signal may have reached llama.cpp first, and looked like a crash.
+    """
+    for _ in range(10 if ended.ending in ("exited", "unknown") else 0):  # a network file system shows the file late
+        with suppress(OSError, ValueError):
+            return _JobOutput.model_validate_json(ended.stdout.read_bytes() if ended.stdout else b"").cells[0]
+        time.sleep(0.3)
+    return None
+
+
+def _outcome_of(ended: JobResult) -> Outcome:
+    last = files.read_fact(ended.stderr).rpartition("\n")[2][:200] if ended.stderr else ""
+    summary = f"{ended.detail} without a result{f': {last}' if last else ''}"
+    if ended.reason:
+        return undecided("scheduler", f"{ended.reason}: {ended.detail} without a result; run it again with --failed")
+    hint = f"Read {ended.stderr}, and check the cell's slurm.time and slurm.args."
+    return failed("run", _FAILURE_CLASSES.get(ended.ending, "crash"), summary, hint)
+
+
+def _record_lost_job(cell: Cell, outcome: Outcome, options: MatrixOptions, progress: Progress) -> Record:
+    subject: Subject = SourceBuild()
+    with suppress(HarnessError):
+        subject = subject_for(cell.recipe)
+    recorder = recorder_for(options.kind, cell.recipe, subject, options.logs, progress, cell=mark_of(cell))
+    return recorder.run(partial(recorder.stop, outcome))

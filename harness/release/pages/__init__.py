@@ -1,0 +1,1 @@
+"""The report of many runs, in each of its formats."""

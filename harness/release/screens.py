@@ -1,0 +1,104 @@
+"""Screens for a matrix, a gate, an audit and a difference."""
+
+import shlex
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import PurePath
+
+from harness.errors import Exit
+from harness.release.cells import Cell
+from harness.reports.screens.base import Screen
+from harness.reports.screens.speed import listed, of_differences
+from harness.reports.text import size
+from harness.schema.audit import Audit
+from harness.schema.bundle import Bundle
+from harness.schema.gate import CellResult, Gate
+from harness.schema.record import Difference
+
+_WORDS = {Exit.PASS: "PASS", Exit.FAIL: "FAIL", Exit.PREREQUISITE: "INCOMPLETE", Exit.INCONCLUSIVE: "INCONCLUSIVE"}
+_AUDITS = {
+    "sound": "the files have their hashes, and the evidence gives the recorded verdict",
+    "altered": "this is not what the run wrote",
+    "untrusted": "it is consistent, but not signed as demanded",
+    "judged otherwise": "no edit shows, but this harness judges the evidence differently from the one that wrote it",
+    "unfinished": "there is no verdict to check",
+}
+_OF_A_FILE = {
+    "passed": ("SOUND", "this is the very file that passed"),
+    "not passed": ("FAIL", "the record is sound and names this file, but it is not of a `verify` that passed"),
+    "another": ("FAIL", "the record is sound, but this is not the file that it verified"),
+}
+
+
+def of_cells(cells: Sequence[Cell]) -> Screen:
+    table = [
+        {
+            "cell": cell.id,
+            "commit": cell.recipe.source.commit[:12],
+            "needed": "required" if cell.traits.required else "optional",
+            "runner": ", ".join(cell.traits.labels) or f"hosted{', builds only' * cell.needs_gpu}",
+        }
+        for cell in cells
+    ]
+    return Screen("", f"{len(cells)} cell{'s' * (len(cells) != 1)}", (), table)
+
+
+def cell_as_data(cell: Cell) -> dict[str, object]:
+    about = {"id": cell.id, "backend": cell.recipe.backend, "commit": cell.recipe.source.commit}
+    return about | cell.traits.model_dump(include={"required", "labels"})
+
+
+def of_results(results: Sequence[CellResult], code: Exit) -> Screen:
+    statuses = [each.status for each in results]
+    counts = ", ".join(f"{statuses.count(status)} {status}" for status in dict.fromkeys(statuses))
+    word = "BUILT" if code == Exit.PASS and "pass" not in statuses else _WORDS[code]
+    return Screen(word, counts, (), [_row(each) for each in results])
+
+
+def of_gate(gate: Gate) -> Screen:
+    rows = listed("damaged", [f"{each.path}: {each.problem}" for each in gate.damaged])
+    return Screen(gate.verdict.upper(), gate.summary, tuple(rows), [_row(each) for each in gate.cells])
+
+
+def _row(result: CellResult) -> dict[str, str]:
+    waived = f"WAIVED until {result.waiver.until}: {result.waiver.reason}; " if result.waiver else ""
+    return {
+        "cell": result.id,
+        "commit": result.commit[:7] if result.artifact is None else f"sha256 {result.artifact[:12]}",
+        "status": ", ".join([result.status.upper(), *result.notes]),
+        "record": result.record or "",
+        "why": f"{waived}{result.reason}",
+    }
+
+
+def of_audit(audit: Audit, hardware: str) -> Screen:
+    rows = [
+        ("record", f"{audit.id}, whose verdict is {audit.verdict}"),
+        *listed("problem", audit.problems),
+        *([("derived", ", ".join(audit.derived))] if audit.derived else ()),
+        *([("signed by", audit.signed_by)] if audit.signed_by else ()),
+    ]
+    if audit.artifact and audit.result == "sound":
+        return Screen(
+            *_OF_A_FILE[audit.artifact], (*rows, *([("ran on", hardware)] if audit.artifact == "passed" else ()))
+        )
+    return Screen(audit.result.upper(), _AUDITS[audit.result], tuple(rows))
+
+
+def of_diff(a: str, b: str, found: Sequence[Difference]) -> Screen:
+    return Screen("", f"{len(found)} differences", (("A", a), ("B", b)), of_differences(found))
+
+
+def of_bundle(bundle: Bundle) -> Screen:
+    parts = Counter(name.partition("/")[0] for name in bundle.files)
+    rows = (
+        ("for", f"{bundle.platform}, Python {bundle.python}"),
+        ("recipes", ", ".join(bundle.recipes)),
+        *((name, str(parts[name])) for name in ("sources", "wheels", "models")),
+        ("sha256", bundle.sha256),
+        (
+            "run it with",
+            shlex.join([f"python{bundle.python}", PurePath(bundle.path).name, "self-test", bundle.recipes[0]]),
+        ),
+    )
+    return Screen("", f"{bundle.path}, {size(bundle.bytes)}", rows)
