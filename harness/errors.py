@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from enum import IntEnum, StrEnum
+from enum import IntEnum
 from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # `--help` does not wait for pydantic
     from collections.abc import Iterable
 
-    from harness.schema.results import Citation, Failure, FailureClass, Stage
+    from harness.schema.results import Citation, Failure, FailureClass, Reason, Stage
 
 
 class Exit(IntEnum):
@@ -22,25 +22,6 @@ class Exit(IntEnum):
 
 
 VERDICT_EXITS = {"pass": Exit.PASS, "fail": Exit.FAIL, "inconclusive": Exit.INCONCLUSIVE}
-
-
-class Reason(StrEnum):
-    """A cause that code acts on. Messages are for people, and no code searches them."""
-
-    DISK_FULL = "disk-full"
-    KILLED = "killed"
-    NODE_LOST = "node-lost"
-    PREEMPTED = "preempted"
-    NEWER_FORMAT = "newer-format"
-    UNKNOWN_BUILD_ERROR = "unknown-build-error"
-    BROKEN_COMPILER = "broken-compiler"
-    NO_DRIVER_LIBRARY = "no-driver-library"
-    ILLEGAL_INSTRUCTION = "illegal-instruction"
-    NO_ARCHITECTURE = "no-architecture"
-
-
-HOST_FAULTS = frozenset({Reason.DISK_FULL, Reason.KILLED, Reason.NODE_LOST, Reason.PREEMPTED})
-"""Causes that lie with the machine, and say nothing about a commit."""
 
 
 class HarnessError(Exception):

@@ -6,7 +6,7 @@ import pytest
 import typer
 
 from harness.cli.main import app
-from harness.verdicts.table import CHECKS
+from harness.verdicts.judge import CHECKS
 from tests.support.command import ROOT
 from tests.support.pages import PAGES, anchors_in, commands_in
 

@@ -5,8 +5,9 @@ from pathlib import Path
 from harness.backends import BACKENDS
 from harness.builds.probe import COMPILERS, failure_class, probe
 from harness.builds.toolchain import Toolchain
-from harness.errors import PrerequisiteError, Reason, StageError
+from harness.errors import PrerequisiteError, StageError
 from harness.schema.recipe import Recipe
+from harness.schema.results import Reason
 from harness.system.progress import Progress
 
 

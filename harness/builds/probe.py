@@ -9,11 +9,10 @@ from harness.backends import BACKENDS, Backend, Need, is_on
 from harness.builds.options import cmake_options, named_architectures, targets_this_hosts_gpus
 from harness.builds.toolchain import Toolchain
 from harness.checks.placement.expectations import only_software
-from harness.errors import Reason
 from harness.parsers.build_failures import diagnose_build
 from harness.schema.doctor import Finding
 from harness.schema.recipe import Recipe
-from harness.schema.results import FailureClass
+from harness.schema.results import FailureClass, Reason
 from harness.schema.run_settings import RunSettings
 from harness.system import environment, host, logfile, process
 from harness.system.files import read_fact

@@ -2,15 +2,14 @@
 
 import signal
 
-from harness.checks.evidence import Process
+from harness.checks.evidence import RUN, Process
 from harness.checks.outcome import Outcome, failed, failed_with, passed
-from harness.errors import Reason
 from harness.parsers import device_names
 from harness.parsers.log_facts import LogFacts
 from harness.parsers.rules import starting
 from harness.parsers.wording import worded
 from harness.schema.record import Record
-from harness.schema.results import Failure
+from harness.schema.results import Failure, Reason
 
 _SENT_FROM_OUTSIDE = (signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGTERM)
 ILLEGAL_INSTRUCTION = Failure(
@@ -22,14 +21,14 @@ ILLEGAL_INSTRUCTION = Failure(
 )
 
 
-def check_ending(process: Process) -> Outcome:
+def judge_ending(process: Process) -> Outcome:
     seen = process.observation
-    if seen.status == 0:
-        return passed("run", f"{seen.program} ended with status 0")
-    if seen.status is None:
+    if seen.status:
+        return judge_death(seen.program, seen.status, process.log, seen.memory_bytes)
+    if seen.status is None and seen.stopped_because:
         hint = "Raise run.timeout if the model is large or the device slow. The log shows how far it got."
-        return failed("run", "timeout", f"{seen.program} {seen.stopped_because}", hint)
-    return judge_death(seen.program, seen.status, process.log, seen.memory_bytes)
+        return failed(RUN, "timeout", f"{seen.program} {seen.stopped_because}", hint)
+    return passed(RUN, f"{seen.program} {process.state if seen.status is None else 'ended with status 0'}")
 
 
 def judge_death(program: str, status: int, facts: LogFacts, memory_bytes: int) -> Outcome:
@@ -47,7 +46,7 @@ def judge_death(program: str, status: int, facts: LogFacts, memory_bytes: int) -
         summary = f"{program} was killed before it had allocated the KV cache; the host probably ran out of memory"
         return failed("run", "allocation", summary, "Use a smaller context (run.context) or model.")
     how = f"was ended by signal {-status}" if status < 0 else f"ended with status {status}"
-    hint = "Read the end of the log."
+    hint = "Read the end of its output."
     if status == -signal.SIGKILL:
         hint = "The system may have run out of memory, as dmesg would show. Then use a smaller context or model."
     reason = Reason.KILLED if -status in _SENT_FROM_OUTSIDE else None
@@ -56,8 +55,9 @@ def judge_death(program: str, status: int, facts: LogFacts, memory_bytes: int) -
     )
 
 
-def judge_crash(witness: str, program: str, status: int, facts: LogFacts) -> Outcome | None:
+def judge_crash(witness: str, process: Process) -> Outcome | None:
     """Return a failure if a witness's process crashed. Running out of memory, or a missing option, is no crash."""
+    program, status, facts = process.observation.program, process.observation.status or 0, process.log
     logged = facts.failure and facts.failure.class_
     signalled = status < 0 and status != -signal.SIGKILL and logged != "allocation"
     if status and (signalled or logged in ("device", "crash")):

@@ -1,6 +1,6 @@
 """What checks read: a record, and the files beside it."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple, Protocol, TypeVar
 
 from pydantic import BaseModel
@@ -12,12 +12,11 @@ from harness.schema.observation import Observation
 from harness.schema.recipe import Recipe
 from harness.schema.record import Record
 from harness.schema.server_observations import ServerTarget
-from harness.schema.workload import Workload
 
 T = TypeVar("T")
 Observed = TypeVar("Observed", bound=BaseModel)
 
-TARGET = "check-server"
+RUN, TRACE, TARGET = "run", "trace", "check-server"
 
 
 class Evidence(Protocol):
@@ -39,6 +38,10 @@ class Process(NamedTuple):
     traced: TracedModel | None = None
     beside: tuple[TracedModel, ...] = ()
     """The other files whose weights the trace shows, such as a projector."""
+    missing: Mapping[str, str] = {}
+    """By a check's name, why evidence that should exist does not."""
+    state: str = "still ran"
+    """What became of a process that has no status, and did not have to be stopped."""
 
 
 def process_of(evidence: Evidence, name: str) -> Process | None:
@@ -52,7 +55,8 @@ def process_from(evidence: Evidence, name: str, seen: Observation) -> Process:
     beside = (
         tuple(each for each in trace.loads.values() if each.weights and each is not traced) if trace and traced else ()
     )
-    return Process(seen, evidence.parse(f"{name}.log", read_facts, seen.log_format), traced, beside)
+    missing = {TRACE: seen.why_untraced or ""} if seen.lacks_trace else {}
+    return Process(seen, evidence.parse(f"{name}.log", read_facts, seen.log_format), traced, beside, missing)
 
 
 def target_of(evidence: Evidence) -> ServerTarget | None:
@@ -66,7 +70,3 @@ def recipe_of(evidence: Evidence) -> Recipe:
     if recipe := evidence.record.recipe or (target and target.recipe):
         return recipe
     raise LookupError("the record has no recipe")
-
-
-def workload_of(evidence: Evidence) -> Workload:
-    return evidence.record.workload or Workload.CHAT

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from harness.checks.evidence import Process
 from harness.checks.operations import judge_traced_operations
-from harness.checks.outcome import Outcome, failed, failed_with, passed, undecided
+from harness.checks.outcome import Outcome, failed, failed_with, passed, undecided, worst
 from harness.checks.placement.check import offload_of
 from harness.checks.placement.expectations import judge_expectations
 from harness.checks.placement.from_log import offload_from_log
@@ -106,15 +106,7 @@ def judge_extras(
                 if process.traced
                 else undecided(NAME, f"the log does not show {what}")
             )
-    for status in ("fail", "inconclusive"):
-        if worst := next((each for each in outcomes if each.check.status == status), None):
-            return worst
-    return passed(NAME, "; ".join(each.check.detail for each in outcomes)) if outcomes else None
-
-
-def judge_logged_projector(facts: LogFacts, expect: Expectations, backend: str | None) -> Outcome | None:
-    found = (each for each in _logged(facts) if each.role == "projector")
-    return next((_judge_place(each, expect, backend) for each in found), None)
+    return worst(outcomes) or (passed(NAME, "; ".join(each.check.detail for each in outcomes)) if outcomes else None)
 
 
 def _judge_load(
@@ -125,7 +117,11 @@ def _judge_load(
         return outcome
     if loaded.traced.graphs:
         ran = judge_traced_operations(process._replace(traced=loaded.traced), _own(expect))
-        return _about(loaded, ran) if ran and ran.failure and loaded.role != "adapter" else outcome
+        return (
+            _about(loaded, failed_with(NAME, ran.failure))
+            if ran and ran.failure and loaded.role != "adapter"
+            else outcome
+        )
     # A projector is idle until it gets an image, and an adapter at the scale 0.
     if loaded.role == "projector" or not any(loaded.is_of(each) and each.scale != 0 for each in named):
         return passed(NAME, f"{outcome.check.detail}; it was loaded, and not used")
@@ -148,10 +144,7 @@ def _judge_place(loaded: Loaded, expect: Expectations, backend: str | None) -> O
 
 
 def _about(loaded: Loaded, outcome: Outcome) -> Outcome:
-    what = f"the {loaded.role} {PurePosixPath(loaded.path or '').name}".strip()
-    if failure := outcome.failure:
-        return failed_with(NAME, failure.model_copy(update={"summary": f"{what}: {failure.summary}"}))
-    return Outcome(outcome.check.model_copy(update={"name": NAME, "detail": f"{what}: {outcome.check.detail}"}))
+    return outcome.about(f"the {loaded.role} {PurePosixPath(loaded.path or '').name}".strip()).named(NAME)
 
 
 def with_offloads(named: Sequence[ExtraModel], process: Process | None) -> tuple[ExtraModel, ...]:

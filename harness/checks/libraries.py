@@ -28,9 +28,14 @@ def judge_libraries(loaded: Mapping[str, str] | None, hashed: Mapping[str, str],
     return passed(_NAME, f"the {len(loaded)} llama.cpp files in the process are the hashed ones")
 
 
-def judge_own_libraries(loaded: Mapping[str, str] | None, record: Record, backend: str | None) -> Outcome:
-    """For a process that the harness started. An archive must not lean on equal files elsewhere on this host."""
-    outcome, artifact = judge_libraries(loaded, record.build.files if record.build else {}, backend), record.artifact
+def judge_own_libraries(loaded: Mapping[str, str] | None, record: Record | None, backend: str | None) -> Outcome:
+    """Without a build, the files are hashed as they are. An archive must not lean on equal files elsewhere."""
+    if gone := [path for path, digest in (loaded or {}).items() if digest == "deleted" and not record]:
+        return undecided(_NAME, f"{gone[0]} cannot be hashed: it was replaced after the program had loaded it")
+    if loaded and not record:
+        return passed(_NAME, f"the {len(loaded)} llama.cpp files in the process are hashed")
+    hashed, artifact = record.build.files if record and record.build else {}, record and record.artifact
+    outcome = judge_libraries(loaded, hashed, backend)
     if outcome.check.status == "pass" and loaded and artifact and artifact.kind in ("archive", "wheel"):
         for outside in (path for path in loaded if artifact.cache_name not in PurePath(path).parts):
             summary = f"the run loaded {outside} from outside {artifact.name}, which another host would not have"
@@ -39,8 +44,8 @@ def judge_own_libraries(loaded: Mapping[str, str] | None, record: Record, backen
     return outcome
 
 
-def judge_load_errors(errors: Mapping[str, str], record: Record) -> Outcome | None:
-    if not errors:
+def judge_load_errors(errors: Mapping[str, str], record: Record | None) -> Outcome | None:
+    if not (errors and record):
         return None
     name, error = next(iter(errors.items()))
     known = next(findings(HOST, Line(name, 0, error)), None)

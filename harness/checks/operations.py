@@ -1,16 +1,13 @@
-"""Where the scheduler put the operations: from the trace or, without one, from a second run's log."""
+"""Where the scheduler put the operations, and what the splits of the graph show where nothing names them."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from harness.checks.ending import judge_crash
-from harness.checks.evidence import Evidence, Process, process_of, recipe_of
-from harness.checks.outcome import Outcome, as_required, confirmed, contradicted, unavailable, undecided
+from harness.checks.evidence import Process
+from harness.checks.outcome import Outcome, confirmed, contradicted, unavailable, undecided
 from harness.checks.placement.buffer_sizes import may_hide_host_operations
-from harness.checks.placement.check import expectations_of
 from harness.checks.placement.from_trace import typical_graph
-from harness.features.run.checks.reply import tokens_of
-from harness.parsers.scheduler_dump import Node, last_graph
+from harness.parsers.scheduler_dump import Node
 from harness.schema.recipe import Expectations
 
 NAME = "operations"
@@ -37,23 +34,6 @@ def judge_traced_operations(process: Process, expect: Expectations) -> Outcome |
 
 def _describe_batch(tokens: int) -> str:
     return "one token" if tokens == 1 else f"a batch of {tokens}"
-
-
-def check_second_run(evidence: Evidence, first: Process | None) -> Iterator[Outcome]:
-    if (process := process_of(evidence, NAME)) is None:
-        return
-    seen, recipe = process.observation, recipe_of(evidence)
-    if crash := judge_crash(NAME, seen.program, seen.status or 0, process.log):
-        outcome = crash
-    elif seen.status != 0 or (tokens_of(process) < 2 and not seen.answers.results):
-        outcome = unavailable(NAME, f"the second run decoded no token; see {NAME}.log")
-    else:
-        outcome = judge_operations(evidence.parse(f"{NAME}.log", last_graph, seen.log_format), expectations_of(recipe))
-    outcome = as_required(outcome, recipe.witnesses.operations, "placement")
-    is_in_doubt = first and recipe.expected_offload == "full" and may_hide_host_operations(first.log.load)
-    if is_in_doubt and outcome.check.status == "unavailable" and not outcome.failure:
-        outcome = undecided(NAME, f"each block may run an operation on the CPU, and {outcome.check.detail}")
-    yield outcome
 
 
 def judge_operations(graph: Sequence[Node], expect: Expectations, batch: str = "one token") -> Outcome:
@@ -93,3 +73,16 @@ def _tally(nodes: Sequence[Node]) -> str:
     for node in nodes:
         counts[node.operation] += node.count
     return ", ".join(f"{count} {operation}" for operation, count in counts.most_common()) or "none"
+
+
+def judge_splits(process: Process, expect: Expectations, vouched: int) -> Outcome | None:
+    """Without a trace, only the splits show an operation on the host, and not whether it is one that matters."""
+    load = process.log.load
+    if expect.offload != "full" or process.traced or not (load.splits and may_hide_host_operations(load)):
+        return None
+    doubt = (
+        f"the weights are on the device, but a token takes {load.splits.value} splits, so each block may run an "
+        "operation on the CPU. Attention does that with a KV cache type that the device lacks: try f16. "
+        "`verify` with these settings and witnesses.operations=on names the operation"
+    )
+    return undecided("placement", doubt) if load.splits.value > vouched else None

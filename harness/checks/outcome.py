@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from harness.errors import StageError
 from harness.schema.results import Check, Citation, Failure, FailureClass, Stage, Verdict
 
 
@@ -16,6 +17,12 @@ class Outcome:
 
     def named(self, name: str) -> "Outcome":
         return Outcome(self.check.model_copy(update={"name": name}), self.failure)
+
+    def about(self, what: str) -> "Outcome":
+        """Say what it is of, such as one of several models."""
+        check = self.check.model_copy(update={"detail": f"{what}: {self.check.detail}"})
+        failure = self.failure and self.failure.model_copy(update={"summary": f"{what}: {self.failure.summary}"})
+        return Outcome(check, failure)
 
 
 def passed(name: str, detail: str) -> Outcome:
@@ -32,6 +39,10 @@ def failed(name: str, class_: FailureClass, summary: str, hint: str, evidence: I
 
 def failed_with(name: str, failure: Failure) -> Outcome:
     return Outcome(Check(name=name, status="fail", detail=failure.summary), failure)
+
+
+def failure_of(error: StageError) -> Failure:
+    return Failure(**{name: getattr(error, name) for name in Failure.model_fields})
 
 
 def confirmed(name: str, detail: str) -> Outcome:
@@ -61,6 +72,12 @@ def as_required(outcome: Outcome, setting: str, class_: FailureClass) -> Outcome
 
 def first_failure(outcomes: Iterable[Outcome]) -> Failure | None:
     return next((outcome.failure for outcome in outcomes if outcome.failure), None)
+
+
+def worst(outcomes: Iterable[Outcome | None]) -> Outcome | None:
+    """Return the first failure or else the first doubt. None if nothing speaks against a pass."""
+    against = (each for each in outcomes if each and (each.failure or each.check.status == "inconclusive"))
+    return min(against, key=lambda each: not each.failure, default=None)
 
 
 def verdict_of(outcomes: Sequence[Outcome]) -> Verdict:

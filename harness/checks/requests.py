@@ -1,23 +1,21 @@
-"""`server.health`, and what a failed request means for any server check."""
-
-from collections.abc import Iterator
+"""What a failed request to a server means, for whichever check sent it."""
 
 from harness.checks.ending import judge_death
 from harness.checks.evidence import Evidence
-from harness.checks.outcome import Outcome, failed, passed
+from harness.checks.outcome import Outcome, failed
 from harness.parsers.llama_log import read_facts
 from harness.parsers.server_answers import REQUESTS
 from harness.schema.build import SERVER
-from harness.schema.server_observations import FailedRequest, Health
+from harness.schema.server_observations import FailedRequest
 
 HEALTH = "server.health"
 FAILED_REQUEST = "server.error"
 LOG = "server.log"
 
 
-def check_health(evidence: Evidence) -> Iterator[Outcome]:
-    if health := evidence.read(HEALTH, Health):
-        yield passed(HEALTH, f"healthy after {health.seconds:.1f} s")
+def is_too_long(error: str) -> bool:
+    """Whether a server's error says that a prompt does not fit. Older servers answer that with HTTP 500."""
+    return "context size" in error.lower() or "context window" in error
 
 
 def explain_request(evidence: Evidence, request: FailedRequest, log: str = LOG) -> Outcome:
@@ -36,7 +34,7 @@ def explain_request(evidence: Evidence, request: FailedRequest, log: str = LOG) 
         return failed(name, "runtime-environment", f"no llama-server answers at {server.url}: {error}", hint)
     if request.http_status is None:
         return failed(name, "crash", f"the server stopped answering: {error}", "Read the end of the server's log.")
-    if "context size" in error or "context window" in error:
+    if is_too_long(error):
         return failed(name, "output", f"a request failed: {error}", "Use a larger context (run.context, or -c).")
     if "logits computation" in error or "does not support" in error:
         hint = "Start the server for this kind of model, as with --embeddings or --reranking, or set model.workload."

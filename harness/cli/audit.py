@@ -11,7 +11,8 @@ from typer import Argument, Option
 from harness.cli import options
 from harness.cli.options import RUN_HELP
 from harness.cli.output import print_json, print_screen, reporting_errors
-from harness.errors import HarnessError, Reason, UsageError
+from harness.errors import HarnessError, UsageError
+from harness.schema.results import Reason
 
 if TYPE_CHECKING:
     from securesystemslib.signer import Key

@@ -23,6 +23,7 @@ def check_server(
         Path | None, Option("--log", metavar="FILE", help="The server's log at -lv 4, for placement.")
     ] = None,
     no_placement: Annotated[bool, Option("--no-placement", help="Leave that check out: a pass needs no log.")] = False,
+    no_identity: Annotated[bool, Option("--no-identity", help="Pass although its model cannot be hashed.")] = False,
     expect: Annotated[Placement | None, Option(case_sensitive=False, help="Fail on any other placement.")] = None,
     api_key: Annotated[str | None, Option(metavar="KEY", envvar="LLAMA_API_KEY", help="The server's API key.")] = None,
     pin: options.Pin = None,
@@ -43,6 +44,6 @@ def check_server(
     from harness.recipe.load import artifact_overrides
 
     overrides = [*artifact_overrides(bin_dir=bin_dir, image=image, wheel=wheel, python=python), *(overrides or ())]
-    asked = Asked(url, recipe, model, pin, expect and expect.value, overrides, log, no_placement, api_key)
+    asked = Asked(url, recipe, model, pin, expect and expect.value, overrides, log, no_placement, no_identity, api_key)
     with reporting_errors(as_json):
         conclude(partial(run, asked, logs, progress.for_stderr()), logs, as_json)

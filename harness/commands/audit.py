@@ -29,9 +29,13 @@ def _with_artifact(found: Audit, record: Record, digest: str) -> Audit:
     hashes = {part.sha256 for part in parts if part} | set(record.artifact.parts.values() if record.artifact else ())
     # A control of `self-test` has a planted fault, and its result says nothing about the file.
     if digest not in hashes or record.self_test not in (None, "recipe"):
-        return found.model_copy(update={"artifact": "another"})
+        build = record.build
+        may_be_of_it = not record.artifact and build and (record.kind == "build" or build.pack or not record.source)
+        return found.model_copy(update={"artifact": "no hash" if may_be_of_it and digest not in hashes else "another"})
+    archives = record.artifact.parts if record.artifact else {}
+    others = tuple(name for name, each in archives.items() if each != digest and digest in archives.values())
     has_passed = found.result == "sound" and (record.kind, record.verdict) == ("verify", "pass")
-    return found.model_copy(update={"artifact": "passed" if has_passed else "not passed"})
+    return found.model_copy(update={"artifact": "passed" if has_passed else "not passed", "verified_with": others})
 
 
 def exit_code(found: Sequence[Audit]) -> Exit:
@@ -39,5 +43,7 @@ def exit_code(found: Sequence[Audit]) -> Exit:
     codes = {EXITS.get(each.result, Exit.INCONCLUSIVE) for each in found}
     if found[0].artifact:
         is_against = any(each.artifact == "not passed" and each.verdict != "pass" for each in found)
-        codes.add(Exit.FAIL if is_against or all(each.artifact != "passed" for each in found) else Exit.PASS)
+        answers = {each.artifact for each in found}
+        if is_against or "passed" not in answers:
+            codes.add(Exit.INCONCLUSIVE if "no hash" in answers and not is_against else Exit.FAIL)
     return next(code for code in (Exit.FAIL, Exit.INCONCLUSIVE, Exit.PASS) if code in codes)

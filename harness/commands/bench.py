@@ -18,10 +18,10 @@ from harness.commands.pipeline import (
     set_up,
 )
 from harness.features.artifacts.choose import subject_for
+from harness.features.speed.checks import BENCH
 from harness.features.speed.checks.reference_speeds import reference_for
-from harness.features.speed.checks.speed import BENCH
 from harness.features.speed.measure import SpeedRunner
-from harness.features.speed.quantizations import measure_losses
+from harness.features.speed.quantizations import measure_losses, process_name
 from harness.reports import csv_files, plots
 from harness.schema.bench_settings import BenchSettings
 from harness.schema.recipe import CANARY, Recipe
@@ -55,12 +55,13 @@ def measure_all(recorder: Recorder, setup: Setup) -> None:
     runners = _runners(setup, settings)
     tests, plan = runners[0][0].tests, list(product(runners, settings.points()))
     total = len(plan) * len(tests)
+    beside = tuple(process_name(runner.context.model) for runner, _ in runners if settings.quants)
     with measuring(recorder), recorder.progress.step(f"Measuring {total} rows") as advance:
         for (runner, loss), point in plan:
             for row in runner.rows(tests, point, settings.repetitions):
                 record_row(recorder, row.model_copy(update={"loss": loss}))
                 advance(len(recorder.rows), total)
-    folder.write(BENCH, Measured(rows=total))
+    folder.write(BENCH, Measured(rows=total, beside=beside))
     if measured := [row for row in recorder.rows if row.tokens_per_second]:
         references = [reference_for(row).model_dump(mode="json") for row in measured]
         files.write_text(folder.path("references.yaml"), yaml.safe_dump(references, sort_keys=False))

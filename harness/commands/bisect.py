@@ -10,7 +10,6 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from harness.builds.history import History, clone_for, history_between
-from harness.checks.bisection import NAME
 from harness.checks.outcome import undecided
 from harness.commands.bench import warn_about_unused
 from harness.commands.build import build
@@ -20,6 +19,7 @@ from harness.commands.verify import verify
 from harness.errors import PrerequisiteError, UsageError
 from harness.features.artifacts.source import SourceBuild
 from harness.features.speed.checks.bisection import (
+    NAME,
     answer_to,
     is_no_slower,
     is_the_hosts_fault,

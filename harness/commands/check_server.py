@@ -42,6 +42,7 @@ class Asked:
     overrides: Sequence[str]
     log: Path | None
     no_placement: bool
+    no_identity: bool
     api_key: str | None
 
 
@@ -65,6 +66,7 @@ def check_server(asked: Asked, logs: Path, progress: Progress) -> Record:
         backend=recipe.backend if stated else None,
         commit=recipe.source.commit if asked.pin or (stated and not recipe.artifact) else None,
         placement="off" if asked.no_placement else "from log" if asked.log else "no log",
+        needs_identity=not asked.no_identity,
     )
     recorder.folder.write(TARGET, target)
     recorder.add(Server(url=url))

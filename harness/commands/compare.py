@@ -20,8 +20,8 @@ from harness.commands.pipeline import (
 from harness.errors import Exit, PrerequisiteError, UsageError
 from harness.features.artifacts.base import Subject
 from harness.features.artifacts.choose import subject_for
+from harness.features.speed.checks import BENCH, COMPARE, measured_ratios
 from harness.features.speed.checks.ratio import fewest_rounds, needs_another_look, ratios_of
-from harness.features.speed.checks.speed import BENCH, COMPARE, measured_ratios
 from harness.features.speed.checks.tests import differences, speed_tests
 from harness.features.speed.measure import SpeedRunner
 from harness.processes.context import Context
@@ -150,7 +150,8 @@ def compare_sides(recorder: Recorder, a: Side, b: Side, settings: CompareSetting
 
 def _runner(recorder: Recorder, side: Side, name: str) -> SpeedRunner:
     assert side.context
-    return SpeedRunner.of(side.context.changed(folder=recorder.folder, progress=recorder.progress)).labelled(side=name)
+    runner = SpeedRunner.of(side.context.changed(folder=recorder.folder, progress=recorder.progress))
+    return runner.vouched_by(side.context.folder).labelled(side=name)
 
 
 def _measure_rounds(recorder: Recorder, runners: tuple[SpeedRunner, SpeedRunner], numbers: range) -> bool:
@@ -177,6 +178,6 @@ def _conditions(side: Side, row: Row) -> dict[str, str]:
     assert build
     return {
         **row.conditions,
-        **{f"compiler.{name}": f"{each.id} {each.version}" for name, each in build.compilers.items()},
+        **{f"compiler.{name}": each.label for name, each in build.compilers.items() if each.label},
         **{f"option.{name}": value for name, value in build.options.items()},
     }

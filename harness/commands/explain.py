@@ -2,11 +2,10 @@
 
 from itertools import chain
 
-from harness.checks.evidence import Process
-from harness.checks.extra_models import judge_logged_projector
-from harness.checks.outcome import first_failure
-from harness.checks.placement.check import ask_for_more, check_placement
-from harness.checks.warnings import judge_warnings
+from harness.checks.evidence import RUN, Process
+from harness.checks.outcome import verdict_of, worst
+from harness.checks.placement.check import ask_for_more, offload_of
+from harness.checks.process import ANY_PLACEMENT, Wanted, judge_process
 from harness.parsers.build_failures import is_of_a_build
 from harness.parsers.exports import why_unreadable
 from harness.parsers.lines import Log
@@ -16,7 +15,6 @@ from harness.schema.explanation import Explanation
 from harness.schema.observation import Observation
 from harness.schema.offload import Offload
 from harness.schema.recipe import Expectations
-from harness.schema.results import Failure
 from harness.schema.workload import ENCODERS
 
 _ONLY_A_BUILD = (
@@ -32,34 +30,23 @@ def explain_log(log: Log, expect: Expectations | None = None, backend: str | Non
     start, log = _peek(log)
     if doubt := why_unreadable(start):
         return Explanation(offload=Offload(summary=doubt), failure=None, verdict="inconclusive", doubt=doubt)
-    head = Log(log.name, [start])
     facts = read_facts(log)
-    seen = Observation(log_format="foreign", status=None, model_path=None, table=None)
-    wanted = expect or Expectations(software_device=True)
-    offload, outcome = check_placement(Process(seen, facts), wanted, backend)
-    warned = judge_warnings(facts, uses_template=facts.load.shape.get("arch") not in ENCODERS)
-    projector = judge_logged_projector(facts, wanted, backend)
-    others = first_failure(filter(None, [warned, outcome, projector]))
-    if failure := facts.failure or _driver_failure(facts, offload, backend) or others:
-        return Explanation(offload=offload, failure=failure, verdict="fail")
-    if outcome.check.status == "pass" and not facts.unknown_errors:
-        return Explanation(offload=offload, failure=None, verdict="pass")
-    doubt = outcome.check.detail
-    if facts.unknown_errors:
-        quoted = "; ".join(f"line {each.number}: {each.cite().text}" for each in facts.unknown_errors)
-        doubt = f"the log has an error that the harness does not know, on {quoted}"
-    elif offload.placement == "unknown":
-        doubt = _ONLY_A_BUILD if not _shows_a_run(facts) and is_of_a_build(head) else f"{doubt}. {ask_for_more(facts)}"
+    process = Process(Observation(log_format="foreign"), facts)
+    wanted = Wanted("log", expect or ANY_PLACEMENT, backend, uses_template=facts.load.shape.get("arch") not in ENCODERS)
+    found, offload = judge_process(process, wanted), offload_of(process)
+    # A warning names a cause, where the placement may be only its effect.
+    against = worst([found[RUN], found.get("warnings"), *found.values()])
+    if against is None or against.failure:
+        return Explanation(
+            offload=offload, failure=against.failure if against else None, verdict=verdict_of([*found.values()])
+        )
+    doubt = against.check.detail
     if offload.placement == "unknown":
+        if against.check.name != RUN:
+            is_build = not _shows_a_run(facts) and is_of_a_build(Log(log.name, [start]))
+            doubt = _ONLY_A_BUILD if is_build else f"{doubt}. {ask_for_more(facts)}"
         offload = offload.model_copy(update={"summary": doubt})
     return Explanation(offload=offload, failure=None, verdict="inconclusive", doubt=doubt)
-
-
-def _driver_failure(facts: LogFacts, offload: Offload, backend: str | None) -> Failure | None:
-    """A build with several backends may lack one driver and run on another."""
-    if backend:
-        return None if offload.backend == backend else facts.device_failures.get(backend)
-    return None if offload.devices else next(iter(facts.device_failures.values()), None)
 
 
 def _peek(log: Log) -> tuple[str, Log]:

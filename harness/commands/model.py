@@ -10,9 +10,9 @@ from harness.checks.outcome import Outcome
 from harness.errors import Exit, HarnessError, StageError, UsageError, as_harness_error
 from harness.features.artifacts.base import Subject
 from harness.features.artifacts.choose import subject_for
-from harness.features.originals.checks.tokenizer import NAME, judge_tokenizer
-from harness.features.originals.checks.weights import judge_weights
-from harness.features.originals.tokenizer import compare_tokenizer
+from harness.features.originals.checks.tokenizer import NAME, judge_settings, judge_tokenizer
+from harness.features.originals.checks.weights import judge_named_hash, judge_weights
+from harness.features.originals.tokenizer import compare_settings, compare_tokenizer
 from harness.features.originals.weights import examine_weights
 from harness.features.run.prepare_model import ModelPreparer
 from harness.models.derived import need_room
@@ -73,8 +73,11 @@ def _make_model(preparer: ModelPreparer, subject: Subject, output: Path | None) 
                 )
             outcomes.append(judge_tokenizer(NAME, compared, recipe.model.accept_probes))
     enforce(recipe.model, identity := prepared.model.identity)
-    if recipe.model.original:
-        outcomes.insert(0, judge_weights(examine_weights(preparer, prepared)))
+    if recipe.model.original and prepared.original:
+        models = [identity, *(each.model.identity for each in prepared.extras)]
+        outcomes.insert(0, judge_weights(examine_weights(preparer, prepared), recipe.model, models))
+        outcomes.append(judge_settings(compare_settings(prepared.original, prepared.model), recipe))
+    outcomes += filter(None, [judge_named_hash(recipe.model, identity)])
     # The file is written even if a check fails: the user may judge the difference harmless.
     written = [_copy(prepared.model, output / identity.filename if output.is_dir() else output)] if output else []
     for extra in prepared.extras:
@@ -108,6 +111,6 @@ def _require(outcome: Outcome, note: str, progress: Progress) -> None:
     if outcome.check.status != "pass":
         raise UndecidedError(
             f"the check `{outcome.check.name}` is undecided: {outcome.check.detail}",
-            f"Check the original's files.{note}",
+            f"Do as it says, or check the original's files.{note}",
         )
     progress.notice(outcome.check.detail)

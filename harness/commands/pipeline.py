@@ -6,17 +6,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from harness.builds.binaries import Binaries
-from harness.features.arithmetic.steps import COMPARE_QUICKLY, compare_logits
+from harness.features.arithmetic import steps as arithmetic
 from harness.features.artifacts.base import Request, Subject
 from harness.features.artifacts.choose import supply
-from harness.features.originals.checks import tokenizer, weights
-from harness.features.originals.tokenizer import compare_tokenizer
-from harness.features.originals.weights import examine_weights
+from harness.features.originals.steps import examine_files, tokenizer_step
+from harness.features.run import steps as run
 from harness.features.run.prepare_model import ModelPreparer, PreparedModel
-from harness.features.run.steps import RUN_MODEL
 from harness.models.gguf_file import enforce
 from harness.models.quantize import needs_quantizing
 from harness.processes.context import Context, Parts, Step
+from harness.processes.notices import about_flags
 from harness.processes.workloads import choose_workload, programs_for
 from harness.programs.clean_environment import sandbox
 from harness.programs.flags.ineffective import without_a_server
@@ -27,18 +26,14 @@ from harness.recipe.system_config import check_system_config
 from harness.records.fingerprint import with_build_of
 from harness.records.secrets import secrets_of
 from harness.redaction import Secrets
+from harness.schema.artifact import Artifact
 from harness.schema.bench_settings import BenchSettings
-from harness.schema.build import BENCH, PERPLEXITY, QUANTIZE, SERVER
+from harness.schema.build import APP, BENCH, PERPLEXITY, QUANTIZE, SERVER
 from harness.schema.recipe import Recipe
 from harness.schema.record import Kind
-from harness.steps import warnings
-from harness.steps.backend_ops import run_kernel_tests
-from harness.steps.canary import RUN_CANARY, RUN_ON_EACH_DEVICE, RUN_WITHOUT_FLASH_ATTENTION
-from harness.steps.operations import TRACE_OPERATIONS
 from harness.system import environment, files, locks
 from harness.system.progress import Progress
 from harness.verdicts.recorder import Recorder
-from harness.verdicts.table import RULES
 
 
 class Setup(NamedTuple):
@@ -60,8 +55,7 @@ def recorder_for(kind: Kind, recipe: Recipe, subject: Subject, logs: Path, progr
 
 def model_steps(recipe: Recipe) -> tuple[Step, ...]:
     """Return the steps that show that a build runs a model correctly: the prompt, the canary and the witnesses."""
-    witnesses = TRACE_OPERATIONS, COMPARE_QUICKLY, compare_logits(recipe), run_kernel_tests(recipe)
-    return RUN_MODEL, RUN_CANARY, RUN_ON_EACH_DEVICE, RUN_WITHOUT_FLASH_ATTENTION, *witnesses
+    return (*run.STEPS, *arithmetic.steps_for(recipe))
 
 
 def programs_to_measure(bench: BenchSettings | None) -> list[str]:
@@ -72,7 +66,7 @@ def run_steps(recorder: Recorder, context: Context, steps: Sequence[Step]) -> No
     """Run each step that is needed, and judge whenever one has written evidence. A failure ends the run."""
     with locks.share_host(recorder.progress):
         for step in steps:
-            if _is_needed(recorder, step) and recorder.judge().allows(step.checks):
+            if (judged := recorder.judge()).rules.keys() & step.checks and judged.wants(step.checks):
                 record_parts(recorder, step.run(context), step.checks)
     if not recorder.judge().failure:
         for model in (context.model, *(each.model for each in context.extras)):
@@ -83,12 +77,8 @@ def record_parts(recorder: Recorder, parts: Parts, checks: Sequence[str] = ()) -
     with closing(parts):
         for part in parts:
             recorder.add(part)
-            if not recorder.judge().allows(checks):
+            if not recorder.judge().wants(checks):
                 return
-
-
-def _is_needed(recorder: Recorder, step: Step) -> bool:
-    return any(RULES[name].need(recorder.folder) != "off" for name in step.checks)
 
 
 def set_up(
@@ -116,25 +106,28 @@ def set_up(
         return None
     box = held.enter_context(sandbox(recipe.backend, recipe.run.env, binaries.launcher, binaries.library_path))
     context = Context(recipe, folder, progress, binaries, box, prepared.model, workload, prepared.extras)
-    for notice in warnings.about_flags(context):
+    for notice in (*about_flags(context), *(() if {SERVER, BENCH} & set(programs) else without_a_server(recipe.run))):
         progress.notice(notice)
     if artifact := recorder.record.artifact:
-        said = ask_version(binaries.command(binaries.main), box, folder.path("version.log"))
-        declared = artifact.declared.model_copy(update=said.model_dump(exclude_none=True))
-        recorder.add(artifact.model_copy(update={"declared": declared}))
-    for notice in () if {SERVER, BENCH} & set(programs) else without_a_server(recipe.run):
-        progress.notice(notice)
-    if prepared.original:
-        compared = compare_tokenizer(prepared.original, prepared.model.path, binaries, box, folder.root, progress)
-        folder.write(tokenizer.NAME, compared)
+        recorder.add(_with_version(artifact, context))
+    run_steps(recorder, context, [tokenizer_step(prepared.original)])
     setup = Setup(context, preparer, prepared, prepared if unquantized.hashing else unquantized)
     return None if recorder.judge().failure else setup
 
 
+def _with_version(artifact: Artifact, context: Context) -> Artifact:
+    binaries = context.binaries
+    if binaries.has(APP):  # a pass is for the whole artefact, so a `llama` that cannot start must fail it
+        context.flags_of(APP)
+    said = ask_version(binaries.command(binaries.main), context.box, context.folder.path("version.log"))
+    return artifact.model_copy(
+        update={"declared": artifact.declared.model_copy(update=said.model_dump(exclude_none=True))}
+    )
+
+
 def record_weights(recorder: Recorder, preparer: ModelPreparer, prepared: PreparedModel) -> None:
     recorder.add(*(each.recorded for each in prepared.extras))
-    if RULES[weights.NAME].need(recorder.folder) != "off":
-        recorder.folder.write(weights.NAME, examine_weights(preparer, prepared))
+    examine_files(recorder.folder, preparer, prepared, recorder.judge().rules)
 
 
 def install(recorder: Recorder, subject: Subject, request: Request, held: ExitStack) -> Binaries:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from harness.backends import BACKENDS
-from harness.checks.process import RUN
+from harness.checks.evidence import RUN
 from harness.commands.verify import verify
 from harness.errors import VERDICT_EXITS, Exit
 from harness.models.canary import write_damaged_canary

@@ -3,13 +3,12 @@
 import math
 import time
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import yaml
 
 from harness.checks.outcome import first_failure
-from harness.checks.process import check_process
 from harness.commands.bench import measuring, record_row, warn_about_unused
 from harness.commands.compare import in_turn
 from harness.commands.pipeline import (
@@ -22,16 +21,17 @@ from harness.commands.pipeline import (
 )
 from harness.errors import StageError, UsageError
 from harness.features.artifacts.choose import subject_for
-from harness.features.run.steps import run_cli
+from harness.features.run.checks import check_run, vouched_splits
 from harness.features.speed import tuning
+from harness.features.speed.checks import BENCH, TUNE, failed_again
 from harness.features.speed.checks.ratio import fewest_rounds, ratio_of, speeds_of
-from harness.features.speed.checks.speed import BENCH, TUNE
 from harness.features.speed.checks.tests import speed_tests
 from harness.features.speed.measure import SpeedRunner
 from harness.features.speed.search import Point, Search, most_that_fit
 from harness.parsers.llama_log import read_facts
 from harness.processes.context import Context
-from harness.processes.runner import tensor_table
+from harness.processes.observe import tensor_table
+from harness.processes.runner import run
 from harness.programs.flags.command_lines import serving_arguments
 from harness.reports import plots
 from harness.schema.bench_settings import Phase
@@ -109,7 +109,7 @@ class _Tuner:
             folder.write(BENCH, Measured(rows=len(self.recorder.rows)))
             return None
         gain = self._confirm(defaults, self.best) if self.best and first.verdict == "pass" else None
-        lost = (gain and gain.ratio < 1) or tuning.failed_again(self.recorder.rows, "tuned")
+        lost = (gain and gain.ratio < 1) or failed_again(self.recorder.rows, "tuned")
         settings = defaults if lost or self.best is None else self.best
         seconds = round(time.monotonic() - self.started, 1)
         return Tuning(settings=settings, gain=gain, findings=(), argv=(), seconds=seconds)
@@ -144,8 +144,11 @@ class _Tuner:
         """Whether these settings fit in memory. This asks llama-cli, as llama-bench's context is only its test's."""
         folder, recipe = self.recorder.folder, self.runner.recipe_with(point)
         name = f"fit-{len(list(folder.root.glob('fit-*.log'))) + 1:02}"
-        run_cli(self.runner.context.changed(recipe=recipe), name, trace=False)
-        failure = first_failure(check_process(folder, name, recipe))
+        run(self.runner.context.changed(recipe=recipe), name)
+        failure = first_failure(outcomes := check_run(folder, name, recipe))
+        self.runner = replace(
+            self.runner, vouched_splits=max(self.runner.vouched_splits, vouched_splits(folder, outcomes, name))
+        )
         if failure and failure.class_ != "allocation":
             raise StageError.from_failure(failure, failure.stage)
         return failure is None
@@ -155,8 +158,7 @@ class _Tuner:
         # A last trial that is merely slow must not look like one that hangs.
         allowed = max(1, 3 * self.trial_seconds, self.started + self.budget - started)
         recipe = runner.context.recipe
-        run = recipe.run.changed({"timeout": min(recipe.run.timeout, math.ceil(allowed))})
-        rows = runner.changed(recipe=recipe.model_copy(update={"run": run})).rows(
+        rows = runner.changed(recipe=recipe.with_run(timeout=min(recipe.run.timeout, math.ceil(allowed)))).rows(
             [self.work], point, 1 if self.work.test == "prefill" else 2
         )
         (row,) = (record_row(self.recorder, each) for each in rows)
@@ -189,7 +191,7 @@ def _publish(recorder: Recorder, context: Context, work: SpeedTest, found: Tunin
     rows, machine = recorder.rows, recorder.record.host
     own = [row for row in rows if row.tokens_per_second and found.settings.items() <= row.varied.items()]
     best = own[-1] if found.settings else rows[0]
-    load = folder.parse("run.log", read_facts, context.log_format).load
+    load = folder.parse("run.log", read_facts, context.flags.log_format).load
     findings = (
         *tuning.about_gain(found.gain),
         *tuning.about_trials(rows, best, machine.usable_cores),

@@ -15,9 +15,8 @@ from harness.commands.pipeline import (
     set_up,
 )
 from harness.features.artifacts.choose import subject_for
-from harness.features.originals.checks import outputs
-from harness.models.safetensors_folder import Weights
-from harness.processes.context import Context, Parts, Step
+from harness.features.originals.steps import outputs_step
+from harness.processes.context import Step
 from harness.recipe.from_record import is_record
 from harness.recipe.load import StrPath, load_recipe
 from harness.recipe.rules import check_recipe
@@ -28,8 +27,8 @@ from harness.schema.recipe import Recipe
 from harness.schema.record import CellMark, Record
 from harness.schema.server_settings import ServerSettings
 from harness.system.progress import Progress
+from harness.verdicts.judge import CHECKS
 from harness.verdicts.recorder import Recorder
-from harness.verdicts.table import CHECKS
 
 _SERVER_CHECKS = tuple(rule.name for rule in CHECKS if rule.stage == "server")
 
@@ -68,32 +67,16 @@ def verify(
 
 def _run(recorder: Recorder, setup: Setup, inputs: ServerInputs, keep_serving: bool) -> None:
     context = setup.context
-    if (
-        recorder.record.artifact
-        and context.binaries.has(SERVER)
-        and not (context.recipe.server or context.program == SERVER)
-    ):
-        context.flags_of(SERVER)  # the pass is for the whole artefact, so a server that cannot start must fail it
-        context.progress.notice(f"{SERVER} starts, but was given no model. Add `--set server={{}}` to verify it too.")
-    of_outputs = Step((outputs.NAME,), partial(_compare_outputs, weights=setup.prepared.weights))
-    run_steps(recorder, context, [*model_steps(context.recipe), of_outputs])
+    run_steps(recorder, context, [*model_steps(context.recipe), outputs_step(setup.prepared.weights)])
     if context.recipe.bench and not recorder.judge().failure:
         from harness.commands.bench import measure_all  # imports httpx
 
         measure_all(recorder, setup)
     if context.recipe.server:
-        from harness.features.server.own import serve
+        from harness.features.server.own import check_own
 
         def keep() -> bool:
             return keep_serving and recorder.judge().verdict == "pass"
 
-        step = Step(_SERVER_CHECKS, partial(serve, prepared=setup.prepared, inputs=inputs, keep=keep))
+        step = Step(_SERVER_CHECKS, partial(check_own, prepared=setup.prepared, inputs=inputs, keep=keep))
         run_steps(recorder, context, [step])
-
-
-def _compare_outputs(context: Context, weights: Weights | None) -> Parts:
-    from harness.features.originals.outputs import compare_outputs  # imports numpy
-
-    assert weights
-    context.folder.write(outputs.NAME, compare_outputs(context, weights))
-    yield None

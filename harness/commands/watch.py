@@ -5,11 +5,11 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
+from harness.checks.process import ANY_PLACEMENT
 from harness.errors import UsageError
 from harness.features.watch.follow import Asked, watch_program
 from harness.recipe.expectations import load_expectations
 from harness.redaction import Secrets
-from harness.schema.recipe import Expectations
 from harness.schema.record import Record
 from harness.schema.watch import Watch
 from harness.system import environment
@@ -35,7 +35,7 @@ def watch(
     if not shutil.which(argv[0]):
         hint = "Give a program and its arguments after `--`. For a line of shell, use: -- sh -c 'LINE'"
         raise UsageError(f"{argv[0]} is not a program that can be run", hint)
-    asked = Asked(tuple(argv), expect or Expectations(software_device=True), backend, enforce, stdout_to_stderr)
+    asked = Asked(tuple(argv), expect or ANY_PLACEMENT, backend, enforce, stdout_to_stderr)
     recorder = Recorder("watch", None, logs, progress, secrets=Secrets.of_any_program(argv))
     steering = dict.fromkeys(environment.hidden_inputs({}), "")
 

@@ -7,10 +7,8 @@ import gguf
 import numpy as np
 
 from harness.models import canary_circuit
-from harness.models.canary_circuit import BLOCKS, HEAD_WIDTH, HEADS, HIDDEN, ROPE_BASE, STATES, WIDTH, Matrix
-from harness.models.gguf_file import CANARY_NAME
-
-__all__ = ["BLOCKS", "HEAD_WIDTH", "HIDDEN", "TEMPLATE", "TOKENS", "WIDTH", "Matrix", "canary_tensors", "write_model"]
+from harness.models.canary_circuit import BLOCKS, HEADS, HIDDEN, ROPE_BASE, STATES, WIDTH, Matrix
+from harness.schema.recipe import CANARY_NAME
 
 _TABLE = [f"<|table{state}|>" for state in range(STATES)]
 _CONTROL = ["<s>", "</s>"]

@@ -11,11 +11,10 @@ from harness.models.hashing import Hash
 from harness.models.header import SAFETENSORS, Header, HeaderError, read_header
 from harness.models.identity import identify
 from harness.schema.model import LineageStep, ModelIdentity, Shard
-from harness.schema.recipe import CANARY, ModelSettings
+from harness.schema.recipe import CANARY, CANARY_NAME, ModelSettings
 from harness.system import cache, files
 from harness.system.progress import SILENT, Progress
 
-CANARY_NAME = "llama-harness canary"
 CANARY_SHA256 = "8f3299c1c70364efd44578ee07a5bde9557f54ebb70ad7ab5fb533219277bc54"
 
 _SHARD_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)

@@ -4,10 +4,10 @@ import json
 import sys
 from pathlib import Path
 
-from harness.features.originals.checks.tokenizer import PROBES, Original
 from harness.models.convert import check_tool, converter_packages, staged
 from harness.models.remembered import remembered
 from harness.models.safetensors_folder import Weights
+from harness.schema.weights import PROBES, Original
 from harness.system import process
 from harness.system.progress import Progress
 

@@ -2,12 +2,13 @@
 
 import os
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from itertools import pairwise
 from pathlib import Path
 
 import psutil
+
+from harness.llama_flags import DEVICE, GPU_LAYERS, OVERRIDE_TENSOR
 
 _GGML_LIBRARY = re.compile(r"/libggml-([a-z]+)[^/]*$")
 _OF_THE_HOST = {"base", "cpu", "blas"}
@@ -21,15 +22,14 @@ def arguments_of(pid: int) -> list[str]:
 
 def gpu_layers(arguments: Sequence[str]) -> int | None:
     """Return the number of layers that a command line asks for, or `None` if it gives no number."""
-    value = _last_value(arguments, ("-ngl", "--gpu-layers", "--n-gpu-layers")) or ""
+    value = ["", *GPU_LAYERS.values(arguments)][-1]
     return int(value) if re.fullmatch("[0-9]{1,9}", value) else None
 
 
 def is_cpu_only(arguments: Sequence[str], mapped: Iterable[str]) -> bool:
     """Whether the process cannot have weights on a device. A static build does not show its backends."""
     backends = {found[1] for found in map(_GGML_LIBRARY.search, mapped) if found}
-    has_overrides = _last_value(arguments, ("-ot", "--override-tensor")) is not None
-    are_devices_off = _last_value(arguments, ("-dev", "--device")) == "none" and not has_overrides
+    are_devices_off = DEVICE.values(arguments)[-1:] == ["none"] and not OVERRIDE_TENSOR.values(arguments)
     return are_devices_off or ("cpu" in backends and backends <= _OF_THE_HOST)
 
 
@@ -39,8 +39,3 @@ def stderr_file(pid: int) -> str | None:
         link = Path(f"/proc/{pid}/fd/2")
         return os.fspath(link.readlink()) if link.is_file() else None
     return None
-
-
-def _last_value(arguments: Sequence[str], flags: Collection[str]) -> str | None:
-    values = [value for flag, value in pairwise(arguments) if flag.replace("_", "-") in flags]
-    return values[-1] if values else None

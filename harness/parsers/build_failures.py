@@ -2,10 +2,9 @@
 
 import re
 
-from harness.errors import Reason
 from harness.parsers.failure_rule import Finding, Rule, findings
 from harness.parsers.lines import Line, Log, Sieve, any_of, scan
-from harness.schema.results import Failure
+from harness.schema.results import Failure, Reason
 
 _ERROR = re.compile(
     r"CMake Error|(?:\S+\.\w{1,4}|\{standard input\}|<inline asm>)(?::\d+){1,2}: "

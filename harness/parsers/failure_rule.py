@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from harness.errors import Reason
+from harness.llama_flags import flag_named
 from harness.parsers.lines import Line
 from harness.parsers.wording import Program, worded
-from harness.schema.results import Failure, FailureClass, Stage
+from harness.schema.results import Failure, FailureClass, Reason, Stage
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,11 +35,13 @@ class Finding:
     detail: str
 
     def failure(self, stage: Stage, also: Iterable[Line] = (), program: Program = "harness") -> Failure:
+        flag = flag_named(self.detail.partition(":")[0].strip('"')) if self.rule.class_ == "usage" else None
+        replacement = flag.advice if flag and flag.effect != "reserved" else ""
         return Failure(
             class_=self.rule.class_,
             stage=stage,
             summary=self.rule.summary.format(self.detail),
-            hint=worded(self.rule.hint, program),
+            hint=replacement or worded(self.rule.hint, program),
             reason=self.rule.reason,
             evidence=tuple(line.cite() for line in sorted({self.line, *also})),
         )

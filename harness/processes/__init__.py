@@ -1,1 +1,1 @@
-"""Work that writes evidence. A step never judges."""
+"""Start each process that runs a model, and store what was observed of it. Nothing here judges."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from harness.builds.binaries import Binaries
 from harness.models.extra import Extra
@@ -13,10 +13,10 @@ from harness.programs.flags.help import Flags
 from harness.programs.llama_cli import ask_flags
 from harness.records.run_folder import RunFolder
 from harness.schema.recipe import Recipe
+from harness.schema.record import RecordPart
 from harness.schema.workload import Workload
 from harness.system import process
 from harness.system.progress import Progress
-from harness.verdicts.recorder import RecordPart
 
 Parts = Generator[RecordPart | None, None, None]
 """A step yields whenever it has written evidence, with a part for the record if it has one."""
@@ -34,12 +34,15 @@ class Context:
     model: Model
     workload: Workload = Workload.CHAT
     extras: tuple[Extra, ...] = ()
+    through: str | None = None
+    """A program to use in place of the one that suits the workload."""
     _flags: dict[str, Flags] = field(default_factory=dict)
 
     @property
     def program(self) -> str:
         """The program that runs the workload."""
-        return program_for(self.workload, self.binaries, self.flags_of(self.binaries.main).has_chat_ui)
+        has_chat_ui = self.flags_of(self.binaries.main).has_chat_ui
+        return self.through or program_for(self.workload, self.binaries, has_chat_ui)
 
     @property
     def flags(self) -> Flags:
@@ -47,13 +50,9 @@ class Context:
 
     def recipe_to_start(self, flags: Flags, is_served: bool = False) -> Recipe:
         """Return the recipe with the arguments for the workload and the extra models. Its own come last, and so win."""
+        run = self.recipe.run
         own = (*workload_arguments(self.workload, is_served), *extra_arguments(self.recipe, self.extras, flags))
-        changes = {"args": (*own, *self.recipe.run.args), "prompt": prompt_for(self.workload, self.recipe.run)}
-        return self.recipe.model_copy(update={"run": self.recipe.run.model_copy(update=changes)})
-
-    @property
-    def log_format(self) -> Literal["text", "json"]:
-        return "json" if self.flags.logs_json else "text"
+        return self.recipe.with_run(args=(*own, *run.args), prompt=prompt_for(self.workload, run))
 
     def flags_of(self, program: str) -> Flags:
         if program not in self._flags:
@@ -73,6 +72,10 @@ class Context:
         box = replace(self.box, env={name: value for name, value in self.box.env.items() if name not in dropped})
         workload = self.workload if model is self.model else Workload.CHAT
         return self.changed(recipe=recipe, model=model, box=box, workload=workload, extras=())
+
+    def with_run(self, *args: str, **settings: object) -> "Context":
+        """Return a copy with further arguments and other settings."""
+        return self.changed(recipe=self.recipe.with_run(args=(*self.recipe.run.args, *args), **settings))
 
     def with_env(self, variables: Mapping[str, str]) -> "Context":
         return self.changed(box=self.box.with_env(variables))

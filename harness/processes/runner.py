@@ -1,62 +1,120 @@
-"""What every process that loads a model stores about that model."""
+"""Run a program on a model, to its end: with a prompt, or as a tool that takes its work from its arguments."""
 
-import os
 import re
-from collections.abc import Sequence
+import signal
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
-from harness.models.extra import Extra
-from harness.models.gguf_file import Model
-from harness.observers.tracer import Tracer
-from harness.parsers.llama_log import IMITATION
-from harness.processes.workloads import has_kv_cache
-from harness.schema.observation import TensorTable
-
-# In a log of unknown format, a fact counts anywhere in a line.
-_IMITATION_WITHIN_A_LINE = re.compile(
-    rb"buffer size = |layers to GPU|assigned to device|graph splits = |loaded meta data"
-)
-
-
-def about_model(
-    model: Model, log_format: Literal["text", "json", "foreign"], extras: Sequence[Extra] = ()
-) -> dict[str, Any]:
-    """Return the fields of an `Observation` that `check_placement` needs. Call it after the model was loaded."""
-    patterns = {"json": (), "text": (IMITATION,), "foreign": (IMITATION, _IMITATION_WITHIN_A_LINE)}[log_format]
-    # Prompts and replies are logged only after the load, when nothing more is read about it.
-    path = str(model.path).encode(errors="replace")
-    return {
-        "log_format": log_format,
-        "model_path": str(model.path),
-        "model_unchanged": all(each.is_unchanged() for each in (model, *(extra.model for extra in extras))),
-        "table": tensor_table(model),
-        "imitates_log": any(pattern.search(path) or model.header_matches(pattern) for pattern in patterns),
-    }
+from harness.backends import BACKENDS
+from harness.checks.evidence import RUN, Process, process_from
+from harness.checks.placement.check import expectations_of, offload_of
+from harness.checks.placement.no_device import missed_backend
+from harness.observers.tracer import tracing
+from harness.processes.context import Context
+from harness.processes.observe import about_trace, examine, observation
+from harness.programs import llama_cli, reply
+from harness.programs.flags.command_lines import cli_arguments
+from harness.programs.terminal import converse
+from harness.schema.build import SERVER
+from harness.schema.observation import Observation
+from harness.system import files, host
 
 
-def about_trace(tracer: Tracer, model: Model, folder: Path) -> dict[str, Any]:
-    """Copy the trace into the run's folder if it can be used, and return the fields of an `Observation` about it."""
-    trace = tracer.read()
-    if why := tracer.why_incomplete():
-        return {"why_untraced": why, "can_preload": bool(trace.loads or trace.unusable)}
-    if not trace.loads:
-        return {"why_untraced": "the tracer saw no model being loaded, as when ggml is linked into the program itself"}
-    # A path that is not UTF-8 cannot be found in the trace. Any other missing path is for the check to report.
-    if "\ufffd" in os.fsencode(model.path).decode(errors="replace"):
-        return {"why_untraced": "the model's path is not UTF-8", "can_preload": True}
-    tracer.store(folder)
-    return {"traced": True}
+class Ran(NamedTuple):
+    argv: tuple[str, ...]
+    process: Process
 
 
-def tensor_table(model: Model) -> TensorTable:
-    header, architecture = model.headers[0], model.identity.architecture
-    return TensorTable(
-        blocks=header.number(f"{architecture}.block_count") or 0,
-        sizes={tensor.name: tensor.bytes for header in model.headers for tensor in header.tensors},
-        has_kv_cache=has_kv_cache(model),
+def run(context: Context, name: str, trace: bool = True) -> Ran:
+    """Have the model do its workload. Write NAME.log, NAME.observed.json and, with `trace`, NAME.trace.jsonl."""
+    folder, recipe = context.folder, context.recipe
+    remove_files(context, name)
+    argv, seen = _answer_with_tracer(context, name) if trace else answer(context, name)
+    ran = process_from(folder, name, seen)
+    if seen.status == 0 and missed_backend(expectations_of(recipe), recipe.backend, offload_of(ran)):
+        seen = _with_devices(seen, context)
+    if name == RUN and (seen.loaded or ran.log.failure):
+        seen = seen.model_copy(update={"load_errors": _load_errors(seen.loaded or {}, context)})
+    folder.write(name, seen)
+    return Ran(argv, ran._replace(observation=seen))
+
+
+def run_tool(context: Context, program: str, args: Sequence[str], log: str, **options: Any) -> Observation:
+    """Run llama-bench or llama-perplexity on the context's model. `options` are those of `Sandbox.run`."""
+    memory, done = host.usable_memory(), context.run([*context.binaries.command(program), *args], log, **options)
+    why = f"did not end within {context.recipe.run.timeout} s" if done.stopped else None
+    ending: dict[str, Any] = {"status": None if why else done.status, "stopped_because": why, "memory_bytes": memory}
+    return observation(context.model, context.flags_of(program).log_format, program=program, **ending)
+
+
+def remove_files(context: Context, name: str) -> None:
+    """Remove the files of the process NAME before it runs again. Logs are appended to."""
+    for path in context.folder.root.glob(f"{name}.*"):
+        path.unlink()
+
+
+def answer(context: Context, name: str) -> tuple[tuple[str, ...], Observation]:
+    """Start the program once, and ask it. Return its command line, and what was observed."""
+    if context.program == SERVER:
+        from harness.processes.server import ask_once  # imports httpx
+
+        return ask_once(context, name)
+    recipe, flags, box = context.recipe_to_start(context.flags), context.flags, context.box
+    log, screen, transcript = (
+        context.folder.path(f"{name}.{end}") for end in ("log", "terminal.txt", "transcript.txt")
     )
+    argv = (*context.binaries.command(context.program), *cli_arguments(recipe, context.model.path, flags, transcript))
+    seen: dict[str, Any] = {"program": context.program, "memory_bytes": host.usable_memory()}
+    status, why = converse(
+        argv, flags, box, log, screen, recipe.run.timeout, lambda live: seen.update(examine(live, box.env))
+    )
+    text = (transcript if transcript.exists() else screen).read_bytes().decode(errors="replace")
+    if transcript.exists():
+        said = reply.from_transcript(text, recipe.run.prompt)
+    else:
+        said = reply.from_chat_screen(text, recipe.run.prompt) if flags.has_chat_ui else reply.from_bare_screen(text)
+    seen |= {"status": status, "stopped_because": why, "reply": said.text, "thinking": said.thinking}
+    return argv, observation(context.model, flags.log_format, context.extras, **seen)
 
 
-def has_experts(model: Model) -> bool:
-    return any("_exps" in name for name in model.tensor_names)
+def _answer_with_tracer(context: Context, name: str) -> tuple[tuple[str, ...], Observation]:
+    """A program that does not start or crashes with the tracer preloaded runs once more without."""
+    program, log = context.flags.program, context.folder.path(f"{name}.log")  # asks for the flags without the tracer
+    with tracing(name, context.box.launcher.why_no_preload) as tracer:
+        argv, seen = answer(context.with_env(tracer.environment(context.box.env)), name)
+        # With another C library than the tracer's, the loader gives up before anything runs.
+        is_refused = (
+            seen.status and tracer.library and not tracer.was_loaded and files.holds(log, tracer.library.name.encode())
+        )
+        has_crashed = tracer.was_loaded and -(seen.status or 0) in (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT)
+        if not (is_refused or (has_crashed and not process_from(context.folder, name, seen).log.failure)):
+            return argv, seen.model_copy(update=about_trace(tracer, context.model, context.folder.root))
+    log.rename(context.folder.path(first := f"{name}-traced.log"))
+    remove_files(context, name)
+    argv, seen = answer(context, name)
+    why = f"{program} {'crashed' if has_crashed else 'does not start'} with the tracer preloaded; see {first}"
+    return argv, seen.model_copy(update={"why_untraced": why, "lacks_trace": has_crashed})
+
+
+def _with_devices(seen: Observation, context: Context) -> Observation:
+    """Add the devices that llama.cpp lists, which tell a missing device from an unused one."""
+    command, box, log = context.binaries.command(context.binaries.main), context.box, context.folder.path("devices.log")
+    listed, skipped = llama_cli.list_devices(command, box, log, {}), None
+    if not listed and (variable := BACKENDS[context.recipe.backend].names_software_device):
+        # No device and a software device alone both log "No devices found". Naming one tells them apart.
+        skipped = llama_cli.list_devices(command, box, log, {variable: "0"})
+    return seen.model_copy(update={"listed_devices": listed, "skipped_devices": skipped or {}})
+
+
+def _load_errors(loaded: Mapping[str, str], context: Context) -> dict[str, str]:
+    """Ask why each library of the backend is not in the process. llama.cpp skips one that fails, without a word."""
+    binaries, has_cpu = context.binaries, any(Path(path).name.startswith("libggml-cpu") for path in loaded)
+    # ggml's loader tries only these names, so a library that an earlier build left under its version is ignored.
+    tried = re.compile(rf"libggml-({context.recipe.backend}{'' if has_cpu else '|cpu'})(-[\w.-]+)?\.so")
+    absent = [
+        name for name, digest in binaries.build.files.items() if tried.fullmatch(name) and digest not in loaded.values()
+    ]
+    command, log = binaries.command(binaries.main), context.folder.path("backends.log")
+    errors = {name: llama_cli.why_not_loaded(command, binaries.path(name), context.box, log) for name in absent}
+    return {name: error for name, error in sorted(errors.items()) if error}

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from harness.builds.binaries import Binaries
 from harness.errors import UsageError
+from harness.llama_flags import TEMPLATE
 from harness.models.extra import Extra
 from harness.models.gguf_file import Model
 from harness.programs.flags.help import Flags
@@ -20,7 +21,6 @@ _UNDRIVEN = {
     "clef": "a decision model, which generates no text",
 }
 _RANK_POOLING = 4
-_NAMES_A_TEMPLATE = re.compile(r"--chat[-_]template([-_]file)?|LLAMA_ARG_CHAT_TEMPLATE(_FILE)?")
 _AS_IT_IS = "{% for message in messages %}{{ message['content'] }}{% endfor %}"
 """A template that passes the prompt on as it is."""
 _STORY = "Once upon a time, there was a"
@@ -62,7 +62,7 @@ def _by_the_files(recipe: Recipe, model: Model, extras: Sequence[Extra]) -> Work
         return Workload.VISION
     words = (*recipe.run.args, *recipe.run.env, *(recipe.server.args if recipe.server else ()))
     has_template = any(key.startswith("tokenizer.chat_template") for key in header.metadata)
-    is_chat = has_template or _needs_chat(recipe) or any(map(_NAMES_A_TEMPLATE.fullmatch, words))
+    is_chat = has_template or _needs_chat(recipe) or any(map(TEMPLATE.has, words))
     return Workload.CHAT if is_chat else Workload.COMPLETION
 
 

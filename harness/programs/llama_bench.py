@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from harness.llama_flags import OVERRIDE_TENSOR, flag_named
 from harness.programs.flags.from_settings import ALL_LAYERS, setting_arguments
 from harness.programs.flags.help import Flags
 from harness.schema.recipe import Recipe
@@ -10,14 +11,6 @@ from harness.schema.run_settings import OF_A_SERVER, RunSettings
 from harness.schema.speed import SpeedTest
 
 _FIT_MARGIN_MIB = "1024"  # what llama-cli leaves
-_SAME = ("-sm", "--split-mode", "-mg", "--main-gpu", "--numa", "-lm", "--load-mode", "-lzm", "--lazy-mode", "--rpc")
-_OVERRIDES = ("-ot", "--override-tensor")
-_SWITCHES = {
-    **dict.fromkeys(("-nkvo", "--no-kv-offload"), ("--no-kv-offload", "1")),
-    **dict.fromkeys(("-nr", "--no-repack"), ("--repack", "0")),
-    "--no-op-offload": ("--no-op-offload", "1"),
-    "--no-host": ("--no-host", "1"),
-}
 
 
 def bench_arguments(
@@ -46,21 +39,20 @@ def _layers(recipe: Recipe, own: Flags) -> Sequence[str]:
 
 
 def _other_args(run: RunSettings, cli: Flags, own: Flags) -> Iterator[str]:
-    groups = list(cli.grouped(run.args))
-    if patterns := [value for flag, values in groups if flag in _OVERRIDES for value in values]:
+    if patterns := OVERRIDE_TENSOR.values(run.args):
         yield from ("-ot", ";".join(patterns).replace(",", ";"))
-    for flag, values in groups:
-        yield from _translated(flag, values, own)
+    for word, values in cli.grouped(run.args):
+        yield from () if OVERRIDE_TENSOR.has(word) else _translated(word, values, own)
 
 
-def _translated(flag: str, values: Sequence[str], own: Flags) -> Sequence[str]:
-    words = (flag, *values) if flag in _SAME else _SWITCHES.get(flag, ())
-    return words if words and words[0] in own else ()
+def _translated(word: str, values: Sequence[str], own: Flags) -> Sequence[str]:
+    words = flag.in_bench.split() if (flag := flag_named(word)) and flag.in_bench else []
+    return (*words, *values) if words and words[0] in own else ()
 
 
 def applied(run: RunSettings, cli: Flags, own: Flags) -> RunSettings:
     """The part of the settings that llama-bench can be told."""
-    groups = [(flag, *values) for flag, values in cli.grouped(run.args) if _is_taken(flag, values, own)]
+    groups = [(flag, *values) for flag, values in cli.grouped(run.args) if _translated(flag, values, own)]
     kept = {
         "args": tuple(word for group in groups for word in group),
         "env": {name: value for name, value in run.env.items() if not name.startswith("LLAMA_ARG_")},
@@ -72,14 +64,10 @@ def applied(run: RunSettings, cli: Flags, own: Flags) -> RunSettings:
 def left_out(run: RunSettings, cli: Flags, own: Flags) -> list[str]:
     """The rest, as flags with their values and as NAME=VALUE."""
     kept = applied(run, cli, own)
-    groups = [(flag, *values) for flag, values in cli.grouped(run.args) if not _is_taken(flag, values, own)]
+    groups = [(flag, *values) for flag, values in cli.grouped(run.args) if not _translated(flag, values, own)]
     names = [name for name in (*OF_A_SERVER, "context") if getattr(run, name) != getattr(kept, name)]
     return [
         *(word for group in groups for word in group),
         *(f"env.{name}={value}" for name, value in run.env.items() if name not in kept.env),
         *(f"run.{name}={getattr(run, name)}".lower() for name in names),
     ]
-
-
-def _is_taken(flag: str, values: Sequence[str], own: Flags) -> bool:
-    return flag in _OVERRIDES or bool(_translated(flag, values, own))

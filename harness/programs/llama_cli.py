@@ -48,7 +48,7 @@ def why_not_loaded(command: Sequence[str], library: Path, box: Sandbox, log: Pat
     named = box.with_env({"GGML_BACKEND_PATH": str(library)})
     said = named.run([*command, "--list-devices"], timeout=_PROBE_SECONDS, log=log).output
     path = re.escape(str(library))
-    errors = rf"failed to load {path}: (?:{path}: )?(.+)|(failed to find ggml_backend_init) in|: (incompatible API .+)"
+    errors = rf"failed to load {path}: (?:{path}: )?(.+)|: (incompatible API .+)"
     found = re.search(errors, said)
     return found and next(filter(None, found.groups())).strip()[:500]
 

@@ -11,8 +11,6 @@ _ECHOED_BYTES = 500
 class Reply(NamedTuple):
     text: str = ""
     thinking: str = ""
-    refusal: str | None = None
-    """The error that a server gave in place of a reply."""
 
 
 def from_transcript(transcript: str, prompt: str) -> Reply:

@@ -6,9 +6,8 @@ import select
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, Generic, TypeVar
+from typing import BinaryIO
 
 import pexpect
 
@@ -16,8 +15,6 @@ from harness.launchers.base import Live
 from harness.programs.clean_environment import Sandbox
 from harness.programs.flags.help import Flags
 from harness.system import process
-
-Seen = TypeVar("Seen")
 
 _WAITING = re.compile(rb"\n> (?:\x1b\[[0-9;]*m)*\Z")
 _MAX_SCREEN_BYTES = 16 << 20
@@ -28,31 +25,21 @@ class _StoppedError(Exception):
     """llama-cli passed a limit and must be stopped. The message says which limit."""
 
 
-@dataclass(frozen=True)
-class Session(Generic[Seen]):
-    status: int | None
-    stopped_because: str | None
-    seen: Seen | None
-    """What `examine` returned, if llama-cli got as far as waiting for more input."""
-
-
 def converse(
     argv: process.Argv,
     flags: Flags,
     box: Sandbox,
-    *,
     log: Path,
     screen: Path,
     timeout: int,
-    examine: Callable[[Live], Seen],
-) -> Session[Seen]:
-    """Run llama-cli until it has replied, call `examine` with its process, and tell it to exit.
+    examine: Callable[[Live], None],
+) -> tuple[int | None, str | None]:
+    """Run llama-cli until it has replied, examine it, and tell it to exit. Return its status, or why it was stopped.
 
     The log and the screen are written as they come, so both survive a timeout or Ctrl-C.
     """
     # The chat screen is drawn on /dev/tty, which leaves stdout to the log. Older programs reply on stdout.
     logged = (_STDOUT, _STDERR) if flags.has_chat_ui else (_STDERR,)
-    seen = None
     with (
         screen.open("wb", buffering=0) as file,
         box.launch(argv, writes=(log.parent.absolute(),), terminal_log=log, logged_fds=logged) as launch,
@@ -64,14 +51,15 @@ def converse(
         try:
             if watcher.read_until(_WAITING):
                 assert child.pid is not None
-                seen = examine(live) if (live := launch.find(child.pid)) else None
+                if live := launch.find(child.pid):
+                    examine(live)
                 # If the reply only looked like the prompt, the terminal holds this input until llama-cli reads it.
                 with suppress(OSError):
                     child.send(b"/exit\n" if flags.has_chat_ui else b"\x04")
                 watcher.read_until(None)
-            return Session(launch.status(watcher.status()), None, seen)
+            return launch.status(watcher.status()), None
         except _StoppedError as error:
-            return Session(None, str(error), seen)
+            return None, str(error)
 
 
 class _Watcher:

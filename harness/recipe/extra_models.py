@@ -6,19 +6,9 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import NamedTuple
 
+from harness.llama_flags import ADAPTER, CONTROL_VECTOR, DRAFT, PROJECTOR
 from harness.schema.model import Role
 from harness.schema.recipe import NO_PROJECTOR, ExtraSettings, ModelSettings
-
-_FLAGS: dict[str, Role] = {
-    **dict.fromkeys(("-mm", "--mmproj"), "projector"),
-    **dict.fromkeys(("-md", "--model-draft", "--spec-draft-model"), "draft"),
-    **dict.fromkeys(("--lora", "--lora-scaled"), "adapter"),
-    **dict.fromkeys(("--control-vector", "--control-vector-scaled"), "control vector"),
-}
-_VARIABLES: dict[str, Role] = {
-    "LLAMA_ARG_MMPROJ": "projector",
-    **dict.fromkeys(("LLAMA_ARG_MODEL_DRAFT", "LLAMA_ARG_SPEC_DRAFT_MODEL"), "draft"),
-}
 
 
 class Named(NamedTuple):
@@ -38,16 +28,13 @@ def by_key(model: ModelSettings) -> Iterator[tuple[str, Role, ExtraSettings]]:
 
 
 def in_arguments(args: Sequence[str], env: Mapping[str, str]) -> list[Named]:
-    found = [Named(role, env[name]) for name, role in _VARIABLES.items() if env.get(name)]
+    found = [Named("projector", path) for path in PROJECTOR.values(args, env)[-1:] if path]
+    found += [Named("draft", path) for path in DRAFT.values(args, env)[-1:] if path]
     for (word, value), following in zip(pairwise(args), (*args[2:], ""), strict=False):
-        role = _FLAGS.get(flag := word.replace("_", "-"))
-        if role in ("projector", "draft"):  # the last one counts
-            found = [*(each for each in found if each.role != role), Named(role, value)]
-        elif role:
-            items = next(csv.reader(value.splitlines()), [])
-            found += [
-                _scaled(role, item, following) if flag.endswith("-scaled") else Named(role, item, 1) for item in items
-            ]
+        if ADAPTER.has(word) or CONTROL_VECTOR.has(word):
+            role: Role = "adapter" if ADAPTER.has(word) else "control vector"
+            for item in next(csv.reader(value.splitlines()), []):
+                found.append(_scaled(role, item, following) if word.endswith("scaled") else Named(role, item, 1))
     return found
 
 

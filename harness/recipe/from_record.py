@@ -39,6 +39,9 @@ def recipe_in(path: Path) -> dict[str, Any]:
             recipe["model"] |= {"revision": step["revision"]} if step["step"] == "download" else {}
         if record.get("source"):  # a pack is built again from its commit
             recipe.pop("artifact", None)
+        elif "artifact" not in recipe and (record.get("build") or record.get("subject") in ("folder", "archive")):
+            # Earlier releases kept --bin-dir out of the recipe.
+            recipe["artifact"] = {"bin_dir": (record.get("build") or {}).get("bin_dir", "the binaries of that run")}
         known = [pin for pin in pins.all_shipped() if pin.commit == recipe["source"]["commit"]]
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise UsageError(f"{file}: not a record with a recipe", "Give the record.json of a run.") from None
@@ -62,6 +65,7 @@ def check_repeatable(recipe: Recipe, given: list[KeyPath], trusted: bool) -> Non
         )
     if not trusted and (risky := theirs(_able_to_run_code(recipe))):
         hint = "Read them in the record. If you trust it, add --trust-record to `verify` or `bisect`."
+        hint += " Or name the binaries with --bin-dir." if "artifact.bin_dir" in risky else ""
         raise UsageError(
             f"the record's recipe sets {', '.join(risky)}, which can run programs or reach files and other hosts", hint
         )

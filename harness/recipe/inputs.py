@@ -119,7 +119,8 @@ def _paths_in(value: str) -> list[Path]:
 
 def _in_command(setting: str, words: Sequence[str], recipe: Recipe) -> Iterator[InputFile]:
     """A script may also be beside the weights, or on the PATH. Its key is the same wherever it is found."""
-    yield from _in_words(setting, words)
+    # An interpreter belongs to the host, as a compiler does.
+    yield from (each for each in _in_words(setting, words) if not _INTERPRETER.fullmatch(each.paths[0].name))
     weights = recipe.model.original or recipe.model.path or ""
     for index, word in enumerate(words):
         if word.startswith("/"):

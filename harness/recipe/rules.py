@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from harness.backends import BACKENDS, DEVICE_SWITCHES, DOWNLOAD_OPTIONS, FURTHER_SWITCHES, OLD_SWITCHES, is_on
 from harness.errors import UsageError
+from harness.llama_flags import as_flag, flag_named, has_effect
 from harness.recipe.extra_models import by_key, in_arguments
 from harness.recipe.validation import Mistake, nearest, validate
 from harness.recipe.yaml_text import KeyPath
@@ -20,22 +21,6 @@ from harness.schema.run_settings import OF_A_SERVER, SETTINGS
 from harness.schema.server_settings import ServerSettings
 from harness.schema.workload import Workload
 
-_OWNED_FLAGS = {
-    "the model must be the one that was hashed; use `model`": (
-        "-m --model -mu --model-url -hf -hfr --hf-repo -hff --hf-file -dr --docker-repo --server-base --shard --ple "
-        "--models-dir --models-preset"
-    ),
-    "use server.host and server.port": "--host --port --api-prefix --reuse-port",
-    "use run.prompt": "-p --prompt -f --file -bf --binary-file",
-    "the harness needs the whole log": (
-        "-lv --verbosity --log-verbosity --log-disable --log-file --log-jsonl --no-log-jsonl --log-colors"
-    ),
-    "the harness drives llama-cli's terminal": (
-        "-st --single-turn -no-cnv --no-conversation -o --output --output-file --simple-io -mli --multiline-input"
-    ),
-}
-_REASONS = {flag: reason for reason, flags in _OWNED_FLAGS.items() for flag in flags.split()}
-_DICTATING = {"--grammar", "--grammar-file", "-j", "--json-schema", "-jf", "--json-schema-file", "-l", "--logit-bias"}
 _LOADS_CODE = re.compile(r"env\.((DY)?LD_.*|GGML_BACKEND_PATH)")
 
 
@@ -89,15 +74,12 @@ def contradictions(recipe: Recipe) -> Iterator[Mistake]:
 
 def _defeated_checks(recipe: Recipe) -> Iterator[Mistake]:
     """Yield the settings under which a check would pass without testing anything."""
-    variables = (_flag_of(name) for name in recipe.run.env if "LLAMA_ARG_" in name)
-    server_args = recipe.server.args if recipe.server else ()
-    flags = {flag.replace("_", "-") for flag in (*recipe.run.args, *server_args, *variables)}
-    model = recipe.model
-    if model.path == CANARY:
-        for flag in sorted(flags & _DICTATING):
+    server_args, model = recipe.server.args if recipe.server else (), recipe.model
+    flags = sorted(set(map(as_flag, (*recipe.run.args, *server_args, *recipe.run.env))))
+    for flag in flags:
+        if model.path == CANARY and has_effect(flag, "steers output"):
             yield Mistake(("run",), f"{flag} could dictate the canary's answer; use it with a model of your own")
-    if model.chat_template_sha256:
-        for flag in sorted(flags & {"--chat-template", "--chat-template-file", "--no-jinja"}):
+        if model.chat_template_sha256 and has_effect(flag, "templates"):
             yield Mistake(("model", "chat_template_sha256"), f"{flag} would run another template than the hashed one")
     if (
         model.tokenizer_sha256
@@ -151,15 +133,12 @@ def _artifact(recipe: Recipe, artifact: ArtifactSettings) -> Iterator[Mistake]:
         yield Mistake(("run", "env"), "a container cannot be given a value of several lines")
 
 
-def _flag_of(variable: str) -> str:
-    return f"--{variable.removeprefix('LLAMA_ARG_')}".lower().replace("_", "-")
-
-
 def _owned_flags(section: str, args: tuple[str, ...]) -> Iterator[Mistake]:
-    for flag in args:
-        # llama.cpp reads underscores in long flags as hyphens.
-        if reason := _REASONS.get(flag.replace("_", "-")):
-            yield Mistake((section, "args"), f"{flag} is not allowed: {reason}")
+    return (Mistake((section, "args"), f"{word} is not allowed: {why}") for word in args if (why := _why_owned(word)))
+
+
+def _why_owned(word: str) -> str | None:
+    return flag.advice if (flag := flag_named(word)) and flag.effect == "reserved" else None
 
 
 def _model(model: ModelSettings) -> Iterator[Mistake]:
@@ -194,7 +173,7 @@ def _run(recipe: Recipe) -> Iterator[Mistake]:
     run = recipe.run
     yield from _owned_flags("run", run.args)
     for name in run.env:
-        if name.startswith("LLAMA_ARG_") and (reason := _REASONS.get(_flag_of(name))):
+        if reason := _why_owned(name):
             yield Mistake(("run", "env", name), f"is not allowed: {reason}")
     yield from _devices(recipe)
     if run.prompt.startswith("/") or not run.prompt.strip():

@@ -94,10 +94,13 @@ def statements(stored: Stored, keyid: str) -> Iterator[Json]:
     if has_provenance:
         yield _statement([*shipped, *binaries], _PROVENANCE, _provenance(record, [*commit, *patches], itself, keyid))
     if record.kind != "build" or not has_provenance:
+        is_remote = record.server and record.server.is_model_unverified
         # A patched build says nothing about the plain commit.
         tested = [*shipped, *(() if patches else commit), *binaries]
-        tested += [_resource(model.filename, model.sha256)] if model else []
-        tested += [_resource(each.identity.filename, each.identity.sha256) for each in record.extra_models]
+        tested += [_resource(model.filename, model.sha256)] if model and not is_remote else []
+        tested += [
+            _resource(each.identity.filename, each.identity.sha256) for each in record.extra_models if not is_remote
+        ]
         yield _statement(tested or [itself], _TEST_RESULT, _test_result(record, itself))
 
 

@@ -5,7 +5,6 @@ import shlex
 from collections.abc import Iterator
 from pathlib import PurePath
 
-from harness.checks.portability import describe
 from harness.records.history import commit_of
 from harness.records.settings import flattened
 from harness.schema.record import Difference, Record
@@ -52,8 +51,8 @@ def _subject(record: Record) -> Facts:
 
 def _build(record: Record) -> Facts:
     if build := record.build:
-        yield from ((f"compiler {name}", f"{each.id} {each.version}") for name, each in build.compilers.items())
-        yield "needs", build.needs and describe(build.needs)
+        yield from ((f"compiler {name}", each.label) for name, each in build.compilers.items())
+        yield "needs", build.needs and build.needs.describe()
         yield "GPU code", build.architectures and ", ".join(build.architectures)
     yield "CPU features", " ".join(record.run.cpu_features) or None if record.run else None
     yield "driver", ", ".join(record.host.drivers) or None

@@ -89,10 +89,11 @@ class LocalInputs:
             if path.is_absolute() and self._hash_of(path) not in (None, digest):
                 yield f"it ran with another {path.name} than the one here"
 
-    def lacks_files_of(self, record: Record) -> bool:
-        """Whether the run read a file that is not on this host."""
+    def absent_files(self, record: Record) -> list[str]:
+        """Return the settings that name a file which the run read, and which is not on this host."""
         here = {each.key for each in self._files if is_file(each.paths[0])}
-        return any(digest and key not in here for key, digest in (record.fingerprint or Fingerprint()).files.items())
+        read = (record.fingerprint or Fingerprint()).files
+        return [key.partition("[")[0] for key, digest in read.items() if digest and key not in here]
 
     def has_model(self) -> bool:
         return os.path.exists(self._recipe.model.path or "")  # noqa: PTH110
@@ -131,7 +132,7 @@ def _name_of(file: InputFile) -> str:
     return "file" if file.is_secret else file.paths[0].name + ", or a file read with it," * (len(file.paths) > 1)
 
 
-def _hashes_from_steps(record: Record, recipe: Recipe) -> Iterator[tuple[Path, str]]:
+def _hashes_from_steps(record: Record, recipe: Recipe) -> Iterator[tuple[Path, str | None]]:
     """Yield the hashes that were taken as each file was used. A record without a fingerprint has only these."""
     server, settings = record.server, recipe.server
     for name, digest in ((record.run.inputs if record.run else {}) | (server.adapters if server else {})).items():

@@ -10,9 +10,9 @@ from pathlib import PurePath
 from typing import Any
 
 from harness.backends import BACKENDS
-from harness.checks.portability import as_numbers
 from harness.records.secrets import secrets_of
 from harness.redaction import HIDDEN
+from harness.schema.build import as_numbers
 from harness.schema.recipe import CANARY, Recipe
 
 # These change neither the binaries nor what a pass means.

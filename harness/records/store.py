@@ -13,9 +13,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from harness.errors import Reason, UsageError
+from harness.errors import UsageError
 from harness.redaction import Secrets
 from harness.schema.record import FORMAT, Record
+from harness.schema.results import Reason
 from harness.system import files
 
 RECORD = "record.json"
@@ -24,7 +25,10 @@ MAX_VALUES, MAX_OBJECTS = 500_000, 50_000
 _MOST_MISTAKES = 10_000
 
 _HINT = f"Give a run's folder or its {RECORD}."
-_JUDGING = ("checks/**/*.py", "parsers/**/*.py", "analysis/**/*.py", "schema/**/*.py", "*.py")
+_JUDGING = (
+    *("*.py", "schema/*.py", "parsers/**/*.py", "checks/**/*.py", "features/*/checks.py", "features/*/checks/*.py"),
+    *("verdicts/judge.py", "verdicts/findings.py"),
+)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from harness.recipe.extra_models import by_key
 from harness.records.find import Gathered
@@ -22,6 +23,9 @@ from harness.schema.matrix import Waiver
 from harness.schema.recipe import Recipe
 from harness.schema.record import CellMark, Record
 
+# Other files, such as a toolchain file or the interpreter that starts a client, belong to one machine.
+_OF_THE_RELEASE = re.compile(r"server\.(template|held_out|client)|source\.patches|bench\.text")
+
 
 @dataclass(frozen=True)
 class Policy:
@@ -32,13 +36,13 @@ class Policy:
     hash_of: HashOf
     hash_of_artifact: Callable[[Recipe], str | None] = lambda recipe: None
     """Returns the hash of the artefact that a recipe names, if that is on this host."""
+    checks_signatures: bool = False
 
 
 def result_of(cell: Cell, status: Status, reason: str = "", record: str | None = None) -> CellResult:
-    commit = cell.recipe.source.commit
-    return CellResult(
-        id=cell.id, commit=commit, required=cell.traits.required, status=status, reason=reason, record=record
-    )
+    named = cell.recipe.artifact
+    about: dict[str, Any] = {"commit": cell.recipe.source.commit, "artifact": (named.sha256 or "") if named else None}
+    return CellResult(id=cell.id, required=cell.traits.required, status=status, reason=reason, record=record, **about)
 
 
 def mark_of(cell: Cell) -> CellMark:
@@ -68,11 +72,20 @@ def gate(cells: Sequence[Cell], found: Gathered, policy: Policy) -> Gate:
     is_pass = not gaps and any(each.status == "pass" for each in results)
     if is_pass:
         summary = f"{required - waived} required cells have passed{f', and {waived} are waived' if waived else ''}"
+        if unchecked := dict.fromkeys(name for each in results if each.required for name in each.not_checked):
+            summary += f"; not checked: {', '.join(unchecked)}"
+        summary += "" if policy.checks_signatures else "; signatures not checked"
     elif not found.records:
         summary = "there are no records"
     else:
         summary = f"no passing record for {', '.join(gaps) or 'any cell'}"
-    return Gate(verdict="pass" if is_pass else "fail", summary=summary, cells=results, damaged=found.problems)
+    return Gate(
+        verdict="pass" if is_pass else "fail",
+        summary=summary,
+        signatures_checked=policy.checks_signatures,
+        cells=results,
+        damaged=found.problems,
+    )
 
 
 class CellDecider:
@@ -100,7 +113,8 @@ class CellDecider:
         return Settings.of_recipe(cell.recipe, (named.sha256 or self._here[cell.id]) if named else None)
 
     def decide(self, cell: Cell) -> CellResult:
-        return self._decide(cell).model_copy(update={"artifact": self._histories[cell.id].settings.artifact})
+        found, digest = self._decide(cell), self._histories[cell.id].settings.artifact
+        return found.model_copy(update={"artifact": digest}) if digest else found
 
     def _decide(self, cell: Cell) -> CellResult:
         """The newest run decides. If it is inconclusive or altered, an older pass does not replace it."""
@@ -127,7 +141,10 @@ class CellDecider:
             )
             for verdict in ("fail", "pass")
         )
-        return result_of(cell, *self._status(newest, history), newest.record.id).model_copy(update={"flaky": flaky})
+        record, audited = newest.record, self._policy.audit(newest.stored)
+        result = result_of(cell, *self._status(newest, audited, history), record.id)
+        unchecked = (*record.not_checked, *inputs.absent_files(record)) if result.status == "pass" else ()
+        return result.model_copy(update={"flaky": flaky, "not_checked": unchecked, "signed_by": audited.signed_by})
 
     def needs_another_run(self, cell: Cell) -> bool:
         """Whether the cell has been tried and has not passed. At a new commit, its last run at any commit decides."""
@@ -150,7 +167,7 @@ class CellDecider:
         if entry is None or not entry.stored.is_sealed:
             return False
         record = entry.record
-        if any(inputs.changed_files(record)) or inputs.lacks_files_of(record):
+        if any(inputs.changed_files(record)) or inputs.absent_files(record):
             return False
         if record.kind != "build" and inputs.model_difference(record.model):
             return False
@@ -192,13 +209,17 @@ class CellDecider:
             yield "it ran on a software device"
         yield from _objections_to_model(record, recipe, inputs)
         yield from inputs.changed_files(record)
+        for setting in filter(_OF_THE_RELEASE.match, inputs.absent_files(record)):
+            yield f"the file of {setting} is not on this host, and its name proves nothing"
 
-    def _status(self, entry: Entry, history: CellHistory) -> tuple[Status, str]:
-        record, audited = entry.record, self._policy.audit(entry.stored)
+    def _status(self, entry: Entry, audited: Audit, history: CellHistory) -> tuple[Status, str]:
+        record = entry.record
         if audited.result != "sound" and not (audited.result == "untrusted" and record.failure):
             return "inconclusive", describe_audit(audited)
         if not entry.is_pass:
             return "fail" if record.failure else "inconclusive", describe_trouble(record)
+        if audited.lacks:
+            return "missing", f"the newest record does not count: a pass now needs {', '.join(audited.lacks)}"
         if doubt := self._doubts.about(entry, history.entries, [history.settings.recipe.name]):
             return "inconclusive", doubt
         return "pass", hardware_of(record)
@@ -219,7 +240,7 @@ def _objections_to_model(record: Record, recipe: Recipe, inputs: LocalInputs) ->
             yield f"{extra.path} can change: give model.{key} a commit after an @, or a sha256"
         elif extra.path.startswith("/") and not (extra.sha256 or Path(extra.path).exists()):
             yield f"{Path(extra.path).name} is not on this host, and model.{key} has no sha256 to compare with"
-    # model.sha256 may be that of the first shard alone.
+    # In an older record, model.sha256 may be that of the first shard alone.
     if not (model and model.sha256 == settings.sha256):
         is_elsewhere = settings.sha256 and not inputs.has_model()
         if not is_elsewhere and (difference := inputs.model_difference(model)):

@@ -61,4 +61,5 @@ def policy_for(matrix: Matrix, max_age_days: float | None = None, trust: Sequenc
         audit=partial(audit, trusted=keys),
         hash_of=cache(hash_file),
         hash_of_artifact=hash_on_this_host,
+        checks_signatures=bool(keys),
     )

@@ -148,7 +148,7 @@ def _results_to_keep(state: MatrixProgress, cells: Sequence[Cell], decider: Cell
     """Return the results from before an interruption whose records still describe their cells."""
     earlier = ((cell, state.results.get(cell.id)) for cell in cells)
     return {
-        cell.id: result_of(cell, result.status, result.reason, result.record)
+        cell.id: result.model_copy(update={"required": cell.traits.required})
         for cell, result in earlier
         if result and result.record and decider.is_current(cell, result.record)
     }
@@ -220,8 +220,12 @@ def _with_architecture(recipe: Recipe, progress: Progress) -> Recipe:
 def _result_from(cell: Cell, record: Record) -> CellResult:
     status: Status = "not run" if record.exit_code == Exit.PREREQUISITE else record.verdict
     if status == "pass" and record.kind == "build":
-        return result_of(cell, "built", "nothing was run", record.id)
-    return result_of(cell, status, describe_trouble(record), record.id)
+        status = "built"
+    result = result_of(cell, status, "nothing was run" if status == "built" else describe_trouble(record), record.id)
+    artifact = record.artifact.sha256 if cell.recipe.artifact and record.artifact else result.artifact
+    return result.model_copy(
+        update={"artifact": artifact, "not_checked": record.not_checked if status == "pass" else ()}
+    )
 
 
 class _JobOutput(BaseModel):

@@ -27,6 +27,7 @@ _OF_A_FILE = {
     "passed": ("SOUND", "this is the very file that passed"),
     "not passed": ("FAIL", "the record is sound and names this file, but it is not of a `verify` that passed"),
     "another": ("FAIL", "the record is sound, but this is not the file that it verified"),
+    "no hash": ("INCONCLUSIVE", "the record is sound, but holds no hash of an archive: verify the file with --bin-dir"),
 }
 
 
@@ -34,7 +35,7 @@ def of_cells(cells: Sequence[Cell]) -> Screen:
     table = [
         {
             "cell": cell.id,
-            "commit": cell.recipe.source.commit[:12],
+            "commit": "an artefact" if cell.recipe.artifact else cell.recipe.source.commit[:12],
             "needed": "required" if cell.traits.required else "optional",
             "runner": ", ".join(cell.traits.labels) or f"hosted{', builds only' * cell.needs_gpu}",
         }
@@ -64,10 +65,10 @@ def _row(result: CellResult) -> dict[str, str]:
     waived = f"WAIVED until {result.waiver.until}: {result.waiver.reason}; " if result.waiver else ""
     return {
         "cell": result.id,
-        "commit": result.commit[:7] if result.artifact is None else f"sha256 {result.artifact[:12]}",
+        "commit": result.commit[:7] if result.artifact is None else f"sha256 {result.artifact[:12] or 'unknown'}",
         "status": ", ".join([result.status.upper(), *result.notes]),
         "record": result.record or "",
-        "why": f"{waived}{result.reason}",
+        "why": "; ".join(filter(None, [f"{waived}{result.reason}", result.caveat])),
     }
 
 
@@ -76,6 +77,8 @@ def of_audit(audit: Audit, hardware: str) -> Screen:
         ("record", f"{audit.id}, whose verdict is {audit.verdict}"),
         *listed("problem", audit.problems),
         *([("derived", ", ".join(audit.derived))] if audit.derived else ()),
+        *([("lacks", f"{', '.join(audit.lacks)}, which a pass needs today")] if audit.lacks else ()),
+        *([("only with", ", ".join(audit.verified_with))] if audit.verified_with else ()),
         *([("signed by", audit.signed_by)] if audit.signed_by else ()),
     ]
     if audit.artifact and audit.result == "sound":

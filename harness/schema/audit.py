@@ -16,9 +16,13 @@ class Audit(Frozen):
     problems: tuple[str, ...] = ()
     derived: tuple[str, ...] = ()
     """The checks that were judged again. The others are as the record states them."""
+    lacks: tuple[str, ...] = ()
+    """The checks that a pass needs today, and that the harness which wrote it did not have."""
     signed_by: str | None = None
-    artifact: Literal["passed", "not passed", "another"] | None = None
+    artifact: Literal["passed", "not passed", "another", "no hash"] | None = None
     """With --artifact: whether this run verified that very file, and passed."""
+    verified_with: tuple[str, ...] = ()
+    """The archives that make one artefact with that file."""
 
 
 class Audits(Frozen):

@@ -1,5 +1,7 @@
 """The `source` and `build` parts of a record."""
 
+from fnmatch import fnmatchcase
+
 from harness.backends import BackendName
 from harness.schema.base import Frozen
 
@@ -8,6 +10,11 @@ class Compiler(Frozen):
     id: str | None
     version: str | None
     path: str | None
+
+    @property
+    def label(self) -> str | None:
+        """None for an assembler, which CMake does not identify."""
+        return self.id and f"{self.id} {self.version or ''}".strip()
 
 
 CLI, RESULTS, BACKEND_OPS = "llama-cli", "llama-results", "test-backend-ops"
@@ -21,6 +28,13 @@ SUBCOMMANDS = {
     SERVER: "serve",
 }
 """The programs that the single program `llama` holds, each with the word that starts it."""
+
+
+# The parts of glibc, and the compiler's runtime. The limits on versions cover these.
+_RUNTIMES = (
+    *(f"lib{name}.so.*" for name in ("c", "m", "mvec", "dl", "rt", "util", "pthread", "resolv", "gcc_s", "stdc++")),
+    *("ld-linux*", "ld64.so.*"),
+)
 
 
 class Patch(Frozen):
@@ -48,6 +62,14 @@ class HostNeeds(Frozen):
     glibcxx: str | None
     """The oldest libstdc++ that will do, by its GLIBCXX version."""
 
+    @property
+    def beyond_the_runtimes(self) -> list[str]:
+        return [name for name in self.libraries if not any(fnmatchcase(name, each) for each in _RUNTIMES)]
+
+    def describe(self) -> str:
+        versions = (f"{name} {each}" for name, each in (("glibc", self.glibc), ("GLIBCXX", self.glibcxx)) if each)
+        return ", ".join([self.machine, *versions, *self.beyond_the_runtimes])
+
 
 class Build(Frozen):
     backend: BackendName
@@ -69,3 +91,8 @@ class Build(Frozen):
     """For each variant of the CPU backend, the extensions that the compiler was allowed to use. Empty if unknown."""
     corrections: tuple[str, ...] = ()
     """What the harness did about each defect that a probe found in the compiler."""
+
+
+def as_numbers(version: str) -> tuple[int, ...]:
+    numbers = tuple(map(int, version.split(".")))
+    return numbers + (0,) * (4 - len(numbers))

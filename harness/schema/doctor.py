@@ -5,9 +5,9 @@ from typing import Literal
 from pydantic import Field
 
 from harness.backends import BackendName
-from harness.errors import Reason
 from harness.schema.base import Frozen
 from harness.schema.host import Host
+from harness.schema.results import Reason
 
 
 class Finding(Frozen):

@@ -22,7 +22,7 @@ class CellResult(Frozen):
     id: str
     commit: str
     artifact: str | None = None
-    """For a cell that names an artefact, the hash that it was gated by."""
+    """For a cell that names an artefact, its hash. Empty if that is not known."""
     required: bool
     status: Status
     reason: str = ""
@@ -30,6 +30,13 @@ class CellResult(Frozen):
     flaky: bool = False
     """Whether the cell has both passed and failed."""
     waiver: Waiver | None = None
+    not_checked: tuple[str, ...] = ()
+    """For a pass, the checks that were unavailable, and the settings whose files this host could not compare."""
+    signed_by: str | None = None
+
+    @property
+    def caveat(self) -> str:
+        return f"not checked: {', '.join(self.not_checked)}" if self.not_checked else ""
 
     @property
     def blocks(self) -> bool:
@@ -43,5 +50,6 @@ class CellResult(Frozen):
 class Gate(Frozen):
     verdict: Literal["pass", "fail"]
     summary: str
+    signatures_checked: bool = False
     cells: tuple[CellResult, ...]
     damaged: tuple[Damaged, ...]

@@ -36,7 +36,7 @@ class Observation(Frozen):
     program: str = CLI
     log_format: Literal["text", "json", "foreign"]
     """`foreign` is a log that the harness did not capture, in any format."""
-    status: int | None
+    status: int | None = None
     """The exit status, or minus the signal. Null if the process still ran, or the harness had to stop it."""
     stopped_because: str | None = None
     reply: str = ""
@@ -51,10 +51,10 @@ class Observation(Frozen):
     driver: DriverReading | None = None
     memory_bytes: int = 0
     """The host's free memory at the start."""
-    model_path: str | None
+    model_path: str | None = None
     """The file that the log must show being loaded. Null if any file is accepted."""
     model_unchanged: bool = True
-    table: TensorTable | None
+    table: TensorTable | None = None
     imitates_log: bool = False
     """The model holds text that could pass for lines of this log."""
     traced: bool = False
@@ -63,6 +63,8 @@ class Observation(Frozen):
     """There is no trace, although the tracer did get between the program's libraries."""
     why_untraced: str | None = None
     """Null for a process that was traced, or was not meant to be."""
+    lacks_trace: bool = False
+    """The tracer does work with this program, so there should be a trace."""
     listed_devices: dict[str, str] | None = None
     """What --list-devices printed. Only asked when no weights reached the recipe's backend."""
     skipped_devices: dict[str, str] = {}

@@ -28,6 +28,7 @@ from harness.schema.workload import Workload
 
 UPSTREAM = "https://github.com/ggml-org/llama.cpp.git"
 CANARY = "canary"
+CANARY_NAME = "llama-harness canary"
 CANARY_REPLY = "READY"
 
 
@@ -172,7 +173,7 @@ class ModelSettings(Frozen):
     original: Text | None = None
     """The weights that a GGUF was made from, to compare it with: a path, or hf:REPO@REVISION."""
     sha256: Sha256 | None = None
-    """The hash of the GGUF that is run. For a split model, that of the first shard or of the whole set."""
+    """The hash of the GGUF that is run. For a split model, that of the whole set."""
     tokenizer_sha256: Sha256 | None = None
     chat_template_sha256: Sha256 | None = None
     workload: Annotated[Workload, ANY_CASE] | None = None
@@ -188,6 +189,8 @@ class ModelSettings(Frozen):
     """An importance matrix for `quantize`, or a text to compute one from."""
     accept_probes: Annotated[tuple[Annotated[Probe, ANY_CASE], ...], COMMAS] = ()
     """The probes on which the tokenizer may differ from the original's."""
+    accept_changes: Annotated[tuple[Annotated[Literal["bos", "eos", "template"], ANY_CASE], ...], COMMAS] = ()
+    """The special tokens, or the chat template, that differ from the original's on purpose."""
     limits: OutputLimits = OutputLimits()
 
 
@@ -228,6 +231,8 @@ class Witnesses(Frozen):
     driver: Annotated[Literal["on", "required"], BeforeValidator(on_or_off)] = "on"
     operations: Witness = "off"
     arithmetic: Witness = "off"
+    outputs: Annotated[Literal["off", "on"], BeforeValidator(on_or_off, json_schema_input_type=str | bool)] = "on"
+    """Whether `arithmetic` brings the comparison with the original weights along."""
     tolerance: Annotated[float, Field(gt=0, lt=1)] = 0.02
     """How far the device's logits may be from the CPU's, as a normalised mean squared error."""
     backend_ops: Annotated[tuple[Operation, ...], BeforeValidator(as_list, json_schema_input_type=list[str] | str)] = ()
@@ -256,6 +261,10 @@ class Recipe(Frozen):
     """With this section, even an empty one, llama-server is started and checked too."""
     bench: BenchSettings | None = None
     """With this section, even an empty one, speed is measured too."""
+
+    def with_run(self, **settings: object) -> "Recipe":
+        """Return a copy with other settings in its `run` section. They are not validated."""
+        return self.model_copy(update={"run": self.run.model_copy(update=settings)})
 
     @property
     def has_devices(self) -> bool:

@@ -14,12 +14,12 @@ from harness.schema.offload import Offload
 from harness.schema.recipe import Recipe
 from harness.schema.results import Check, Failure, Verdict
 from harness.schema.server import Server
-from harness.schema.speed import Bench, Bisection, Comparison, Tuning
+from harness.schema.speed import Bench, Bisection, Comparison, Row, Tuning
 from harness.schema.watch import Watch
 from harness.schema.workload import Workload
 
 FORMAT: Final = 1
-EVIDENCE_FORMAT: Final = 4
+EVIDENCE_FORMAT: Final = 5
 
 Kind = Literal["verify", "build", "check-server", "bench", "tune", "compare", "bisect", "watch"]
 SubjectKind = Literal["source", "folder", "archive", "server", "image", "wheel", "python"]
@@ -64,7 +64,7 @@ class Record(Frozen):
     """One run of a command. A part is null if the run did not get that far."""
 
     format: Literal[1]
-    evidence_format: Literal[1, 2, 3, 4] = 1
+    evidence_format: Literal[1, 2, 4, 5] = 1
     """From 2 on, the files beside the record hold the evidence of every check. Each number adds required checks."""
     id: str
     kind: Kind
@@ -113,3 +113,28 @@ class Record(Frozen):
     """The SHA-256 of each file beside the record."""
     seal: str | None = None
     """The SHA-256 of all else in the record. It shows an edit; only a signature shows who made one."""
+
+    @property
+    def not_checked(self) -> tuple[str, ...]:
+        """The checks whose evidence cannot exist for this run."""
+        return tuple(dict.fromkeys(each.name for each in self.checks if each.status == "unavailable"))
+
+
+RecordPart = (
+    Recipe
+    | Fingerprint
+    | Source
+    | Build
+    | Artifact
+    | ModelIdentity
+    | Run
+    | Server
+    | Row
+    | Tuning
+    | Comparison
+    | Bisection
+    | Watch
+    | Workload
+    | ExtraModel
+)
+"""A part of the record. It is kept under its class's name, but for the model."""

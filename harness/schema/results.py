@@ -1,10 +1,10 @@
 """What stages conclude: failures, checks, and the lines that show them."""
 
+from enum import StrEnum
 from typing import Literal
 
 from pydantic import Field
 
-from harness.errors import Reason
 from harness.schema.base import Frozen
 
 Verdict = Literal["pass", "fail", "inconclusive"]
@@ -26,6 +26,25 @@ FailureClass = Literal[
 ]
 Status = Literal["pass", "fail", "inconclusive", "confirmed", "contradicted", "unavailable"]
 """The last three are a witness's."""
+
+
+class Reason(StrEnum):
+    """A cause that code acts on. Messages are for people, and no code searches them."""
+
+    DISK_FULL = "disk-full"
+    KILLED = "killed"
+    NODE_LOST = "node-lost"
+    PREEMPTED = "preempted"
+    NEWER_FORMAT = "newer-format"
+    UNKNOWN_BUILD_ERROR = "unknown-build-error"
+    BROKEN_COMPILER = "broken-compiler"
+    NO_DRIVER_LIBRARY = "no-driver-library"
+    ILLEGAL_INSTRUCTION = "illegal-instruction"
+    NO_ARCHITECTURE = "no-architecture"
+
+
+HOST_FAULTS = frozenset({Reason.DISK_FULL, Reason.KILLED, Reason.NODE_LOST, Reason.PREEMPTED})
+"""Causes that lie with the machine, and say nothing about a commit."""
 
 
 class Citation(Frozen):

@@ -1,5 +1,6 @@
 """The `run` section of a recipe: one vocabulary of settings for llama-cli, llama-server and llama-bench."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, ValidatorFunctionWrapHandler, WrapValidator
@@ -84,7 +85,7 @@ class RunSettings(Frozen):
     """Passed on as they are. The programs run in an empty folder, so paths must be absolute."""
     env: dict[Name, Scalar] = {}
 
-    def changed(self, changes: dict[str, Any]) -> "RunSettings":
+    def changed(self, changes: Mapping[str, Any]) -> "RunSettings":
         """A copy with other settings. A variable is named `env.NAME`. Raises pydantic's `ValidationError`."""
         env = {key.removeprefix("env."): value for key, value in changes.items() if key.startswith("env.")}
         own = {key: value for key, value in changes.items() if not key.startswith("env.")}

@@ -37,8 +37,10 @@ class Server(Frozen):
     build_info: str | None = None
     model_path: str | None = None
     """This and build_info are what the server says of itself."""
-    adapters: dict[str, str] = {}
-    """The SHA-256 of each LoRA adapter that the recipe names and the server applies."""
+    is_model_unverified: bool = False
+    """The server's file could not be hashed, so the hash in `model` is only that of the file that was named."""
+    adapters: dict[str, str | None] = {}
+    """The SHA-256 of each LoRA adapter that the recipe names and the server applies. Null if it cannot be hashed."""
     offload: Offload = Offload(summary="the server's log was not read")
     client: Client | None = None
     held_out: Score | None = None

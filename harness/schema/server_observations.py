@@ -21,6 +21,7 @@ class ServerTarget(Frozen):
     backend: BackendName | None
     commit: str | None
     placement: Literal["from log", "no log", "off"]
+    needs_identity: bool = True
 
 
 class FailedRequest(Frozen):
@@ -88,7 +89,7 @@ class Adapters(Frozen):
     loaded: tuple[Adapter, ...] | None
     """Null if the server has no /lora-adapters."""
     named: dict[str, str | None]
-    """The SHA-256 of each adapter that the recipe names. Null if the file is not on this host."""
+    """The SHA-256 of each adapter that the recipe names. Null if the server's file is not on this host."""
     scales: dict[str, float] = {}
     """The scale that the recipe gives each of them."""
     changed_path: str | None = None

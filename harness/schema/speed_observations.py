@@ -28,6 +28,8 @@ class RowObservation(Observation):
     expect: Expectations
     """The row's own, since a sweep can change the placement."""
     backend: BackendName
+    vouched_splits: int = 0
+    """Those of the run whose operations were confirmed, which may be in another record."""
     rounds: tuple[tuple[TimedRequest, ...], ...] = ()
     failed_request: FailedRequest | None = None
     not_started: Failure | None = None
@@ -37,6 +39,8 @@ class Measured(Frozen):
     """Written after the last row."""
 
     rows: int
+    beside: tuple[str, ...] = ()
+    """The processes that measured the loss of quality."""
 
 
 class SearchEnding(Frozen):

@@ -59,6 +59,8 @@ class WatchObservation(Frozen):
     status: int
     crash: int | None = None
     """The signal with which any of its processes that had loaded a model crashed."""
+    lost: str | None = None
+    """What became of a process that had loaded a model, if it may have ended before its work did."""
     stopped_by: StoppedBy | None
     gap: str | None
     """Why the trace may lack something that the program did."""

@@ -70,14 +70,20 @@ class Program:
         self._last_stop = float("-inf")
         self._owed_to_the_rest: int | None = None
         self._was_stopped = False
+        self._stops: set[int] = set()
+        self.orphans: dict[int, int] = {}
+        """The exit status of each process that ended after its parent."""
         self.rest: set[psutil.Process] = set()
         """The processes that still run although the program has ended."""
 
     @property
     def was_stopped(self) -> bool:
-        """Whether the user ended the program, through the harness or by its own pid."""
-        status = self.child.returncode
-        return self._was_stopped or any(status in (-each, 128 + each) for each in _STOPS)
+        """Whether the program ended because of a signal that the harness got."""
+        return self._was_stopped or any(self.child.returncode in (-each, 128 + each) for each in self._stops)
+
+    def note_new_work(self) -> None:
+        """A program that goes on after a signal did not take it for the end."""
+        self._last_stop = float("-inf")
 
     def is_running(self) -> bool:
         """Pass on the signals that have come, and return whether the program or any of its descendants runs."""
@@ -103,7 +109,11 @@ class Program:
         numbers = dict.fromkeys(self._signals.pop(0) for _ in range(len(self._signals)))
         for number in numbers:
             if number in _STOPS:
-                if number not in self._ignored:  # under nohup, a hangup explains no failure
+                self._stops.add(number)
+                if number not in (
+                    *self._ignored,
+                    signal.SIGHUP,
+                ):  # to a program that handles it, a hangup means "reload"
                     self._last_stop = time.monotonic()
                 # A daemon is in no group of ours, and a shell's background job ignores Ctrl-C.
                 self._owed_to_the_rest = number if not reached_the_group else signal.SIGTERM if has_ended else None
@@ -122,8 +132,12 @@ class Program:
         found: set[psutil.Process] = set()
         for child in set(psutil.Process().children()) - self._own_children:
             with suppress(psutil.Error, ChildProcessError):
-                if child.pid not in (self.child.pid, self._group.pid) and not os.waitpid(child.pid, os.WNOHANG)[0]:
-                    found |= set() if child.name() in SHARED_DAEMONS else {child, *child.children(recursive=True)}
+                if child.pid in (self.child.pid, self._group.pid):
+                    continue
+                if (ended := os.waitpid(child.pid, os.WNOHANG))[0]:
+                    self.orphans[child.pid] = os.waitstatus_to_exitcode(ended[1])
+                elif child.name() not in SHARED_DAEMONS:
+                    found |= {child, *child.children(recursive=True)}
         return found
 
     def kill(self) -> None:
@@ -170,6 +184,12 @@ def start(argv: Sequence[str], env: Mapping[str, str], stdout_to_stderr: bool) -
             if terminal and child.returncode == -signal.SIGKILL and _terminal_settings() != terminal:
                 with suppress(termios.error):
                     termios.tcsetattr(0, termios.TCSANOW, terminal)
+
+
+def is_alive(pid: int) -> bool:
+    with suppress(psutil.Error):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def _adopt_orphans(is_on: bool) -> None:

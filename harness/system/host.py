@@ -88,6 +88,15 @@ def usable_memory(cgroups: Path = _CGROUPS) -> int:
     return min([available, *(int(limit) for limit in limits if limit.isdigit())])
 
 
+def oom_kills() -> int:
+    """Return how many processes were killed for lack of memory: in this control group or, without one, on this host."""
+    own = (
+        group / name for group in _own_cgroups(_CGROUPS, "memory") for name in ("memory.events", "memory.oom_control")
+    )
+    counts = (re.search(r"^oom_kill (\d+)", read_fact(path), re.MULTILINE) for path in (*own, Path("/proc/vmstat")))
+    return next((int(found[1]) for found in counts if found), 0)
+
+
 def _physical_memory() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from pydantic import BaseModel
@@ -16,10 +17,9 @@ from harness.schema.audit import Audit, Result
 from harness.schema.offload import Offload
 from harness.schema.record import EVIDENCE_FORMAT, Record
 from harness.system import files
-from harness.verdicts import migrations as old_evidence
+from harness.verdicts import migrations
 from harness.verdicts.findings import with_findings
-from harness.verdicts.judge import Judgement, judge
-from harness.verdicts.table import CHECKS
+from harness.verdicts.judge import CHECKS, Judgement, judge
 
 if TYPE_CHECKING:
     from securesystemslib.signer import Key
@@ -64,7 +64,7 @@ def audit(stored: Stored, trusted: Sequence["Key"] = ()) -> Audit:
 
         if not (signer := signer_of(stored, trusted)):
             return found("untrusted", "no trusted key has signed this record")
-    return found("sound").model_copy(update={"derived": derived, "signed_by": signer})
+    return found("sound").model_copy(update={**derived, "signed_by": signer})
 
 
 def _changes(stored: Stored) -> Iterator[str]:
@@ -86,24 +86,27 @@ def _changes(stored: Stored) -> Iterator[str]:
             yield "it says pass, and its own checks, failure or exit code do not"
 
 
-def _derive(stored: Stored) -> tuple[tuple[str, ...], list[str]]:
-    """Judge the record again. Return the checks that were derived, and where the record differs."""
+def _derive(stored: Stored) -> tuple[dict[str, tuple[str, ...]], list[str]]:
+    """Judge the record again. Return the checks that were derived and that it lacks, and where the record differs."""
     record, root = stored.record, stored.path.parent
-    evidence: StoredEvidence
-    if old_evidence.is_old(record):
-        evidence = old = old_evidence.OldEvidence(root, record)
-        judgement = judge(old)
-        conflicts, as_recorded = list(_old_conflicts(old, judgement)), old.taken_as_recorded()
+    # A record of this very judge cannot escape a check by claiming an older format.
+    claimed = EVIDENCE_FORMAT if record.judge == judge_hash() else max(record.evidence_format, 2)
+    old = migrations.OldEvidence(root, record) if migrations.is_old(record) else None
+    evidence = old or StoredEvidence(root, record.model_copy(update={"evidence_format": claimed}))
+    judgement = judge(evidence, table=migrations.CHECKS_OF_ANY_FORMAT)
+    if old:
+        conflicts, as_recorded = list(_old_conflicts(old, judgement)), old.taken_as_recorded(judgement)
     else:
-        # A record of this very judge cannot escape a check by claiming an older format.
-        claimed = EVIDENCE_FORMAT if record.judge == judge_hash() else max(record.evidence_format, 2)
-        evidence = StoredEvidence(root, record.model_copy(update={"evidence_format": claimed}))
-        judgement = judge(evidence)
         as_recorded = set()
         conflicts = [*_other_checks(record, judgement, ()), *_other_findings(record, with_findings(evidence))]
-        conflicts += [*_other_failure(record, judgement), *_unjudged_evidence(evidence)]
+        conflicts += [*_other_failure(record, judgement), *_unjudged_evidence(record, judgement)]
     derived = tuple(dict.fromkeys(each.check.name for each in judgement.judged if each.check.name not in as_recorded))
-    return derived, [*conflicts, *_other_commit(record, evidence.parse("run.log", _logged_commit))]
+    stated = {check.name for check in record.checks}
+    lacks = tuple(rule.name for rule in judgement.lacking if rule.name not in stated and record.verdict == "pass")
+    return {"derived": derived, "lacks": lacks}, [
+        *conflicts,
+        *_other_commit(record, evidence.parse("run.log", _logged_commit)),
+    ]
 
 
 def _other_checks(record: Record, judgement: Judgement, as_recorded: Collection[str]) -> Iterator[str]:
@@ -129,25 +132,24 @@ def _other_failure(record: Record, judgement: Judgement) -> Iterator[str]:
         yield f"the evidence gives a failure of class {found.class_}, in the stage {found.stage}"
 
 
-def _unjudged_evidence(evidence: StoredEvidence) -> Iterator[str]:
+def _unjudged_evidence(record: Record, judgement: Judgement) -> Iterator[str]:
     """A check that left evidence cannot be switched off afterwards, by an edit of the record's recipe or kind."""
     for rule in CHECKS:
-        if observed(rule.name) in evidence.record.files and rule.need(evidence) == "off":
+        if observed(rule.name) in record.files and rule.name not in judgement.rules:
             yield f"{rule.name} left evidence, but the record's recipe does not ask for that check"
 
 
-def _old_conflicts(old: old_evidence.OldEvidence, judgement: Judgement) -> Iterator[str]:
+def _old_conflicts(old: migrations.OldEvidence, judgement: Judgement) -> Iterator[str]:
     """Such a run could be cut short before it judged all of its evidence."""
     record = old.record
-    as_recorded, names = old.taken_as_recorded(), {check.name for check in record.checks}
+    as_recorded, names = old.taken_as_recorded(judgement), {check.name for check in record.checks}
     judged = [each for each in judgement.judged if each.check.name not in as_recorded]
     if record.verdict == "pass":
-        missing = tuple(name for name in judgement.missing if name not in old_evidence.LATER_CHECKS)
-        yield from _other_checks(record, Judgement(tuple(judged), missing), as_recorded)
+        yield from _other_checks(record, replace(judgement, judged=tuple(judged)), as_recorded)
     else:
         # Today's guards may find a second fault in a run that had failed.
         judged = [each for each in judged if each.check.name in names and not (each.failure and record.failure)]
-        yield from _other_checks(record, Judgement(tuple(judged), ()), names)
+        yield from _other_checks(record, replace(judgement, judged=tuple(judged)), names)
     is_cut_short = record.verdict == "inconclusive" and record.exit_code != Exit.INCONCLUSIVE
     if record.kind != "check-server" and not (is_cut_short and record.offload == Offload()):
         yield from _other_placement(record, with_findings(old))

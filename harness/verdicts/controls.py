@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from harness.backends import BACKENDS
 from harness.checks.evidence import Evidence
-from harness.features.arithmetic.checks import arithmetic
-from harness.features.run.checks.canary import without_placing
+from harness.features.arithmetic.checks import logits as arithmetic
+from harness.features.run.checks.canary import on_devices
 from harness.schema.logits import ComparedLogits
 from harness.schema.recipe import CANARY_REPLY, ModelSettings, Recipe, Witnesses
 from harness.schema.record import Record
@@ -119,7 +119,7 @@ CONTROLS = (
 
 def control_recipe(control: Control, recipe: Recipe, devices: tuple[str, ...], damaged: str) -> Recipe:
     """Return the canary's recipe with the control's fault. It uses the first of the recipe's `devices` alone."""
-    canary = without_placing(recipe).model_copy(update={"witnesses": Witnesses(), "server": None, "bench": None})
+    canary = on_devices(recipe).model_copy(update={"witnesses": Witnesses(), "server": None, "bench": None})
     chooses_devices = control.name in (HIDDEN, "dev-none")
     return control.change(canary if chooses_devices else _with_run(canary, devices=devices[:1]), damaged)
 

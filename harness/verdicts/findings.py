@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from harness.checks.evidence import Evidence, process_of
+from harness.checks.evidence import RUN, Evidence, process_of
 from harness.checks.extra_models import with_offloads
+from harness.checks.outcome import worst
 from harness.checks.placement.check import offload_of
-from harness.checks.process import RUN
 from harness.features.run.checks.reply import tokens_of
 from harness.features.server.checks import adapters, client, identity, score
-from harness.features.server.checks.placement import counting_process, server_offload
-from harness.features.speed.checks import speed
+from harness.features.server.checks.process import counting_process, server_offload
+from harness.features.speed import checks as speed
 from harness.features.speed.checks.rows import judged_rows
 from harness.features.watch.checks import found_by_watch
 from harness.schema.offload import Offload
@@ -51,12 +51,13 @@ def _server(evidence: Evidence, server: Server) -> Server:
     found: dict[str, Any] = {
         "build_info": shown and shown.build_info,
         "model_path": shown and shown.model_path,
+        "is_model_unverified": bool(shown and shown.sha256 is None and evidence.record.model),
         "client": ran and ran.client,
         "held_out": score.score_so_far(evidence),
     }
     if offload := server_offload(evidence):
         found["offload"] = offload
     seen = evidence.read(adapters.NAME, Adapters)
-    if seen and (outcome := adapters.judge_adapters(seen)) and outcome.check.status == "pass":
+    if seen and not worst(adapters.check_adapters(evidence)):
         found["adapters"] = seen.named
     return Server(url=server.url, argv=server.argv, pid=server.pid, **found)

@@ -1,25 +1,53 @@
-"""The judge: evidence in, checks and a verdict out. Every command uses it, and so does `audit`."""
+"""The judge: evidence in, checks and a verdict out. Every command that writes a record uses it, and so does `audit`."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from harness.checks.ending import with_cpu_features
 from harness.checks.evidence import Evidence
-from harness.checks.outcome import Outcome, undecided, verdict_of
+from harness.checks.outcome import Outcome, undecided, verdict_of, worst
+from harness.checks.scope import CheckRule, Scope
+from harness.features.arithmetic import checks as arithmetic
+from harness.features.artifacts import checks as artifacts
+from harness.features.originals import checks as originals
+from harness.features.run import checks as run
+from harness.features.server import checks as server
+from harness.features.speed import checks as speed
+from harness.features.watch import checks as watch
 from harness.schema.results import Failure, Verdict
-from harness.verdicts.table import CHECKS, RULES
+
+CHECKS: tuple[CheckRule, ...] = (
+    *artifacts.ROWS,
+    *originals.ROWS,
+    *run.ROWS,
+    *watch.ROWS,
+    *arithmetic.ROWS,
+    originals.OUTPUTS,
+    *speed.ROWS,
+    *server.ROWS,
+)
+"""Every check, in the order of the report."""
 
 
 @dataclass(frozen=True)
 class Judgement:
+    rules: Mapping[str, CheckRule]
+    """The rows that apply to the run."""
     judged: tuple[Outcome, ...]
-    missing: tuple[str, ...]
-    """The required checks that have no evidence."""
+    lacking: tuple[CheckRule, ...]
+    """The rows that are required today, and have no evidence."""
+    evidence_format: int
+
+    @property
+    def missing(self) -> list[str]:
+        """The checks that this record must have, and does not."""
+        return [rule.name for rule in self.lacking if rule.since <= self.evidence_format]
 
     @property
     def outcomes(self) -> tuple[Outcome, ...]:
         """Return the checks to report. Missing evidence is listed only if nothing else keeps the run from passing."""
-        if any(each.failure or each.check.status == "inconclusive" for each in self.judged):
+        if worst(self.judged):
             return self.judged
         return (*self.judged, *(undecided(name, f"the {name} check has no evidence") for name in self.missing))
 
@@ -31,39 +59,24 @@ class Judgement:
     def failure(self) -> Failure | None:
         """Return the first failure or, if a later check shows its cause, that check's failure."""
         failures = {each.check.name: each.failure for each in reversed(self.judged) if each.failure}
-        first = next((each for each in self.judged if each.failure), None)
-        return (
-            next((failures[name] for name in _explainers(first) if name in failures), first.failure) if first else None
-        )
+        if (first := next((each.check.name for each in self.judged if each.failure), None)) is None:
+            return None
+        explainers = self.rules[first].explained_by if first in self.rules else ()
+        return next(failures[name] for name in (*explainers, first) if name in failures)
 
-    def allows(self, checks: Collection[str]) -> bool:
-        """Whether to do the work for `checks`: nothing has failed, or each failure still wants one of them."""
+    def wants(self, checks: Collection[str]) -> bool:
+        """Whether to do the work for `checks`: nothing has failed, or each failure still waits for one of them."""
         awaited = set(checks) & set(self.missing)
-        return all(awaited & _wanted_after(each) for each in self.judged if each.failure)
-
-    def ended_by(self, outcome: Outcome) -> "Judgement":
-        """Add what stopped the run early. It cannot be a pass."""
-        assert outcome.failure or outcome.check.status == "inconclusive"
-        return Judgement((*self.judged, outcome), self.missing)
+        failing = (self.rules.get(each.check.name) for each in self.judged if each.failure)
+        return all(rule and awaited & {*rule.explained_by, *rule.followed_by} for rule in failing)
 
 
-def judge(evidence: Evidence) -> Judgement:
-    judged: list[Outcome] = []
-    missing = []
-    for rule in CHECKS:
-        need = rule.need(evidence)
-        outcomes = [] if need == "off" else [outcome.at(rule.stage) for outcome in rule.judge(evidence)]
-        judged += [with_cpu_features(outcome, evidence.record) for outcome in outcomes]
-        if need == "required" and not outcomes and evidence.record.evidence_format >= rule.since:
-            missing.append(rule.name)
-    return Judgement(tuple(judged), tuple(missing))
-
-
-def _explainers(outcome: Outcome) -> tuple[str, ...]:
-    rule = RULES.get(outcome.check.name)
-    return rule.explained_by if rule else ()
-
-
-def _wanted_after(failure: Outcome) -> set[str]:
-    rule = RULES.get(failure.check.name)
-    return {*rule.explained_by, *rule.followed_by} if rule else set()
+def judge(evidence: Evidence, ending: Outcome | None = None, table: Sequence[CheckRule] = CHECKS) -> Judgement:
+    """`ending` is what stopped the run early. It cannot be a pass."""
+    scope = Scope(evidence)
+    rules = {rule.name: rule for rule in table if rule.applies(scope)}
+    found = {name: [each.at(rule.stage) for each in rule.judge(scope)] for name, rule in rules.items()}
+    outcomes = (*chain.from_iterable(found.values()), *filter(None, [worst([ending])]))
+    judged = tuple(with_cpu_features(each, evidence.record) for each in outcomes)
+    lacking = tuple(rule for name, rule in rules.items() if not (found[name] or rule.optional(scope)))
+    return Judgement(rules, judged, lacking, evidence.record.evidence_format)

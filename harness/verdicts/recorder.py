@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from harness import __version__
-from harness.checks.ending import with_cpu_features
-from harness.checks.outcome import Outcome, failed_with, undecided
+from harness.checks.outcome import Outcome, failed_with, failure_of, undecided
 from harness.errors import VERDICT_EXITS, Exit, HarnessError, StageError, as_harness_error, host_error
 from harness.records import store
 from harness.records.diff import diff
@@ -17,53 +16,14 @@ from harness.records.run_folder import RunFolder
 from harness.records.secrets import hidden_if_killed, secrets_of
 from harness.redaction import Secrets
 from harness.schema.artifact import Artifact
-from harness.schema.build import Build, Source
-from harness.schema.fingerprint import Fingerprint
 from harness.schema.model import ExtraModel, ModelIdentity
 from harness.schema.recipe import Recipe
-from harness.schema.record import EVIDENCE_FORMAT, FORMAT, CellMark, Kind, Record, Repeat, Run, SubjectKind
-from harness.schema.results import Failure
-from harness.schema.server import Server
-from harness.schema.speed import Bench, Bisection, Comparison, Row, Tuning
-from harness.schema.watch import Watch
-from harness.schema.workload import Workload
+from harness.schema.record import EVIDENCE_FORMAT, FORMAT, CellMark, Kind, Record, RecordPart, Repeat, SubjectKind
+from harness.schema.speed import Bench, Row
 from harness.system import host, interrupts
 from harness.system.progress import Advance, Progress
 from harness.verdicts.findings import with_findings
 from harness.verdicts.judge import Judgement, judge
-
-RecordPart = (
-    Recipe
-    | Fingerprint
-    | Source
-    | Build
-    | Artifact
-    | ModelIdentity
-    | Run
-    | Server
-    | Row
-    | Tuning
-    | Comparison
-    | Bisection
-    | Watch
-    | Workload
-    | ExtraModel
-)
-_FIELDS: dict[type, str] = {
-    Recipe: "recipe",
-    Fingerprint: "fingerprint",
-    Source: "source",
-    Build: "build",
-    Artifact: "artifact",
-    ModelIdentity: "model",
-    Run: "run",
-    Server: "server",
-    Tuning: "tuning",
-    Comparison: "comparison",
-    Bisection: "bisection",
-    Watch: "watch",
-    Workload: "workload",
-}
 
 
 class Interrupted(KeyboardInterrupt):
@@ -136,15 +96,14 @@ class Recorder:
             elif isinstance(part, ExtraModel):
                 self._update(extra_models=(*self.record.extra_models, part))
             else:
-                self._update(**{_FIELDS[type(part)]: part})
+                self._update(**{"model" if isinstance(part, ModelIdentity) else type(part).__name__.lower(): part})
 
     def stop(self, outcome: Outcome) -> None:
         """Note why the command ends early, where the cause is not in this run's folder. It cannot be a pass."""
-        self._ending = with_cpu_features(outcome, self.record)
+        self._ending = outcome
 
     def judge(self) -> Judgement:
-        judgement = judge(self.folder)
-        return judgement.ended_by(self._ending) if self._ending else judgement
+        return judge(self.folder, self._ending)
 
     def checkpoint(self) -> None:
         """Write what is known so far, so that it survives a kill."""
@@ -204,17 +163,6 @@ class Recorder:
     def _update(self, **fields: Any) -> None:
         self.record = self.record.model_copy(update=fields)
         self.folder.record = Record.model_validate(self.folder.hidden(self.record.model_dump(mode="json")))
-
-
-def failure_of(error: StageError) -> Failure:
-    return Failure(
-        class_=error.class_,
-        stage=error.stage,
-        summary=error.summary,
-        hint=error.hint,
-        evidence=error.evidence,
-        reason=error.reason,
-    )
 
 
 class _RecordedProgress(Progress):

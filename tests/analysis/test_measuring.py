@@ -10,9 +10,9 @@ import pytest
 
 from harness import load_recipe
 from harness.features.speed import load_generator
+from harness.features.speed.checks import judge_tuning
 from harness.features.speed.checks.ratio import fewest_rounds, needs_another_look, ratio_of
 from harness.features.speed.checks.reference_speeds import judge_references, reference_for
-from harness.features.speed.checks.speed import judge_tuning
 from harness.features.speed.checks.tests import differences, varied_recipe
 from harness.features.speed.search import Search, most_that_fit
 from harness.features.speed.tuning import about_context, about_devices, about_trials, axes_for, start_of, without_hidden

@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-
 from harness.checks.old_arithmetic import judge_arithmetic
+
 from harness.checks.outcome import unavailable, undecided
 from harness.features.arithmetic.checks import plan
-from harness.features.arithmetic.checks.arithmetic import Limits, judge_cases
+from harness.features.arithmetic.checks.logits import Limits, judge_cases
 from harness.features.arithmetic.compare import parts_on_host
 from harness.features.arithmetic.distances import Node, compare, first_divergence, has_no_number
 from harness.features.server.checks.callers import differ

@@ -1,6 +1,7 @@
 """Several devices, several backends and padded buffers."""
 
 import pytest
+from harness.verdicts.table import RULES
 
 from harness import load_recipe
 from harness.checks.evidence import Process
@@ -10,7 +11,6 @@ from harness.records import store
 from harness.records.run_folder import StoredEvidence
 from harness.schema.observation import Observation, TensorTable
 from harness.verdicts.judge import judge
-from harness.verdicts.table import RULES
 from tests.support.command import FIXTURES
 from tests.support.logs import MIB, explained, facts_of, load_log
 

@@ -6,7 +6,7 @@ import pytest
 
 from harness.features.arithmetic.checks.plan import WEIGHT_TYPES, Design
 from harness.features.arithmetic.generated import write_generated
-from harness.models.random_blocks import random_matrix
+from harness.features.arithmetic.random_blocks import random_matrix
 
 
 @pytest.mark.parametrize("kind", WEIGHT_TYPES)

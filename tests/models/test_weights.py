@@ -11,9 +11,10 @@ from types import SimpleNamespace
 import pytest
 
 import harness as api
-from harness.features.originals.checks.tokenizer import PROBES, overridden_key
+from harness.features.originals.checks.tokenizer import overridden_key
 from harness.models import convert
 from harness.models.safetensors_folder import model_folder
+from harness.schema.weights import PROBES
 from harness.system import cache, files
 from tests.support.weights import ADAPTER, MODEL, Maker, StandIns, safetensors, under, write_folder, write_tar
 

@@ -9,7 +9,7 @@ import pytest
 from harness.features.server.checks.workloads import CHECKED
 from harness.records import store
 from harness.verdicts.audit import audit
-from harness.verdicts.table import CHECKS
+from harness.verdicts.judge import CHECKS
 from tests.support.command import ONE_SPEED_TEST, Harness
 from tests.support.records import captured, read, write
 

@@ -16,13 +16,14 @@ from hypothesis import strategies as st
 
 import harness
 from harness import load_recipe
-from harness.errors import Reason, UsageError
+from harness.errors import UsageError
 from harness.parsers.llama_log import read_facts
 from harness.parsers.scheduler_dump import last_graph
 from harness.records import store
 from harness.records.secrets import secrets_of
 from harness.redaction import HIDDEN, Secrets
 from harness.schema.observation import Observation, TensorTable
+from harness.schema.results import Reason
 from harness.system import files, hidden_files, logfile
 from harness.system.hidden_files import copy_hiding, hide_in_file
 from tests.support.command import FIXTURES, wait_for

@@ -3,8 +3,8 @@
 import gguf
 import numpy as np
 
-from harness.models.canary import HIDDEN, TOKENS
-from harness.models.canary_circuit import BLOCKS, HEAD_WIDTH, HEADS, WIDTH
+from harness.models.canary import TOKENS
+from harness.models.canary_circuit import BLOCKS, HEAD_WIDTH, HEADS, HIDDEN, WIDTH
 from tests.support.models import variant
 
 _MEAN, _RANK = 1, 4

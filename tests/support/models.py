@@ -5,8 +5,8 @@ import shutil
 import gguf
 import numpy as np
 
-from harness.models.canary import HIDDEN, TEMPLATE, TOKENS, canary_tensors, write_model
-from harness.models.canary_circuit import BLOCKS, HEAD_WIDTH, WIDTH
+from harness.models.canary import TEMPLATE, TOKENS, canary_tensors, write_model
+from harness.models.canary_circuit import BLOCKS, HEAD_WIDTH, HIDDEN, WIDTH
 from harness.models.header import read_header
 
 

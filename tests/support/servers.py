@@ -13,8 +13,7 @@ import numpy as np
 import psutil
 
 from harness import load_recipe
-from harness.models.canary import HIDDEN
-from harness.models.canary_circuit import WIDTH
+from harness.models.canary_circuit import HIDDEN, WIDTH
 
 CLIENT = """\
 import argparse, json, os

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from harness.builds.host_needs import needs_of
-from harness.checks.portability import as_numbers
 from harness.observers.tracer import tracing
+from harness.schema.build import as_numbers
 from harness.system import native
 from tests.support.command import ROOT, need, need_linux
 

@@ -30,7 +30,7 @@ runs:
       run: |
         root="$GITHUB_ACTION_PATH/../../.."
         export LLAMA_HARNESS_PACKAGE="$root" PIP_CONSTRAINT="$root/constraints.txt"
-        source "$root/harness/reports/ci/install.sh"
+        source "$root/harness/release/ci/install.sh"
 
     # A self-hosted runner keeps its own cache.
     - if: runner.environment == 'github-hosted'

@@ -3,7 +3,7 @@
 from harness.checks.evidence import Process
 from harness.checks.outcome import Outcome, failed, undecided
 from harness.checks.placement.advice import advice_for
-from harness.checks.placement.buffer_sizes import may_hide_host_kv_cache, may_hide_host_operations
+from harness.checks.placement.buffer_sizes import may_hide_host_kv_cache
 from harness.checks.placement.expectations import judge_expectations
 from harness.checks.placement.from_log import offload_from_log
 from harness.checks.placement.from_trace import describe_host, differences, offload_from_trace
@@ -32,24 +32,9 @@ def check_placement(process: Process, expect: Expectations, backend: str | None)
     if outcome.check.status == "pass" and wants_kv_cache and _kv_cache_is_unknown(process, offload):
         hint = f". {ask_for_more(process.log)}" if process.observation.log_format == "foreign" else ""
         return offload, undecided(NAME, f"the log does not show where the KV cache is{hint}")
-    if process.observation.log_format == "foreign":  # in our own run, a witness may still name the operation
-        return offload, doubt_operations(process, expect, outcome)
+    if outcome.check.status == "pass" and not (expect.offload or offload.devices) and offload.layers.claimed:
+        return offload, undecided(NAME, f"{offload.summary}. If that is meant, as with -dev none, add --expect none")
     return offload, outcome
-
-
-def doubt_operations(process: Process, expect: Expectations, placement: Outcome) -> Outcome:
-    """Without a trace, only the splits show an operation on the host, and not whether it is one that matters."""
-    load = process.log.load
-    if placement.check.status != "pass" or expect.offload != "full" or process.traced:
-        return placement
-    if not (load.splits and may_hide_host_operations(load)):
-        return placement
-    return undecided(
-        NAME,
-        f"the weights are on the device, but a token takes {load.splits.value} splits, so each block may run an "
-        "operation on the CPU. Attention does that with a KV cache type that the device lacks: try f16. "
-        "`verify` with witnesses.operations=on names the operation",
-    )
 
 
 def ask_for_more(facts: LogFacts) -> str:

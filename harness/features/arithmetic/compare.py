@@ -2,18 +2,18 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal
 
 import numpy as np
 
-from harness.checks.evidence import process_of
-from harness.checks.process import RUN
-from harness.features.arithmetic import logits
+from harness.checks.evidence import RUN, process_of
+from harness.checks.process import judge_auxiliary
+from harness.features.arithmetic import probe
 from harness.features.arithmetic.checks import plan
-from harness.features.arithmetic.checks.arithmetic import (
+from harness.features.arithmetic.checks.logits import (
     CPU,
     DEVICE,
     ROUNDED_ACTIVATIONS,
@@ -24,23 +24,23 @@ from harness.features.arithmetic.checks.arithmetic import (
 from harness.features.arithmetic.checks.plan import ATTENTION, LOGITS, Case
 from harness.features.arithmetic.distances import compare, first_divergence, has_no_number
 from harness.features.arithmetic.generated import generated_model
-from harness.features.arithmetic.logits import Computed, Request
-from harness.features.originals.checks.outputs import NAME as NAME_OF_OUTPUTS
+from harness.features.arithmetic.probe import Computed, Request
 from harness.features.run.checks.canary import canary_recipe
-from harness.features.run.steps import remove_files, run_cli
 from harness.ggml_types import TENSOR_TYPES
+from harness.llama_flags import BACKEND_SAMPLING, Effect, has_effect
 from harness.models.gguf_file import Model, open_unhashed
 from harness.parsers import device_names
 from harness.parsers.server_answers import RequestError
+from harness.processes import runner
 from harness.processes.context import Context
-from harness.processes.runner import about_model, has_experts
-from harness.processes.server import live_server
+from harness.processes.observe import has_experts
+from harness.processes.server import serve
 from harness.programs.flags.help import Flags
 from harness.recipe.shipped import RECIPES
 from harness.schema.build import SERVER
 from harness.schema.logits import ComparedCase, Errors
 from harness.schema.observation import Observation
-from harness.schema.recipe import Recipe
+from harness.schema.recipe import Expectations, Recipe
 from harness.schema.server_settings import ServerSettings
 from harness.schema.workload import Workload
 from harness.system import files, native
@@ -48,17 +48,8 @@ from harness.system import files, native
 _PROBE = "probe"
 # A row of a real model's logits can take 1 MB.
 _MODEL_STRIDE = 16
+_PLACING: tuple[Effect, ...] = ("places", "moves tensors")
 _UNKNOWN_TYPE = re.compile(r"has invalid ggml type (\d+)")
-# Flags that add a second model, sample on the device, or size the context and its batches.
-_NEVER = re.compile(
-    r"-md|-hfd|-hfrd|-bs|-np|-c|-b|--(spec|draft|backend-sampling|parallel|ctx-size|batch-size).*|.*-draft"
-    r"|-mm|--mmproj"
-)
-_NOT_WITH_THE_ORIGINAL = re.compile(rf"{_NEVER.pattern}|--lora.*|--control-vector.*")
-_PLACING = re.compile(r"-dev|-ot|-sm|-ts|-mg|--(device|override-tensor|split-mode|tensor-split|main-gpu)")
-_PLACING_VARIABLES = {
-    f"LLAMA_ARG_{name}" for name in ("DEVICE", "OVERRIDE_TENSOR", "SPLIT_MODE", "TENSOR_SPLIT", "MAIN_GPU")
-}
 
 
 @dataclass
@@ -75,8 +66,11 @@ class Comparer:
         request = Request(fixed_text(), plan.batches(case), 1 if case.design else _MODEL_STRIDE)
         device = self._compute(case, model, request, DEVICE)
         if isinstance(device, str):
-            reduced = self._reduced(case)
-            return self.compare(reduced) if reduced else ComparedCase(name=case.name, method=self.method, gap=device)
+            if reduced := self._reduced(case):
+                return self.compare(reduced)
+            if self.has_failed(lost := ComparedCase(name=case.name, method=self.method, gap=device)):
+                self._compute(case, model, request, CPU)  # shows whether the crash is the device's
+            return lost
         cpu = self._compute(case, model, request, CPU)
         if isinstance(cpu, str) or has_no_number(cpu.logits):
             gap = cpu if isinstance(cpu, str) else "the CPU's own logits hold NaN or infinity"
@@ -90,12 +84,9 @@ class Comparer:
         """An embedding model or a reranker has no logits, so its results for the fixed texts are compared."""
         sides = []
         for side in (CPU, DEVICE):
-            run_cli(
-                side_of(self.context, case, self.context.model, side, self.first_device),
-                name := process_name(case.name, side),
-            )
-            seen = self.context.folder.read(name, Observation)
-            if not (seen and seen.answers.results):
+            own = side_of(self.context, case, self.context.model, side, self.first_device)
+            seen = runner.run(own, name := process_name(case.name, side)).process.observation
+            if not seen.answers.results:
                 return ComparedCase(name=case.name, gap=f"{name} gave no results")
             sides.append(np.array(seen.answers.results.rows, np.float32))
         errors = compare(sides[0], sides[1], ["the fixed texts"] * len(sides[0]), {LOGITS: slice(None)})
@@ -184,31 +175,40 @@ def fixed_text() -> str:
     return (RECIPES / "sets/prose.txt").read_text(encoding="utf-8")
 
 
+def why_no_probe(context: Context) -> str | None:
+    """The probe is preloaded as the tracer is, so it has no effect where the tracer had none."""
+    run = context.folder.read(RUN, Observation)
+    untraced = run and not run.can_preload and run.why_untraced
+    return untraced or None if native.library(_PROBE) else native.why_missing(_PROBE)
+
+
 def logits_on_the_cpu(context: Context, case: Case, request: Request) -> Computed | str:
-    """Return the logits of the context's model, or why there are none."""
-    side = side_of(context, case, context.model, CPU, "")
-    if not native.library(_PROBE):
-        return native.why_missing(_PROBE)
-    name = f"{case.name}-{CPU}"
-    return _with_probe(side, request, name) or f"the probe gave no logits, as with a static program; see {name}.log"
+    """Return the logits of the context's model without its adapters, or why there are none."""
+    side, name = side_of(context, case, context.model, CPU, "", "changes weights"), f"{case.name}-{CPU}"
+    computed, process = _with_probe(side, request, name), process_of(context.folder, name)
+    against = process and judge_auxiliary(case.name, name, process, Expectations(offload="none"))
+    return against.check.detail if against else computed or f"the probe gave no logits; see {name}.log"
 
 
-def side_of(context: Context, case: Case, model: Model, side: str, first_device: str) -> Context:
+def side_of(context: Context, case: Case, model: Model, side: str, first_device: str, *without: Effect) -> Context:
     """Return the context in which one side computes a case. Only the text model of a vision model is run."""
     recipe = _generated_recipe(context.recipe, case) if case.design else context.recipe
     if case.design or context.workload is Workload.VISION:
         context = context.changed(workload=Workload.CHAT)
     is_placed_here = side == CPU or case.device
-    never = _NEVER if case.name != NAME_OF_OUTPUTS else _NOT_WITH_THE_ORIGINAL
-    groups = (each for each in context.flags.grouped(recipe.run.args) if not never.fullmatch(each[0]))
-    kept = ((flag, *values) for flag, values in groups if not (is_placed_here and _PLACING.fullmatch(flag)))
+    without += ("adds a model", "sizes", *(_PLACING if is_placed_here else ()))
+    groups = context.flags.grouped(recipe.run.args)
+    kept = (
+        (flag, *values) for flag, values in groups if not (has_effect(flag, *without) or BACKEND_SAMPLING.has(flag))
+    )
     # llama.cpp aborts if a model with an encoder is given several sequences.
     sequences = 1 if context.workload is Workload.ENCODER_DECODER else plan.SEQUENCES
     own = ("--parallel", str(sequences), *_own_args(context.flags, case, side, first_device))
     args = [*own, *(word for group in kept for word in group)]
-    changes = {"args": tuple(args), "prompt": "Hi", "tokens": 1, "slots": None, "context": case.context}
-    run = recipe.run.model_copy(update={**changes, "batch": max(plan.DEEP, recipe.run.micro_batch or 0)})
-    recipe = recipe.model_copy(update={"run": run, "server": ServerSettings()})
+    sizes = {"slots": None, "context": case.context, "batch": max(plan.DEEP, recipe.run.micro_batch or 0)}
+    recipe = recipe.with_run(args=tuple(args), prompt="Hi", tokens=1, **sizes).model_copy(
+        update={"server": ServerSettings()}
+    )
     return context.with_recipe(
         _placed(recipe, None if side == CPU else case.device) if is_placed_here else recipe, model
     )
@@ -225,9 +225,8 @@ def _own_args(flags: Flags, case: Case, side: str, first_device: str) -> Iterato
 
 def _placed(recipe: Recipe, device: str | None) -> Recipe:
     """Return the recipe for this one device, or for the CPU."""
-    env = {name: value for name, value in recipe.run.env.items() if name not in _PLACING_VARIABLES}
-    changes = {"env": env, "devices": (device,) if device else (), "tensor_split": (), "cpu_moe": None}
-    recipe = recipe.model_copy(update={"run": recipe.run.model_copy(update=changes)})
+    env = {name: value for name, value in recipe.run.env.items() if not has_effect(name, *_PLACING)}
+    recipe = recipe.with_run(env=env, devices=(device,) if device else (), tensor_split=(), cpu_moe=None)
     on_the_cpu = {"backend": "cpu", "expect": recipe.expect.model_copy(update={"offload": "none"})}
     return recipe if device else recipe.model_copy(update=on_the_cpu)
 
@@ -241,9 +240,10 @@ def _errors_alone(device: Computed) -> tuple[Errors, ...]:
 def _generated_recipe(recipe: Recipe, case: Case) -> Recipe:
     """Like the canary, a generated model takes over only the choice of devices and of the attention kernels."""
     recipe, (keys, values) = canary_recipe(recipe), case.cache_types
-    settings = {"flash_attention": case.flash_attention or recipe.run.flash_attention, "micro_batch": plan.MICRO_BATCH}
-    run = recipe.run.changed({**settings, "cache_type_k": keys, "cache_type_v": values})
-    return recipe.model_copy(update={"run": run})
+    attention = case.flash_attention or recipe.run.flash_attention
+    return recipe.with_run(
+        flash_attention=attention, micro_batch=plan.MICRO_BATCH, cache_type_k=keys, cache_type_v=values
+    )
 
 
 def parts_on_host(design: plan.Design, backends: frozenset[tuple[str, ...]]) -> tuple[str, ...]:
@@ -262,25 +262,25 @@ def parts_on_host(design: plan.Design, backends: frozenset[tuple[str, ...]]) -> 
 def _with_probe(context: Context, request: Request, name: str) -> Computed | None:
     library = native.library(_PROBE)
     assert library
-    remove_files(context, name)
     with TemporaryDirectory(prefix="llama-harness-") as folder:
-        logits.write_request(Path(folder), request)
-        run_cli(context.with_env({**native.preloading(library, context.box.env), logits.PROBE_VARIABLE: folder}), name)
-        return logits.read_probe(Path(folder), request)
+        probe.write_request(Path(folder), request)
+        runner.run(
+            context.with_env({**native.preloading(library, context.box.env), probe.PROBE_VARIABLE: folder}), name
+        )
+        return probe.read_probe(Path(folder), request)
 
 
 def _with_server(context: Context, request: Request, name: str) -> Computed | str:
-    remove_files(context, name)
+    runner.remove_files(context, name)
     computed: Computed | str
-    with live_server(context, f"{name}.log") as live:
-        endpoint = replace(live.endpoint, log=context.folder.path(f"{name}.requests.jsonl"))
+    with serve(context, name) as live:
         try:
             live.await_health()
-            seen = live.observe()
-            computed = logits.ask_server(endpoint, request, context.model.identity.tokenizer.vocab_size or 0)
+            live.examine()
+            computed = probe.ask_server(live.endpoint, request, context.model.identity.tokenizer.vocab_size or 0)
+            live.stop()
         except RequestError as error:
-            computed, status = str(error), live.failed_request(name, error).exit_status
-            seen = {"program": SERVER, "status": status, "stopped_because": f"failed: {error}"}
-            seen |= about_model(context.model, live.log_format)
-    context.folder.write(name, Observation(**seen))
+            computed = str(error)
+            live.give_up(error)
+        context.folder.write(name, live.seen)
     return computed

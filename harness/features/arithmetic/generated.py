@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.features.arithmetic.checks.plan import ATTENTION, FIRST_WORD, Design
-from harness.models.random_blocks import random_matrix
+from harness.features.arithmetic.random_blocks import random_matrix
 from harness.system import cache, files
 from harness.system.progress import SILENT
 

@@ -1,43 +1,52 @@
-"""Compute the same batches on the device and on the CPU, case by case, for the arithmetic witness."""
+"""Compute the same batches on the device and on the CPU, case by case, and run llama.cpp's kernel tests."""
 
 from collections.abc import Iterator, Sequence
 
-from harness.checks.arithmetic import NAME
-from harness.checks.evidence import process_of
+from harness.checks.evidence import RUN, process_of
 from harness.checks.placement.check import offload_of
-from harness.checks.process import RUN
-from harness.features.arithmetic.checks import plan
-from harness.features.arithmetic.checks.arithmetic import OBSERVED, QUICK, why_no_quick
+from harness.features.arithmetic.checks import backend_ops, plan
+from harness.features.arithmetic.checks.logits import NAME, OBSERVED, QUICK, why_no_quick
 from harness.features.arithmetic.checks.plan import Case
 from harness.features.run.checks.canary import may_change_attention, splits_tensors
 from harness.features.run.checks.each_device import as_word, devices_of_the_run
 from harness.processes.context import Context, Parts, Step
-from harness.schema.build import SERVER
+from harness.schema.build import BACKEND_OPS, SERVER
 from harness.schema.logits import ComparedCase, ComparedLogits
+from harness.schema.observation import BackendOps
 from harness.schema.offload import Device
 from harness.schema.recipe import Recipe
 from harness.schema.workload import Workload
 
 
-def compare_logits(recipe: Recipe) -> Step:
+def steps_for(recipe: Recipe) -> tuple[Step, ...]:
     compares = recipe.witnesses.arithmetic != "off" and recipe.expected_offload != "none"
-    return Step((NAME,), _run_deep, (SERVER,) if compares else ())
+    return (
+        Step((QUICK,), _run_quick),
+        Step((NAME,), _run_deep, (SERVER,) if compares else ()),
+        Step((backend_ops.NAME,), _test_kernels, (BACKEND_OPS,) if recipe.witnesses.backend_ops else ()),
+    )
 
 
 def _run_quick(context: Context) -> Parts:
-    devices = _devices(context)
     cases = () if why_no_quick(context.folder) else _on_each(context, _quick_cases(context.recipe))
-    context.folder.write(QUICK, ComparedLogits(cases=tuple(_compared(context, devices, cases))))
+    context.folder.write(QUICK, ComparedLogits(cases=tuple(_compared(context, cases))))
     yield None
 
 
-COMPARE_QUICKLY = Step((QUICK,), _run_quick)
-
-
 def _run_deep(context: Context) -> Parts:
-    devices = _devices(context)
-    cases = list(_deep_cases(context, devices))
-    context.folder.write(OBSERVED, ComparedLogits(cases=tuple(_compared(context, devices, cases))))
+    context.folder.write(OBSERVED, ComparedLogits(cases=tuple(_compared(context, list(_deep_cases(context))))))
+    yield None
+
+
+def _test_kernels(context: Context) -> Parts:
+    statuses = {}
+    for log, (device, operation) in backend_ops.tests_wanted(context.folder).items():
+        if context.binaries.has(BACKEND_OPS):
+            chosen = () if operation == "ALL" else ("-o", operation)
+            with context.progress.step(f"Running {BACKEND_OPS} for {operation} on {device}"):
+                done = context.run([*context.binaries.command(BACKEND_OPS), "test", "-b", device, *chosen], log)
+            statuses[log] = None if done.stopped else done.status
+    context.folder.write(backend_ops.NAME, BackendOps(statuses=statuses))
     yield None
 
 
@@ -46,8 +55,8 @@ def _devices(context: Context) -> Sequence[Device]:
     return offload_of(run).devices if run else ()
 
 
-def _compared(context: Context, devices: Sequence[Device], cases: Sequence[Case]) -> Iterator[ComparedCase]:
-    if not (cases and devices):
+def _compared(context: Context, cases: Sequence[Case]) -> Iterator[ComparedCase]:
+    if not (cases and (devices := _devices(context))):
         return
     from harness.features.arithmetic.compare import Comparer  # imports numpy
 
@@ -72,8 +81,8 @@ def _quick_cases(recipe: Recipe) -> tuple[Case, ...]:
     return (plan.QUICK, plan.QUICK_UNFUSED) if may_change_attention(recipe) else (plan.QUICK,)
 
 
-def _deep_cases(context: Context, devices: Sequence[Device]) -> Iterator[Case]:
-    is_software = any(each.software for each in devices)
+def _deep_cases(context: Context) -> Iterator[Case]:
+    is_software = any(each.software for each in _devices(context))
     generated = plan.FOR_SOFTWARE if is_software else plan.FOR_A_GPU
     yield from _on_each(context, (*_quick_cases(context.recipe), *generated))
     run, model = context.recipe.run, context.model

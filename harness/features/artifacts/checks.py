@@ -1,14 +1,25 @@
-"""Whether there are hashed binaries of the recipe's backend."""
+"""Whether there are hashed binaries of the recipe's backend, which need no more from a host than the recipe allows."""
 
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 
 from harness.backends import BACKENDS
 from harness.checks.evidence import Evidence, recipe_of
-from harness.checks.outcome import Outcome, failed, passed
+from harness.checks.outcome import Outcome, failed, passed, undecided
+from harness.checks.scope import CheckRule, Scope
 from harness.parsers.library_names import is_gpu_backend
-from harness.schema.build import Build
+from harness.schema.build import Build, HostNeeds, as_numbers
+from harness.schema.recipe import PORTABILITY_KEYS, Expectations
 
-NAME, ARTIFACT = "build", "artifact"
+NAME, ARTIFACT, PORTABILITY = "build", "artifact", "portability"
+
+_WITHOUT = {
+    "libssl": "LLAMA_OPENSSL=OFF",
+    "libcrypto": "LLAMA_OPENSSL=OFF",
+    "libgomp": "GGML_OPENMP=OFF",
+    "libcurl": "LLAMA_CURL=OFF",
+}
+_OLDER = "Build on an older system, such as a manylinux image, or raise expect.{}."
 
 
 def check_build(evidence: Evidence) -> Iterator[Outcome]:
@@ -53,3 +64,44 @@ def _lacks_backend(build: Build) -> bool:
     """Whether a build of shared libraries has none for its backend. A static build does not show it."""
     libraries = [name for name in build.files if name.startswith("libggml-")]
     return bool(libraries) and not any(name.startswith(f"libggml-{build.backend}") for name in libraries)
+
+
+def check_portability(evidence: Evidence) -> Iterator[Outcome]:
+    if (build := evidence.record.build) is None:
+        return
+    if build.needs is None:
+        yield undecided(PORTABILITY, "what the binaries need is known only for ELF files that are not in an image")
+    elif excess := list(_excess(build.needs, recipe_of(evidence).expect)):
+        summary, hint = " and ".join(each for each, _ in excess), " ".join(each for _, each in excess)
+        yield failed(PORTABILITY, "runtime-environment", f"the binaries need {summary}", hint)
+    else:
+        yield passed(PORTABILITY, f"they need {build.needs.describe()}")
+
+
+def _excess(needs: HostNeeds, expect: Expectations) -> Iterator[tuple[str, str]]:
+    for name, key, found in (("glibc", "max_glibc", needs.glibc), ("GLIBCXX", "max_glibcxx", needs.glibcxx)):
+        if (limit := getattr(expect, key)) and found and as_numbers(found) > as_numbers(limit):
+            yield f"{name} {found}, where {limit} is the limit", _OLDER.format(key)
+    if expect.libraries is None:
+        return
+    patterns = [pattern for each in expect.libraries for pattern in (each, f"{each}.*")]
+    if extra := [name for name in needs.beyond_the_runtimes if not any(fnmatchcase(name, p) for p in patterns)]:
+        options = dict.fromkeys(option for stem, option in _WITHOUT.items() if any(n.startswith(stem) for n in extra))
+        without = f"Build with {' and '.join(options)}, or add" if options else "Add"
+        yield ", ".join(extra), f"{without} what the target machines have to expect.libraries."
+
+
+def _has_limits(scope: Scope) -> bool:
+    return scope.has_binaries and any(getattr(scope.recipe.expect, key) is not None for key in PORTABILITY_KEYS)
+
+
+ROWS = (
+    CheckRule(NAME, "build", check_build, lambda scope: scope.runs or scope.kind == "build"),
+    CheckRule(
+        ARTIFACT,
+        "build",
+        check_artifact,
+        lambda scope: scope.has_binaries and scope.recipe.artifact and scope.recipe.artifact.sha256,
+    ),
+    CheckRule(PORTABILITY, "build", check_portability, _has_limits),
+)

@@ -9,12 +9,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from harness.models import scripts
 from harness.models.convert import SECONDS, converter_packages, staged
 from harness.models.safetensors_folder import Weights
 from harness.system import host, process
 from harness.system.progress import Progress
 
-_SCRIPT = Path(__file__).parent / "scripts/run_original.py"
+_SCRIPT = Path(scripts.__file__).with_name("run_original.py")
 _BYTES_FOR_A_WEIGHT, _SPARE_BYTES = 5, 2 << 30
 
 

@@ -6,11 +6,11 @@ from pathlib import PurePath
 import numpy as np
 
 from harness.checks import retrieval
-from harness.checks.process import RUN
+from harness.checks.evidence import RUN
 from harness.features.arithmetic.checks.plan import Batch, Case, Chunk
-from harness.features.arithmetic.compare import fixed_text, logits_on_the_cpu
+from harness.features.arithmetic.compare import fixed_text, logits_on_the_cpu, why_no_probe
 from harness.features.arithmetic.distances import divergence_from
-from harness.features.arithmetic.logits import Request
+from harness.features.arithmetic.probe import Request
 from harness.features.originals.checks.outputs import NAME
 from harness.features.originals.original_outputs import NoOutputsError, original_outputs, pooling_of
 from harness.models.remembered import remembered
@@ -22,19 +22,28 @@ from harness.schema.workload import Workload
 
 _TOKENS = 256
 _TOKEN_TYPES = "the document's token type, which llama.cpp leaves out, so that its scores differ from transformers'"
-_CODE = ("steps/outputs.py", "analysis/logits.py", "analysis/retrieval.py", "models/scripts/run_original.py")
+_CODE = (
+    "features/originals/outputs.py",
+    "features/arithmetic/distances.py",
+    "checks/retrieval.py",
+    "models/scripts/run_original.py",
+)
+
+
+class IncomparableError(NoOutputsError):
+    """No run of this model on this platform could be compared."""
 
 
 def compare_outputs(context: Context, weights: Weights) -> Outputs:
     changing = [each for each in context.extras if each.role != "draft"]
     try:
         if not has_tensors(weights.files):
-            raise NoOutputsError("model.original has a tokenizer, and no weights")
+            raise IncomparableError("model.original has a tokenizer, and no weights")
         if changing and not context.workload.generates:
-            raise NoOutputsError(f"the {changing[0].role} changes the results")
+            raise IncomparableError(f"the {changing[0].role} changes the results")
         found = _of_tokens(context, weights) if context.workload.generates else _of_results(context, weights)
     except NoOutputsError as error:
-        return Outputs(gap=str(error))
+        return Outputs(gap=str(error), is_comparable=not isinstance(error, IncomparableError))
     left = (*found.not_compared, *(f"the {each.role} {each.model.path.name}" for each in changing))
     return found.model_copy(update={"not_compared": left})
 
@@ -45,6 +54,8 @@ def _of_tokens(context: Context, weights: Weights) -> Outputs:
     count = min(_TOKENS, model.headers[0].number(f"{model.identity.architecture}.context_length") or _TOKENS)
 
     def compare() -> Outputs:
+        if why := why_no_probe(context):
+            raise IncomparableError(why)
         request = Request(fixed_text(), [Batch(NAME, (Chunk(0, 0, count),))], 1)
         with context.progress.step("Computing the logits of a fixed text"):
             computed = logits_on_the_cpu(context, Case(NAME, None, count), request)
@@ -86,7 +97,9 @@ def _original(context: Context, weights: Weights, **job: object) -> list[list[fl
 
 def _of_embeddings(context: Context, weights: Weights, rows: list[list[float]]) -> Outputs:
     if any("_Dense/" in name for name in weights.files):
-        raise NoOutputsError("the original has dense layers of sentence-transformers, which transformers does not run")
+        raise IncomparableError(
+            "the original has dense layers of sentence-transformers, which transformers does not run"
+        )
     reference = _original(context, weights, texts=retrieval.TEXTS, pooling=pooling_of(weights))
     if len(reference[0]) != len(rows[0]):
         return Outputs(count=len(rows), cosine=0, rank_order=0)
@@ -96,7 +109,7 @@ def _of_embeddings(context: Context, weights: Weights, rows: list[list[float]]) 
 
 def _of_scores(context: Context, weights: Weights, rows: list[list[float]]) -> Outputs:
     if "SequenceClassification" not in str(weights.config().get("architectures")):
-        raise NoOutputsError("the original scores with a prompt of its own, and has no classifier")
+        raise IncomparableError("the original scores with a prompt of its own, and has no classifier")
     (reference,), (found,) = _original(context, weights, query=retrieval.QUERY, documents=retrieval.DOCUMENTS), rows
     cosine = retrieval.cosine(retrieval.centred(reference), retrieval.centred(found))
     left = (_TOKEN_TYPES,) if weights.config().get("type_vocab_size", 1) != 1 else ()

@@ -5,11 +5,12 @@ from functools import partial
 from pathlib import Path
 
 from harness.builds.binaries import Binaries
-from harness.features.originals.checks.tokenizer import Original
+from harness.models.gguf_file import Model
 from harness.programs.clean_environment import Sandbox
 from harness.programs.llama_tokenize import tokenize
 from harness.schema.build import SERVER, TOKENIZE
 from harness.schema.observation import TokenComparison
+from harness.schema.weights import Original, TokenizerSettings
 from harness.system.progress import Progress
 
 
@@ -28,3 +29,14 @@ def compare_tokenizer(
 
 def compare_tokens(original: Original, tokenize: Callable[[str], list[int]]) -> TokenComparison:
     return TokenComparison(original=original.ids, found={text: tokenize(text) for text in original.ids})
+
+
+def compare_settings(original: Original, model: Model) -> TokenizerSettings:
+    header = model.headers[0]
+    values = {key: header.metadata.get(f"tokenizer.ggml.{key}") for key in original.settings}
+    template = (header.text("tokenizer.chat_template") or "").strip()
+    return TokenizerSettings(
+        found={key: int(value) for key, value in values.items() if isinstance(value, int)},
+        allowed=original.settings,
+        has_its_template=template == original.template.strip() if original.template else None,
+    )

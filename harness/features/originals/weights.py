@@ -1,7 +1,5 @@
 """Examine the weights of every GGUF that is run, and compare them with the original's where that is known."""
 
-from collections.abc import Iterator
-
 from harness.errors import StageError
 from harness.features.run.prepare_model import ModelPreparer, PreparedModel
 from harness.models.gguf_file import Model
@@ -32,8 +30,6 @@ def examine_weights(preparer: ModelPreparer, prepared: PreparedModel) -> Examine
             found = _with_comparison(found, model, original, is_projector, preparer)
         model.check_unchanged()
         files.append(found)
-    for notice in _warnings(files):
-        preparer.progress.notice(notice)
     return ExaminedWeights(files=tuple(files), original_lacks_weights=bool(known and not original))
 
 
@@ -51,7 +47,7 @@ def _scanned(model: Model, progress: Progress) -> FileWeights:
         model.check_unchanged()
         return found
 
-    found = remembered(FileWeights, model.identity.sha256, (*_READER, "models/scan.py"), scan)
+    found = remembered(FileWeights, model.identity.sha256, (*_READER, "features/originals/scan.py"), scan)
     return found.model_copy(update={"filename": model.identity.filename})
 
 
@@ -71,19 +67,7 @@ def _with_comparison(
     inputs = [model.identity.sha256, dict(original.files), preparer.recipe.source.commit, is_projector]
     try:
         return found.model_copy(
-            update={"comparison": remembered(Comparison, inputs, (*_READER, "models/compare.py"), compare)}
+            update={"comparison": remembered(Comparison, inputs, (*_READER, "features/originals/compare.py"), compare)}
         )
     except StageError as error:
         return found.model_copy(update={"why_not_compared": error.summary})
-
-
-def _warnings(files: list[FileWeights]) -> Iterator[str]:
-    """The original would show whether the zeroes belong there."""
-    for each in files:
-        if each.zero_runs and not each.comparison:
-            longest = max(each.zero_runs, key=lambda run: run.bytes)
-            yield (
-                f"{each.filename} has long runs of zeroes in {len(each.zero_runs)} of its tensors, such as "
-                f"{longest.bytes / 2**20:.1f} MiB in {longest.tensor}. A damaged download looks like that, and so do "
-                "unused tokens. model.original would tell which it is."
-            )

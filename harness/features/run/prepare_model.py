@@ -13,7 +13,6 @@ from harness.builds.source import check_tree, ensure_source, tree_for
 from harness.errors import StageError, UsageError, bad_model
 from harness.features.artifacts.base import Request, Subject
 from harness.features.artifacts.choose import supply
-from harness.features.originals.checks.tokenizer import Original
 from harness.features.run.obtain import Obtainer
 from harness.models import quantize
 from harness.models.convert import Converter
@@ -28,6 +27,7 @@ from harness.recipe import extra_models
 from harness.schema.build import APP, IMATRIX, QUANTIZE, TOKENIZE
 from harness.schema.model import LineageStep, Role
 from harness.schema.recipe import ExtraSettings, Recipe
+from harness.schema.weights import Original
 from harness.system import cache, process
 from harness.system.progress import Progress
 

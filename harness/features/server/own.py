@@ -3,36 +3,35 @@
 from collections.abc import Callable
 
 from harness.checks import requests
-from harness.checks.process import RUN
+from harness.checks.evidence import RUN
 from harness.features.run.prepare_model import PreparedModel
-from harness.features.server.checks import adapters, identity, placement
+from harness.features.server.checks import adapters, identity, process
 from harness.features.server.requests import ask_adapters, ask_identity, requests_for_answers, with_named
 from harness.features.server.session import Requests, Session, send
 from harness.observers.tracer import Tracer, tracing
+from harness.parsers.server_answers import REQUESTS
 from harness.processes.context import Context, Parts
-from harness.processes.runner import about_trace
-from harness.processes.server import LiveServer, live_server
-from harness.programs.flags.renamed import update_renamed_flags
+from harness.processes.observe import about_trace
+from harness.processes.server import LiveServer, serve
 from harness.recipe.server_inputs import ServerInputs
 from harness.schema.build import SERVER
 from harness.schema.observation import Observation
 from harness.schema.recipe import Recipe
 from harness.schema.server import Server
+from harness.schema.server_observations import FailedRequest
 from harness.schema.server_settings import is_loopback
 
 
-def serve(context: Context, prepared: PreparedModel, inputs: ServerInputs, keep: Callable[[], bool]) -> Parts:
+def check_own(context: Context, prepared: PreparedModel, inputs: ServerInputs, keep: Callable[[], bool]) -> Parts:
     """`keep` is asked after the last request, and says whether to leave the server running."""
     recipe, folder, progress = context.recipe, context.folder, context.progress
     assert recipe.server
     if not (is_loopback(recipe.server.host) or inputs.api_key):
         progress.notice(f"The server listens on {recipe.server.host} without an API key: set server.api_key_env.")
-    for notice in update_renamed_flags(recipe.server.args, context.flags_of(SERVER)).notices:
-        progress.notice(notice)
     run = folder.read(RUN, Observation)
     with (
-        tracing(placement.PROCESS, why_off=run.why_untraced if run else None) as tracer,
-        live_server(_for_serving(context, tracer), requests.LOG, inputs.api_key) as live,
+        tracing(process.PROCESS, run.why_untraced if run and not run.lacks_trace else None) as tracer,
+        serve(_for_serving(context, tracer), process.PROCESS, inputs.api_key, requests=REQUESTS) as live,
     ):
         yield (server := Server(url=live.endpoint.url, argv=live.argv))
         session = Session(
@@ -52,6 +51,13 @@ def serve(context: Context, prepared: PreparedModel, inputs: ServerInputs, keep:
         if keep():
             live.running.launch.keep = True
             yield server.model_copy(update={"pid": live.running.child.pid})
+        elif not folder.read(requests.FAILED_REQUEST, FailedRequest):
+            live.stop()
+            folder.write(process.PROCESS, _observed(live, tracer))
+
+
+def _observed(live: LiveServer, tracer: Tracer) -> Observation:
+    return live.seen.model_copy(update=about_trace(tracer, live.context.model, live.context.folder.root))
 
 
 def _for_serving(context: Context, tracer: Tracer) -> Context:
@@ -79,16 +85,14 @@ def _requests(session: Session, live: LiveServer, tracer: Tracer) -> Requests:
         is_ours = seen.model_path == str(model.path) and model.is_unchanged()
         folder.write(identity.NAME, seen.model_copy(update={"sha256": model.identity.sha256 if is_ours else ""}))
 
-    def observe() -> None:
-        folder.write(placement.PROCESS, Observation(**live.observe(), **about_trace(tracer, model, folder.root)))
-
-    def add_later_graphs() -> None:
-        about_trace(tracer, model, folder.root)
+    def store() -> None:
+        folder.write(process.PROCESS, _observed(live, tracer))
 
     yield requests.HEALTH, health
     yield identity.NAME, identify
     yield adapters.NAME, lambda: folder.write(adapters.NAME, with_named(session, ask_adapters(session)))
-    yield placement.NAME, observe
+    yield process.PLACEMENT, live.examine
+    yield process.PLACEMENT, store
     yield from requests_for_answers(session, deep=session.recipe.witnesses.arithmetic != "off")
     yield requests.HEALTH, live.running.check_alive
-    yield placement.NAME, add_later_graphs
+    yield process.PLACEMENT, store  # with the graphs of the later requests

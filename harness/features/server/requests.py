@@ -11,8 +11,8 @@ from harness.features.server.scoring import score_held_out, try_client
 from harness.features.server.session import Requests, Session
 from harness.features.server.template import compare_template
 from harness.parsers.server_answers import NOT_OFFERED, RequestError
+from harness.processes.observe import tensor_table
 from harness.processes.requests import ask
-from harness.processes.runner import tensor_table
 from harness.processes.workloads import prompt_for
 from harness.programs.endpoint import BindingEndpoint
 from harness.schema.server_observations import Adapter, Adapters, Identity, Meta, Props, Served

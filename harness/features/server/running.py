@@ -1,27 +1,30 @@
 """Send the requests to a server that someone else started, and examine its process if it is on this host."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from harness.checks import requests
+from harness.errors import HarnessError
 from harness.features.server import binding
-from harness.features.server.checks import adapters, identity, placement, workloads
+from harness.features.server.checks import adapters, identity, process, workloads
 from harness.features.server.log_tie import observe_tie
 from harness.features.server.requests import ask_adapters, ask_identity, requests_for_answers, with_named
 from harness.features.server.session import Requests, Session, send
 from harness.launchers.base import Live
+from harness.llama_flags import REPOSITORY
 from harness.models.gguf_file import Model, open_model
 from harness.observers.gpu_memory import read_driver
 from harness.observers.libraries import loaded_files
 from harness.observers.listener import Listener, find_listener
 from harness.observers.server_limits import arguments_of
 from harness.processes.context import Parts
-from harness.processes.runner import about_model
+from harness.processes.observe import observation
 from harness.processes.server import failed_request
 from harness.processes.workloads import choose_workload
 from harness.programs.endpoint import BindingEndpoint, await_health
 from harness.recipe.extra_models import Named, in_arguments
-from harness.records.fingerprint import hash_file
 from harness.schema.build import SERVER
 from harness.schema.observation import LoadedFiles, Observation
 from harness.schema.server_observations import Adapter, Adapters, ServedExtra, ServedExtras
@@ -51,9 +54,9 @@ class _RunningServer:
         yield adapters.NAME, self._adapters
         yield workloads.EXTRAS, self._list_extras
         if self.log:
-            yield placement.NAME, self._copy_log
+            yield process.PLACEMENT, self._copy_log
         if self.session.recipe.artifact:
-            yield placement.LIBRARIES, self._list_libraries
+            yield process.LIBRARIES, self._list_libraries
         yield from requests_for_answers(self.session)
 
     @property
@@ -74,6 +77,10 @@ class _RunningServer:
         if self.listener and self.listener.cwd:
             path = self.listener.cwd / seen.model_path
             loaded = self._loaded_model(self.listener, path)
+            if loaded and not self.session.model:
+                self.session.progress.notice(
+                    "No model was given, so the checks use the file that the server has loaded."
+                )
             seen = seen.model_copy(update={"sha256": loaded.identity.sha256} if loaded else {"changed_path": str(path)})
             self.session = replace(self.session, model=self.session.model or loaded)
         session = self.session
@@ -86,8 +93,8 @@ class _RunningServer:
         arguments = arguments_of(listener.pid) if listener else []
         if listener and listener.cwd and arguments and not self._is_binding:
             named = (each for each in in_arguments(arguments, listener.env()) if each.role != "adapter")
-            found = tuple(_served(each, listener.cwd / each.path, listener) for each in named)
-        has_download = bool({"-hf", "-hfr", "--hf-repo"} & set(arguments))
+            found = tuple(self._served(each, listener) for each in named)
+        has_download = bool(REPOSITORY.values(arguments))
         self.session.folder.write(workloads.EXTRAS, ServedExtras(found=found, has_download=has_download))
 
     def _adapters(self) -> None:
@@ -99,22 +106,22 @@ class _RunningServer:
         if listener := self.listener:
             root = "" if listener.cwd else f"/proc/{listener.pid}/root"
             loaded = loaded_files(Live(listener.pid, root, None if self._is_binding else ""), listener.env())
-        self.session.folder.write(placement.LIBRARIES, LoadedFiles(loaded=loaded))
+        self.session.folder.write(process.LIBRARIES, LoadedFiles(loaded=loaded))
 
     def _loaded_model(self, listener: Listener, path: Path) -> Model | None:
         """Return the model at `path`, or None if it has changed since the server loaded it."""
         given, progress = self.session.model, self.session.progress
         if listener.may_have_another(path):
             return None
-        if given is None:
-            progress.notice("No model was given, so the checks use the file that the server has loaded.")
         loaded = given if given and path.samefile(given.path) else open_model(str(path), progress)
         return None if any(map(listener.may_have_another, loaded.paths)) else loaded
 
     def _examine_adapters(self, seen: Adapters) -> Adapters:
         """Resolve the server's paths in its own folder, and name each adapter as the recipe does."""
         listener = self.listener
-        if not (listener and (cwd := listener.cwd) and seen.loaded):
+        if not (listener and (cwd := listener.cwd)):  # a file at the same path here may be another
+            return seen.model_copy(update={"named": dict.fromkeys(seen.named)})
+        if not seen.loaded:
             return seen
         own_names = {Path(path).resolve(): path for path in seen.named}
         changed = (each.path for each in seen.loaded if each.scale and listener.may_have_another(cwd / each.path))
@@ -130,15 +137,17 @@ class _RunningServer:
     def _copy_log(self) -> None:
         session, folder = self.session, self.session.folder
         assert self.log
-        folder.write(placement.TIE, observe_tie(session.endpoint, self.log, session.workload))
+        folder.write(process.TIE, observe_tie(session.endpoint, self.log, session.workload))
         with session.progress.step(f"Reading {self.log.name}"):
             folder.copy_log(self.log, requests.LOG)
-        model = about_model(session.model, "foreign") if session.model else {"log_format": "foreign", "table": None}
         driver = self.listener and read_driver(self.listener.pid, self.listener.env())
-        process = {"program": SERVER, "status": None, "driver": driver, "model_path": self.model_path}
-        folder.write(placement.PROCESS, Observation.model_validate(model | process))
+        seen: dict[str, Any] = {"program": SERVER, "driver": driver, "model_path": self.model_path}
+        unknown = Observation(log_format="foreign", **seen)
+        folder.write(process.PROCESS, observation(session.model, "foreign", **seen) if session.model else unknown)
 
-
-def _served(named: Named, path: Path, listener: Listener) -> ServedExtra:
-    digest = None if listener.may_have_another(path) else hash_file(path)
-    return ServedExtra(role=named.role, path=named.path, scale=named.scale, sha256=digest)
+    def _served(self, named: Named, listener: Listener) -> ServedExtra:
+        digest = None
+        with suppress(HarnessError, OSError):
+            if loaded := self._loaded_model(listener, (listener.cwd or Path()) / named.path):
+                digest = loaded.identity.sha256
+        return ServedExtra(role=named.role, path=named.path, scale=named.scale, sha256=digest)

@@ -8,6 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from harness.checks.requests import is_too_long
 from harness.features.server.checks import client, score
 from harness.features.server.session import Session
 from harness.parsers.server_answers import Completion, RequestError
@@ -73,12 +74,18 @@ def _rows(
             try:
                 reply = ask(example)
             except (RequestError, ClientError) as error:
-                yield {**asdict(example), "reply": None, "right": False, "error": str(error)}
+                yield {**asdict(example), "reply": None, "right": False, "error": str(error), "blamed": _blamed(error)}
                 continue
             said = {"reply": reply.text, "thinking": reply.thinking, "finish_reason": reply.finish_reason}
             has_calls = example.calls or reply.calls
             right = are_same_calls(reply.calls, example.calls) if has_calls else is_right(example, reply.text)
             yield {**asdict(example), **said, "called": reply.calls, "right": right, "error": None}
+
+
+def _blamed(error: RequestError | ClientError) -> str:
+    if isinstance(error, ClientError):
+        return "client"
+    return "row" if 400 <= (error.status or 0) < 500 or is_too_long(str(error)) else "server"
 
 
 @contextmanager

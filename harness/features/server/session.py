@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.checks.requests import FAILED_REQUEST
-from harness.features.originals.checks.tokenizer import Original
 from harness.models.extra import Extra
 from harness.models.gguf_file import Model
 from harness.parsers.server_answers import RequestError
@@ -14,6 +13,7 @@ from harness.recipe.server_inputs import ServerInputs
 from harness.records.run_folder import RunFolder
 from harness.schema.recipe import Recipe
 from harness.schema.server_observations import FailedRequest
+from harness.schema.weights import Original
 from harness.schema.workload import Workload
 from harness.system.progress import Progress
 

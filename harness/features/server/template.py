@@ -24,9 +24,10 @@ def compare_template(session: Session) -> None:
 
 
 def _compare(session: Session) -> TemplateComparison:
+    is_changed = "template" in session.recipe.model.accept_changes
     sources = {
         "the recipe's": session.inputs.template,
-        "the original's": session.original.template if session.original else None,
+        "the original's": session.original.template if session.original and not is_changed else None,
         "the model's": session.model.headers[0].text("tokenizer.chat_template") if session.model else None,
     }
     whose, text = next(((whose, text) for whose, text in sources.items() if text), (None, None))
@@ -52,7 +53,7 @@ def _variables(session: Session) -> dict[str, Any]:
 
 
 def _special_token(session: Session, name: str) -> str:
-    if session.original:
+    if session.original and name.removesuffix("_token") not in session.recipe.model.accept_changes:
         return getattr(session.original, name) or ""
     own = session.model.headers[0].number(f"tokenizer.ggml.{name}_id") if session.model else None
     if isinstance(session.endpoint, BindingEndpoint):  # it gives no text for a special token

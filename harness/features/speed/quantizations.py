@@ -5,17 +5,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from harness.checks.ending import judge_death
+from harness.checks.ending import judge_ending
+from harness.checks.evidence import process_from
 from harness.errors import StageError
 from harness.models.derived import need_room
 from harness.models.gguf_file import Model
-from harness.parsers.llama_log import read_facts
 from harness.processes.context import Context
+from harness.processes.runner import run_tool
 from harness.programs.flags.command_lines import tool_arguments
 from harness.recipe import shipped
 from harness.schema.build import PERPLEXITY
 from harness.schema.speed import Loss
-from harness.system import cache, files, host, locks, logfile, process
+from harness.system import cache, files, locks, logfile
 
 _TEXT = shipped.RECIPES / "sets/prose.txt"
 _CONTEXT, _MOST_CHUNKS = 128, 64
@@ -43,26 +44,25 @@ def measure_losses(context: Context, source: Model, models: Sequence[Model]) -> 
     return losses
 
 
-def _perplexity(context: Context, model: Model, args: list[str], logits: Path) -> str:
-    log, timeout = f"quality-{model.identity.quantization}.log", context.recipe.run.timeout
-    argv: process.Argv = [
-        *context.binaries.command(PERPLEXITY),
-        *tool_arguments(context.recipe, context.flags, context.flags_of(PERPLEXITY)),
-        *("-m", str(model.path), "-c", str(_CONTEXT), "-b", str(_CONTEXT), "--chunks", str(_MOST_CHUNKS), *args),
-    ]
-    done = context.run(argv, log, writes=(logits,))
-    if done.stopped:
-        raise StageError("timeout", "bench", f"{PERPLEXITY} did not end within {timeout} s", "Raise run.timeout.")
-    if done.status:
-        facts = context.folder.parse(log, read_facts, context.log_format)
-        failure = judge_death(PERPLEXITY, done.status, facts, host.usable_memory()).failure
-        assert failure
+def process_name(model: Model) -> str:
+    return f"quality-{model.identity.quantization}"
+
+
+def _perplexity(context: Context, model: Model, args: list[str], logits: Path) -> Path:
+    """Return the log. Where it ran is judged with the rows."""
+    name, own = process_name(model), tool_arguments(context.recipe, context.flags, context.flags_of(PERPLEXITY))
+    own += ("-m", str(model.path), "-c", str(_CONTEXT), "-b", str(_CONTEXT), "--chunks", str(_MOST_CHUNKS), *args)
+    context.folder.write(
+        name, seen := run_tool(context.changed(model=model), PERPLEXITY, own, f"{name}.log", writes=(logits,))
+    )
+    if failure := judge_ending(process_from(context.folder, name, seen)).failure:
         raise StageError.from_failure(failure, "bench")
-    return done.output
+    return context.folder.path(f"{name}.log")
 
 
-def _loss(output: str) -> Loss:
+def _loss(log: Path) -> Loss:
     """The program exits 0 after errors too, so only its result counts."""
+    output = files.read_fact(log)
     if not (found := _RESULT.search(output, output.rfind("KL divergence statistics"))):
         hint = f"bench.text needs at least {4 * _CONTEXT} tokens. If it has them, read quality-*.log."
         raise StageError("output", "bench", f"{PERPLEXITY} gave no KL divergence", hint)

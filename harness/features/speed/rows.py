@@ -12,7 +12,8 @@ from harness.checks.placement.check import expectations_of
 from harness.features.speed.checks.rows import judge_row, row_name
 from harness.observers.resource_usage import Monitor
 from harness.processes.context import Context
-from harness.schema.build import BENCH, SERVER
+from harness.schema.build import APP, BENCH, SERVER
+from harness.schema.observation import Observation
 from harness.schema.offload import Offload
 from harness.schema.run_settings import SETTINGS, RunSettings
 from harness.schema.speed import Row, SpeedTest, Usage
@@ -29,7 +30,8 @@ class TimedProcess:
     context: Context
     varied: dict[str, str]
     repetitions: int
-    log: str
+    vouched_splits: int
+    name: str
     argv: tuple[str, ...] = ()
     applied: RunSettings | None = None
     """The settings that the program could be given, if those are not all of the recipe's."""
@@ -37,20 +39,20 @@ class TimedProcess:
     found: Mapping[str, object] = field(default_factory=dict)
     """The conditions that only the program could tell."""
 
-    @classmethod
-    def next(cls, context: Context, varied: dict[str, str], repetitions: int) -> "TimedProcess":
-        return cls(context, varied, repetitions, f"{row_name(_next_number(context))}.log")
+    def observed(self, test: SpeedTest, seen: Observation, **more: Any) -> RowObservation:
+        recipe = self.context.recipe
+        asked = {"expect": expectations_of(recipe), "backend": recipe.backend, "vouched_splits": self.vouched_splits}
+        row = {"log": f"{self.name}.log", "test": test, "repetitions": self.repetitions}
+        return RowObservation.model_validate({**dict(seen), **row, **asked, **more})
 
     def monitor(self) -> Monitor:
         return Monitor(self.context.box.env, on_gpu=self.context.recipe.has_devices)
 
 
-def make_row(run: TimedProcess, test: SpeedTest, usage: Usage, **observed: Any) -> Row:
+def make_row(run: TimedProcess, test: SpeedTest, usage: Usage, seen: Observation, **more: Any) -> Row:
     """Store the observation of the next row, and return that row. The caller records it before making another."""
-    context, number = run.context, _next_number(run.context)
-    asked: dict[str, Any] = {"expect": expectations_of(context.recipe), "backend": context.recipe.backend}
-    seen = RowObservation(log=run.log, test=test, repetitions=run.repetitions, **asked, **observed)
-    context.folder.write(row_name(number), seen)
+    context, number = run.context, next_number(run.context)
+    context.folder.write(row_name(number), run.observed(test, seen, **more))
     judged = judge_row(context.folder, number)
     conditions = _conditions(run, test, judged["offload"])
     return Row(**judged, varied=run.varied, conditions=conditions, usage=usage, argv=run.argv)
@@ -60,7 +62,7 @@ def without_secrets(context: Context, run: RunSettings) -> RunSettings:
     return RunSettings.model_validate(context.folder.hidden(run.model_dump(mode="json")))
 
 
-def _next_number(context: Context) -> int:
+def next_number(context: Context) -> int:
     bench = context.folder.record.bench
     return len(bench.rows) + 1 if bench else 1
 
@@ -69,8 +71,9 @@ def _conditions(run: TimedProcess, test: SpeedTest, offload: Offload) -> dict[st
     context = run.context
     binaries, settings = context.binaries, run.applied or context.recipe.run
     machine, model = context.folder.record.host, context.model.identity
-    core = {name: digest for name, digest in binaries.build.files.items() if _CORE.fullmatch(name)}
-    hashes = json.dumps(core or binaries.build.files[SERVER if test.callers else BENCH], sort_keys=True)
+    files = binaries.build.files
+    core = {name: digest for name, digest in files.items() if _CORE.fullmatch(name)}
+    hashes = json.dumps(core or files.get(SERVER if test.callers else BENCH) or files[APP], sort_keys=True)
     env = environment.for_record(context.box.env, settings.env)
     hide = context.folder.hidden
     conditions = {

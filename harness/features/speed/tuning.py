@@ -42,10 +42,6 @@ def start_of(first: Row, axes: Mapping[str, Sequence[str]]) -> dict[str, str]:
     return {threads: axes[threads][-1], "flash_attention": "on", **start}
 
 
-def failed_again(rows: Sequence[Row], side: str) -> Row | None:
-    return next((row for row in rows if row.varied.get("side") == side and row.verdict != "pass"), None)
-
-
 def without_hidden(data: Any) -> Any:
     """A recipe's data without what was hidden in it, nor the flags that led to that, nor a list that it emptied."""
     if isinstance(data, dict):

@@ -12,7 +12,7 @@ from harness.features.speed.rows import TimedProcess, make_row, without_secrets
 from harness.models.gguf_file import Model
 from harness.parsers.llama_bench import read_result
 from harness.processes.context import Context
-from harness.processes.runner import about_model
+from harness.processes.runner import run_tool
 from harness.programs import llama_bench
 from harness.programs.flags.to_settings import flags_to_settings
 from harness.schema.build import BENCH
@@ -20,7 +20,6 @@ from harness.schema.recipe import Recipe
 from harness.schema.run_settings import RunSettings
 from harness.schema.speed import Row, SpeedTest
 from harness.schema.workload import Workload
-from harness.system import host
 
 
 def prepared(context: Context) -> Recipe:
@@ -37,15 +36,17 @@ def _left_out(context: Context, run: RunSettings) -> list[str]:
 
 
 def row(run: TimedProcess, test: SpeedTest) -> Row:
-    context, memory = run.context, host.usable_memory()
+    context, name = run.context, f"{run.name}.log"
     recipe, flags = context.recipe, (context.flags, context.flags_of(BENCH))
-    log = context.folder.path(run.log)
+    log = context.folder.path(name)
     with _without_commas(context.model) as path, log.open("wb") as stderr, run.monitor() as monitor:
         arguments = llama_bench.bench_arguments(recipe, path, test, run.repetitions, *flags)
         embeddings = () if context.workload.generates else (flags[1].need("--embeddings"), "1")
         argv = (*context.binaries.command(BENCH), *arguments, *embeddings)
-        done = context.run(argv, output_name(run.log), stderr=stderr, started=monitor.follow)
-    printed = context.folder.parse(output_name(run.log), read_result)
+        seen = run_tool(
+            context, BENCH, (*arguments, *embeddings), output_name(name), stderr=stderr, started=monitor.follow
+        )
+    printed = context.folder.parse(output_name(name), read_result)
     found = {
         **(printed.conditions() if printed else {}),
         "context": test.depth + test.tokens,
@@ -55,16 +56,7 @@ def row(run: TimedProcess, test: SpeedTest) -> Row:
     }
     left_out = _left_out(context, recipe.run)
     run = replace(run, applied=llama_bench.applied(recipe.run, *flags), not_applied=left_out, argv=argv, found=found)
-    return make_row(
-        run,
-        test,
-        monitor.usage,
-        program=BENCH,
-        status=None if done.stopped else done.status,
-        stopped_because=f"did not end within {recipe.run.timeout} s" if done.stopped else None,
-        memory_bytes=memory,
-        **about_model(context.model, "text") | {"model_path": str(path)},
-    )
+    return make_row(run, test, monitor.usage, seen.model_copy(update={"model_path": str(path)}))
 
 
 @contextmanager

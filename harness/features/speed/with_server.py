@@ -4,20 +4,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from harness.checks.evidence import Process
-from harness.checks.placement.check import check_placement, expectations_of
+from harness.checks.evidence import process_from
 from harness.features.speed import load_generator
-from harness.features.speed.checks.rows import NAME
+from harness.features.speed.checks.rows import NAME, judge_timed
 from harness.features.speed.rows import TimedProcess, make_row, without_secrets
-from harness.parsers.llama_log import read_facts
+from harness.llama_flags import has_effect
 from harness.parsers.server_answers import RequestError
 from harness.processes.context import Context
-from harness.processes.runner import about_model
-from harness.processes.server import LiveServer, live_server
+from harness.processes.server import LiveServer, serve
 from harness.programs.flags.help import Flags
 from harness.programs.flags.to_settings import flags_to_settings
 from harness.schema.build import SERVER
-from harness.schema.observation import Observation
 from harness.schema.recipe import Recipe
 from harness.schema.server_settings import ServerSettings
 from harness.schema.speed import Row, SpeedTest, Usage
@@ -25,7 +22,6 @@ from harness.system import logfile
 from harness.system.progress import Progress
 
 _CONTEXT_STEP = 256  # llama.cpp pads each slot's context to this
-_KEY_FLAGS = ("--api-key", "--api-key-file")
 
 
 def prepared(context: Context) -> Recipe:
@@ -56,13 +52,13 @@ def _with_room(recipe: Recipe, progress: Progress) -> Recipe:
 
 def rows(run: TimedProcess, tests: Sequence[SpeedTest]) -> Iterator[Row]:
     context = run.context.changed(recipe=_with_metrics(run.context.recipe, run.context.flags_of(SERVER)))
-    with live_server(context, run.log, context.box.env.get("LLAMA_API_KEY")) as live:
+    with serve(context, run.name) as live:
+        start: dict[str, Any] = {}
         try:
             live.await_health()
-            observed = live.observe()
+            live.examine()
         except RequestError as error:
-            observed = {"program": SERVER, "status": None, **about_model(context.model, live.log_format)}
-            observed["failed_request"] = live.failed_request(NAME, error)
+            start["failed_request"] = live.failed_request(NAME, error)
         found = {
             **load_generator.conditions(logfile.from_file(live.running.log)),
             "cache_use": "the prompt cache is off",
@@ -70,22 +66,21 @@ def rows(run: TimedProcess, tests: Sequence[SpeedTest]) -> Iterator[Row]:
             "output_policy": "greedy, and on past the end of the text",
         }
         run = _without_overridden_variables(replace(run, context=context, argv=live.argv, found=found))
-        is_worth_timing = "failed_request" not in observed and _is_placed_as_expected(run, observed)
-        for test in tests:
-            usage, timed = _time_callers(run, live, test) if is_worth_timing else (Usage(), {})
-            yield make_row(run, test, usage, **observed | timed | {"model_unchanged": context.model.is_unchanged()})
-
-
-def _is_placed_as_expected(run: TimedProcess, observed: dict[str, Any]) -> bool:
-    seen, recipe = Observation(**observed), run.context.recipe
-    process = Process(seen, run.context.folder.parse(run.log, read_facts, seen.log_format))
-    return check_placement(process, expectations_of(recipe), recipe.backend)[1].check.status == "pass"
+        seen = run.observed(tests[0], live.seen, **start)
+        is_sound = (
+            judge_timed(context.folder, process_from(context.folder, run.name, seen), seen).check.status == "pass"
+        )
+        for number, test in enumerate(tests, start=1):
+            usage, timed = _time_callers(run, live, test) if is_sound else (Usage(), start)
+            if number == len(tests):
+                live.stop()
+            yield make_row(run, test, usage, live.seen, **timed)
 
 
 def _with_metrics(recipe: Recipe, flags: Flags) -> Recipe:
     """Return the recipe with `--metrics` on, the prompt cache off and any API key flags removed."""
     groups = flags.grouped((*recipe.run.args, *(recipe.server.args if recipe.server else ())))
-    args = [word for flag, values in groups for word in (flag, *values)[2 * (flag in _KEY_FLAGS) :]]
+    args = [word for flag, values in groups for word in (flag, *values)[2 * has_effect(flag, "secret") :]]
     own = ServerSettings(args=("--metrics", *(("--cache-ram", "0") if "--cache-ram" in flags else ())))
     return recipe.model_copy(update={"run": recipe.run.changed({"args": args}), "server": own})
 

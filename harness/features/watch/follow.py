@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from harness.checks.outcome import first_failure
+from harness.checks.process import Wanted
 from harness.features.watch.checks import NAME, judge_load
 from harness.launchers.base import Live
 from harness.models.loaded_file import LoadedFile
@@ -24,10 +25,10 @@ from harness.parsers.trace import TracedModel
 from harness.records.run_folder import RunFolder
 from harness.schema.recipe import Expectations
 from harness.schema.watch import ExaminedLoad, WatchObservation
-from harness.system import foreground, native
+from harness.system import foreground, host, native
 from harness.system.progress import Progress
 
-_PATIENCE_SECONDS = 0.1
+_PATIENCE_SECONDS, _DYING_SECONDS = 0.1, 10.0
 _FIRST_SEARCH_SECONDS, _RAREST_SEARCH_SECONDS = 0.2, 5
 
 
@@ -63,6 +64,7 @@ def watch_program(asked: Asked, folder: RunFolder, progress: Progress) -> None:
             backend=asked.backend,
             status=program.child.returncode,
             crash=tracer.first_crash,
+            lost=watcher.lost,
             stopped_by="enforce" if is_enforced else "user" if program.was_stopped else None,
             gap=tracer.why_incomplete() or watcher.untraced,
             loads=watcher.hashed_loads(),
@@ -78,18 +80,25 @@ class _Watcher:
         self._files: dict[object, LoadedFile] = {}
         self._has_computed: set[str] = set()
         self._callers: set[int] = set()
+        self._living: set[int] = set()
         self.untraced: str | None = None
         """Names a process that uses llama.cpp without the tracer."""
+        self.lost: str | None = None
+        self._oom_kills, self._last_oom_kill = host.oom_kills(), -_DYING_SECONDS
 
     def follow(self, program: foreground.Program, listener: socket.socket) -> bool:
         """Answer the tracer until the program has ended. Return whether --enforce ended it."""
         started = searched = time.monotonic()
         while program.is_running():
+            loads = len(self._loads)
             with next_call(listener) as call:
                 if call and self._breaks_expectation(self._examine(call)):
                     program.kill()
                     self._progress.notice("--enforce stopped the program.")
                     return True
+            if len(self._loads) > loads:
+                program.note_new_work()
+            self._note_the_vanished(program)
             # The search reads every process of the host, so it becomes rarer.
             now = time.monotonic()
             if now - searched > min(max(_FIRST_SEARCH_SECONDS, (now - started) / 10), _RAREST_SEARCH_SECONDS):
@@ -98,11 +107,25 @@ class _Watcher:
                 self._warn_of_a_gap()
                 if program.rest:
                     self._progress.notice("The program has ended. Waiting for the processes that it left running.")
+        self._note_the_vanished(program)
         return False
+
+    def _note_the_vanished(self, program: foreground.Program) -> None:
+        """A worker's parent keeps its status to itself, and a pool may stop its own workers."""
+        if (kills := host.oom_kills()) > self._oom_kills:
+            self._oom_kills, self._last_oom_kill = kills, time.monotonic()
+        for pid in [each for each in self._living if not foreground.is_alive(each)]:
+            self._living.remove(pid)
+            if time.monotonic() - self._last_oom_kill < _DYING_SECONDS:
+                self.lost = "a process that had loaded a model vanished as the system killed one for lack of memory"
+        for pid in self._callers & program.orphans.keys():
+            if 0 < (status := program.orphans[pid]) < 128 and not program.was_stopped:
+                self.lost = f"a process that had loaded a model outlived its parent, and ended with status {status}"
 
     def _examine(self, call: Call) -> list[TracedModel]:
         """Examine the caller if it has a new model, or has begun to compute. Return the models of its last graph."""
         self._callers.add(call.pid)
+        self._living.add(call.pid)
         trace = self._tracer.read()
         if (model := trace.loads.get(call.load)) is None or model.is_adapter:
             return []
@@ -120,9 +143,9 @@ class _Watcher:
         return [trace.loads[each] for each in model.graphs[-1].facts.models if each in self._loads]
 
     def _breaks_expectation(self, models: Iterable[TracedModel]) -> bool:
-        asked = self._asked
-        judged = (judge_load(model, self._loads[model.id], asked.expect, asked.backend) for model in models)
-        return asked.enforce and any(map(first_failure, judged))
+        wanted = Wanted("watched", self._asked.expect, self._asked.backend)
+        judged = (judge_load(model, self._loads[model.id], wanted) for model in models)
+        return self._asked.enforce and any(map(first_failure, judged))
 
     def _search_untraced(self, processes: Iterable[psutil.Process]) -> None:
         for each in () if self.untraced else processes:

@@ -2,7 +2,34 @@
 
 import json
 import sys
+from itertools import product
 from pathlib import Path
+from typing import Any
+
+
+def allowed_settings(folder: Path, tokenizer: Any, encoder: Any) -> dict[str, list[int]]:
+    """A model's files often disagree about its special tokens, and a converter may follow any of them."""
+    configs = [json.loads(path.read_bytes()) for path in folder.glob("*config.json") if "tokenizer" not in path.name]
+    configs += [each["text_config"] for each in configs if isinstance(each.get("text_config"), dict)]
+    ids = {
+        "bos": {tokenizer.bos_token_id, tokenizer.cls_token_id},
+        "eos": {tokenizer.eos_token_id, tokenizer.sep_token_id},
+    }
+    adds: dict[str, set[int]] = {"bos": set(), "eos": set()}
+    for each in (tokenizer, encoder):
+        plain, whole = (each.encode("a", add_special_tokens=is_on) for is_on in (False, True))
+        start = whole.index(plain[0]) if plain else 0
+        for name, added in (("bos", whole[:start]), ("eos", whole[start + len(plain) :])):
+            ids[name] |= set(added)
+            adds[name] |= {0, 1} if len(added) > 1 else {len(added)}
+    for name, config in product(ids, configs):
+        named = config.get(f"{name}_token_id")
+        ids[name] |= set(named) if isinstance(named, list) else {named}
+    ids["eot"] = ids["eom"] = ids["eos"] | set(encoder.get_added_vocab().values())
+    found = {f"{name}_token_id": values for name, values in ids.items()} | {
+        f"add_{n}_token": v for n, v in adds.items()
+    }
+    return {key: sorted(each for each in values if isinstance(each, int)) for key, values in found.items()}
 
 
 def main(folder: str, texts: str, output: str) -> None:
@@ -20,6 +47,7 @@ def main(folder: str, texts: str, output: str) -> None:
         "template": template.get("default") if isinstance(template, dict) else template,
         "bos_token": tokenizer.bos_token,
         "eos_token": tokenizer.eos_token,
+        "settings": allowed_settings(Path(folder), tokenizer, encoder),
     }
     Path(output).write_text(json.dumps(found))
 

@@ -1,7 +1,7 @@
 """How shells, wrappers, supervisors and CI runners report a death by signal, and the errors that name no cause."""
 
-from harness.errors import Reason
 from harness.parsers.failure_rule import Rule
+from harness.schema.results import Reason
 
 _REPORT = "{update}. If it still happens, report it with the log."
 _VERBOSE = "Read the lines before this one. If there are none, run again with {verbose}."

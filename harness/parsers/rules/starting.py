@@ -1,8 +1,8 @@
 """Why a program did not start: its libraries, its options and its port."""
 
-from harness.errors import Reason
 from harness.parsers.failure_rule import Rule
 from harness.parsers.rules.endings import NOT_A_DEATH, death_by
+from harness.schema.results import Reason
 
 _PROBING = "Unable to load cudart|^dlopen: "  # Ollama looks for every vendor's driver, and goes on without it
 

@@ -1,24 +1,22 @@
 """The command lines of llama-cli and llama-server."""
 
-import re
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from harness.backends import BACKENDS
+from harness.llama_flags import has_effect
 from harness.programs.flags.from_settings import ALL_LAYERS, setting_arguments, slot_arguments
 from harness.programs.flags.help import Flags
-from harness.programs.flags.renamed import up_to_date
 from harness.schema.recipe import Recipe
 
 _TRACE_LEVEL, _DEBUG_LEVEL = "4", "5"
-_OVERRIDING = re.compile(r"-ot|--override[-_]tensor|-n?cmoe|--(n[-_])?cpu[-_]moe")
 
 
 def cli_arguments(recipe: Recipe, model: Path, flags: Flags, transcript: Path) -> list[str]:
-    run = up_to_date(recipe.run, recipe.run.args, flags)
+    run = recipe.run
     return [
         # Flags act as they are parsed, and some start the backends: logging must come first.
-        *log_arguments(flags, as_json=flags.logs_json),
+        *_log_arguments(flags),
         *("-m", str(model), flags.need("--ctx-size"), str(run.context)),
         *placement_arguments(recipe, flags),
         *setting_arguments(run, flags),
@@ -36,13 +34,9 @@ def server_arguments(recipe: Recipe, model: Path, flags: Flags, port: int, in_fu
     assert recipe.server
     run, args = recipe.run, (*recipe.run.args, *recipe.server.args)
     # At the debug level a server logs every token of every request. Only overridden tensors need that level.
-    overrides = (
-        run.cpu_moe or "LLAMA_ARG_OVERRIDE_TENSOR" in run.env or any(_OVERRIDING.fullmatch(word) for word in args)
-    )
+    overrides = run.cpu_moe or any(has_effect(word, "moves tensors") for word in (*args, *run.env))
     return [
-        *log_arguments(
-            flags, as_json="--log-jsonl" in flags, level=_DEBUG_LEVEL if overrides or in_full else _TRACE_LEVEL
-        ),
+        *_log_arguments(flags, _DEBUG_LEVEL if overrides or in_full else _TRACE_LEVEL),
         *(flags.need("--temp", "--temperature"), "0", flags.need("--seed"), str(run.seed)),
         *("--host", recipe.server.host, "--port", str(port)),
         *(("--offline",) if "--offline" in flags else ()),
@@ -52,30 +46,29 @@ def server_arguments(recipe: Recipe, model: Path, flags: Flags, port: int, in_fu
 
 def serving_arguments(recipe: Recipe, model: Path, flags: Flags) -> list[str]:
     """The part of the server's command line that a user would keep."""
-    run = up_to_date(recipe.run, (*recipe.run.args, *(recipe.server.args if recipe.server else ())), flags)
+    run = recipe.run
     return [
         *("-m", str(model), flags.need("--ctx-size"), str(run.context), flags.need("--jinja")),
         *placement_arguments(recipe, flags),
         *setting_arguments(run, flags),
         *slot_arguments(run, flags),
         *run.args,
+        *(recipe.server.args if recipe.server else ()),
     ]
 
 
-def tool_arguments(recipe: Recipe, cli: Flags, own: Flags, without: Container[str] = ()) -> list[str]:
+def tool_arguments(recipe: Recipe, cli: Flags, own: Flags) -> list[str]:
     """Return the flags for those of the recipe's settings that another llama.cpp tool supports."""
-    run = up_to_date(recipe.run, recipe.run.args, cli)
-    groups = cli.grouped(run.args)
     return [
-        *log_arguments(own, as_json=cli.logs_json),
+        *_log_arguments(own),
         *placement_arguments(recipe, own),
-        *setting_arguments(run, own),
-        *(word for flag, values in groups if flag in own and flag not in without for word in (flag, *values)),
+        *setting_arguments(recipe.run, own),
+        *(word for flag, values in cli.grouped(recipe.run.args) if flag in own for word in (flag, *values)),
     ]
 
 
-def log_arguments(flags: Flags, as_json: bool, level: str = _DEBUG_LEVEL) -> Iterator[str]:
-    if as_json:
+def _log_arguments(flags: Flags, level: str = _DEBUG_LEVEL) -> Iterator[str]:
+    if flags.log_format == "json":
         yield "--log-jsonl"
     if flags.mentions("--log-colors", "off"):
         yield from ("--log-colors", "off")

@@ -3,41 +3,30 @@
 from collections.abc import Iterator
 
 from harness.errors import StageError
+from harness.llama_flags import FLAGS
 from harness.programs.flags.help import Flags
+from harness.schema.build import BENCH
 from harness.schema.run_settings import PRIORITIES, RunSettings
 
 ALL_LAYERS = "999"
 
-PLAIN = {
-    "threads": "--threads",
-    "batch_threads": "--threads-batch",
-    "batch": "--batch-size",
-    "micro_batch": "--ubatch-size",
-    "cache_type_k": "--cache-type-k",
-    "cache_type_v": "--cache-type-v",
-    "cpu_mask": "--cpu-mask",
-    "cpu_strict": "--cpu-strict",
-    "poll": "--poll",
-}
-"""The settings whose value follows their flag as it is."""
+# These need more than a flag and its value, or not every program has them.
+_SET_ELSEWHERE = ("context", "gpu_layers", "flash_attention", "slots")
 
 
 def setting_arguments(run: RunSettings, flags: Flags) -> Iterator[str]:
-    # In llama-bench a comma starts a sweep.
-    separator = "/" if flags.program == "llama-bench" else ","
-    for name, flag in PLAIN.items():
-        if (value := getattr(run, name)) is not None:
-            yield from (flags.need(flag), str(int(value) if isinstance(value, bool) else value))
-    if run.devices:
-        yield from (flags.need("--device"), separator.join(run.devices))
-    if run.tensor_split:
-        yield from (flags.need("--tensor-split"), separator.join(f"{share:g}" for share in run.tensor_split))
-    if run.priority:
-        yield from (flags.need("--prio"), str(PRIORITIES[run.priority]))
-    if run.cpu_moe:
-        yield from (flags.need("--n-cpu-moe"), ALL_LAYERS if run.cpu_moe == "all" else str(run.cpu_moe))
+    separator = "/" if flags.program == BENCH else ","  # in llama-bench a comma starts a sweep
+    values = dict(run) | {
+        "devices": separator.join(run.devices) or None,
+        "tensor_split": separator.join(f"{share:g}" for share in run.tensor_split) or None,
+        "priority": run.priority and PRIORITIES[run.priority],
+        "cpu_moe": ALL_LAYERS if run.cpu_moe == "all" else run.cpu_moe or None,
+    }
+    for flag in FLAGS:
+        if flag.setting not in _SET_ELSEWHERE and (value := values.get(flag.setting or "")) is not None:
+            yield from (flags.need(flag.name), str(int(value) if isinstance(value, bool) else value))
     yield from _flash_attention(run.flash_attention, flags) if run.flash_attention else ()
-    yield from loading(run.mmap, run.mlock, flags)
+    yield from _loading(run.mmap, run.mlock, flags)
 
 
 def slot_arguments(run: RunSettings, flags: Flags) -> Iterator[str]:
@@ -60,7 +49,7 @@ def _flash_attention(value: str, flags: Flags) -> Iterator[str]:
         yield flag
 
 
-def loading(mmap: bool | None, mlock: bool | None, flags: Flags) -> Iterator[str]:
+def _loading(mmap: bool | None, mlock: bool | None, flags: Flags) -> Iterator[str]:
     if mmap is None and not mlock:
         return
     if "--load-mode" in flags:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Literal
 
 from harness.errors import StageError
 from harness.schema.build import SERVER
@@ -54,6 +55,6 @@ class Flags:
         return "--show-timings" in self
 
     @property
-    def logs_json(self) -> bool:
+    def log_format(self) -> Literal["text", "json"]:
         """JSON lines go to stdout, so they help only where the reply does not."""
-        return "--log-jsonl" in self and (self.has_chat_ui or self.program == SERVER)
+        return "json" if "--log-jsonl" in self and (self.has_chat_ui or self.program == SERVER) else "text"

@@ -210,6 +210,7 @@ def summarize(stored: Stored) -> RunSummary:
     caveats = (note for note in _caveats(record) if note not in name)
     has_run = record.run or record.watch
     fine = "nothing was run" if record.kind == "build" else f"placement {offload.placement}" if has_run else ""
+    fine += f"; not checked: {', '.join(record.not_checked)}" if fine and record.not_checked else ""
     return RunSummary(
         id=record.id,
         started=record.started,

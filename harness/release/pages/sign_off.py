@@ -91,7 +91,7 @@ def _of_the_gate(overview: Overview) -> Iterator[Problem]:
 def note_on(cell: CellResult) -> str:
     if cell.waiver:
         return f"waived until {cell.waiver.until}: {cell.waiver.reason}"
-    return ", ".join(cell.notes)
+    return "; ".join(filter(None, [*cell.notes, cell.caveat, cell.signed_by and f"signed by {cell.signed_by}"]))
 
 
 def gate_grid(overview: Overview) -> dict[str, dict[str, CellResult]]:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol
 
-from harness.errors import Reason
 from harness.schema.matrix import Traits
+from harness.schema.results import Reason
 
 Ending = Literal["exited", "refused", "timed out", "out of memory", "lost", "unknown"]
 """`lost` means that the machine or the scheduler ended the job, which says nothing about its command.

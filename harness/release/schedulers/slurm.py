@@ -12,10 +12,11 @@ from pathlib import Path
 from tempfile import mkdtemp
 from typing import NamedTuple
 
-from harness.errors import PrerequisiteError, Reason
+from harness.errors import PrerequisiteError
 from harness.redaction import Secrets
 from harness.release.schedulers.base import Ending, Job, JobResult
 from harness.release.schedulers.slurm_resources import Node, read_nodes, resources_for
+from harness.schema.results import Reason
 from harness.system import process
 from harness.system.progress import Progress
 

@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from harness.checks.portability import describe as describe_needs
-from harness.checks.process import RUN
+from harness.checks.evidence import RUN
 from harness.errors import Exit
 from harness.features.server.checks.score import describe
 from harness.features.speed.checks import reference_speeds
@@ -29,6 +28,8 @@ def of_record(record: Record, path: Path) -> Screen:
     rows = [*_build_rows(record), *(offload_rows(record.offload) if has_placement else ()), *_run_rows(record)]
     rows += failure_rows(record.failure) if record.failure else ()
     word, headline = _headline(record)
+    if word == "PASS" and record.not_checked:
+        headline += f"; not checked: {', '.join(record.not_checked)}"
     return Screen(word, headline, (*rows, *speed.lines_of(record), ("record", str(path))), speed.table_of(record))
 
 
@@ -118,7 +119,7 @@ def _binary_rows(record: Record, recipe: Recipe) -> Iterator[Row]:
     if build and build.architectures:
         yield "gpu code", ", ".join(build.architectures)
     if build and build.needs and (artifact or record.kind == "build"):
-        yield "needs", describe_needs(build.needs)
+        yield "needs", build.needs.describe()
     if recipe.run.emulate and record.kind != "build":
         yield "EMULATED", f"on qemu's {recipe.run.emulate}, which does not stand for hardware"
     yield from _cpu_rows(record)
@@ -153,7 +154,8 @@ def _run_rows(record: Record) -> Iterator[Row]:
     if record.watch:
         yield from _watch_rows(record.watch)
     elif model := record.model:
-        yield "model", _describe_model(model)
+        is_remote = record.server and record.server.is_model_unverified
+        yield "model", _describe_model(model) + (", NOT VERIFIED to be the server's file" if is_remote else "")
         if model.lineage:
             yield "made by", ", then ".join(map(_step, model.lineage))
         yield from _left_out_rows(model)
@@ -175,6 +177,8 @@ def _answer_rows(record: Record) -> Iterator[Row]:
         yield "weights", passed["weights"]
     if "tokenizer" in passed and record.recipe and record.recipe.model.accept_probes:
         yield "tokenizer", passed["tokenizer"]
+    if "tokenizer.settings" in passed and record.recipe and record.recipe.model.accept_changes:
+        yield "settings", passed["tokenizer.settings"]
     if record.run and (reply := record.run.reply or passed.get("reply")):
         yield "reply", reply[:200]
     if "vision" in passed:

@@ -4,10 +4,9 @@ import re
 from collections.abc import Iterator
 from itertools import product
 
-from harness.checks.evidence import Evidence, process_of, recipe_of
+from harness.checks.evidence import RUN, Evidence, process_of, recipe_of
 from harness.checks.outcome import Outcome, as_required, confirmed, contradicted, unavailable
 from harness.checks.placement.check import offload_of
-from harness.checks.process import RUN
 from harness.parsers.lines import Log, any_of, scan
 from harness.schema.build import BACKEND_OPS
 from harness.schema.observation import BackendOps

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from harness.checks.evidence import Evidence, recipe_of
-from harness.checks.outcome import Outcome, confirmed, contradicted, unavailable
+from harness.checks.outcome import Outcome, confirmed, contradicted, unavailable, undecided
 from harness.schema.recipe import OutputLimits
 from harness.schema.weights import Outputs
 
@@ -43,6 +43,10 @@ def check_outputs(evidence: Evidence) -> Iterator[Outcome]:
 
 
 def judge_outputs(found: Outputs, limits: OutputLimits) -> Outcome:
+    if found.gap and found.is_comparable:
+        return undecided(
+            NAME, f"not compared with the original: {found.gap}. To pass without, set witnesses.outputs=off"
+        )
     if found.gap:
         return unavailable(NAME, f"not compared with the original, because {found.gap}")
     if not found.is_finite:

@@ -5,10 +5,11 @@ from collections.abc import Collection, Iterable, Iterator
 
 from harness.checks.evidence import Evidence, recipe_of
 from harness.checks.outcome import Outcome, failed, passed, undecided
-from harness.schema.base import Frozen
 from harness.schema.observation import TokenComparison
+from harness.schema.recipe import Recipe
+from harness.schema.weights import PROBES, TokenizerSettings
 
-NAME, OF_SERVER = "tokenizer", "server.tokenizer"
+NAME, SETTINGS, OF_SERVER = "tokenizer", "tokenizer.settings", "server.tokenizer"
 
 # The special ids, and whether they are added, do not change how a text is cut.
 _OVERRIDE = re.compile(r"(tokenizer\.ggml\.(?!add_\w+_token=|\w+_token_id=)\w+)=")
@@ -18,26 +19,7 @@ _HINT = (
     "model."
 )
 
-PROBES = {
-    "contractions": "Hello world, it's a test. DON'T you think they'll've SEEN it?",
-    "accents": "Caf\u00e9 cr\u00e8me, na\u00efve \u00c5ngstr\u00f6m, Stra\u00dfe, se\u00f1or, \u0141\u00f3d\u017a",
-    "cjk": "\u4f60\u597d\uff0c\u4e16\u754c\u3002\u3053\u3093\u306b\u3061\u306f \uc548\ub155\ud558\uc138\uc694",
-    "scripts": "\u041f\u0440\u0438\u0432\u0435\u0442, \u0645\u0631\u062d\u0628\u0627 \U0001f999\U0001f680!",
-    "digits": "7 42 123 1234 1234567, 3.14159 and 2024-01-31 cost $1,000.50 (x2  99)",
-    "whitespace": "one  two   three\tfour\n\nfive \n six.\n\n\nSeven\r\neight   ",
-    "code": "def f(x_1):\n    return {'a': x_1 ** 2}  # ok\n\tif (a->b != c[0]) { camelCase(); } // /usr/bin",
-}
 _NAMES = {text: name for name, text in PROBES.items()}
-
-
-class Original(Frozen):
-    """What transformers made of the model's own files."""
-
-    ids: dict[str, list[int]]
-    """For each of the probes, and for its special tokens."""
-    template: str | None
-    bos_token: str | None
-    eos_token: str | None
 
 
 def check_tokenizer(evidence: Evidence) -> Iterator[Outcome]:
@@ -87,4 +69,28 @@ def judge_tokenizer(name: str, compared: TokenComparison, accepted: Collection[s
         return undecided(name, "the tokenizer differs on every probe, and the recipe accepts them all")
     return passed(
         name, f"{same}; ACCEPTED as different: {', '.join(dict.fromkeys(differing.values()))}" if differing else same
+    )
+
+
+def check_settings(evidence: Evidence) -> Iterator[Outcome]:
+    if seen := evidence.read(SETTINGS, TokenizerSettings):
+        yield judge_settings(seen, recipe_of(evidence))
+
+
+def judge_settings(seen: TokenizerSettings, recipe: Recipe) -> Outcome:
+    """A wrong end token cuts every reply short or never ends one, and a wrong template only makes replies worse."""
+    changes = {
+        "bos" if "bos" in key else "eos": f"tokenizer.ggml.{key} is {value}, not {' or '.join(map(str, allowed))}"
+        for key, value in seen.found.items()
+        if (allowed := seen.allowed.get(key)) and value not in allowed
+    }
+    if seen.has_its_template is False and not (recipe.server and recipe.server.template):
+        changes["template"] = "the chat template is another"
+    if wrong := [text for name, text in changes.items() if name not in recipe.model.accept_changes]:
+        hint = f"Convert it again. If that was done on purpose, set model.accept_changes to [{', '.join(changes)}]."
+        return failed(SETTINGS, "model-file", f"the GGUF differs from its original: {'; '.join(wrong)}", hint)
+    if changes:
+        return passed(SETTINGS, f"ACCEPTED as changed: {'; '.join(changes.values())}")
+    return passed(
+        SETTINGS, f"the special tokens {'and the chat template ' * bool(seen.has_its_template)}are the original's"
     )

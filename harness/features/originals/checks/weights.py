@@ -1,9 +1,12 @@
 """`weights`: whether every weight is a number, and is the original's within the error that its type explains."""
 
+import re
 from collections.abc import Iterator, Sequence
 
-from harness.checks.evidence import Evidence
-from harness.checks.outcome import Outcome, failed, passed, undecided
+from harness.checks.evidence import Evidence, recipe_of
+from harness.checks.outcome import Outcome, failed, passed, undecided, worst
+from harness.schema.model import ModelIdentity
+from harness.schema.recipe import ModelSettings
 from harness.schema.weights import Comparison, ExaminedWeights, FileWeights, TensorError
 
 NAME = "weights"
@@ -20,26 +23,43 @@ _MARGINS = {False: (2, 4), True: (6, 25)}
 """For the mean and the worst stretch. An importance matrix allows larger errors in the weights that matter less."""
 _CEILING = 0.15
 """Unrelated weights have an error of about 0.36."""
+_HAS_A_ROW_FOR_EACH_TOKEN = re.compile(r"token_embd|^output\.")  # those of unused tokens may be zero
 _NAMED = 5
 _AGAIN = "Download or copy the file again, and compare its hash with the publisher's."
 
 
 def check_weights(evidence: Evidence) -> Iterator[Outcome]:
     if examined := evidence.read(NAME, ExaminedWeights):
-        yield judge_weights(examined)
+        record = evidence.record
+        models = [*filter(None, [record.model]), *(each.identity for each in record.extra_models)]
+        yield judge_weights(examined, recipe_of(evidence).model, models)
 
 
-def judge_weights(examined: ExaminedWeights) -> Outcome:
-    outcomes = [_judge_file(each) for each in examined.files]
-    if worst := next(
-        (each for status in ("fail", "inconclusive") for each in outcomes if each.check.status == status), None
-    ):
-        return worst
+def judge_weights(examined: ExaminedWeights, settings: ModelSettings, models: Sequence[ModelIdentity]) -> Outcome:
+    """`models` are the identities of the files, with the model first."""
+    extras = (settings.projector, settings.draft, *settings.adapters, *settings.control_vectors)
+    hashes = {each.sha256 for each in (settings, *extras) if each}
+    vouched = {
+        each.filename
+        for each in models
+        if each.sha256 in hashes or any(step.step in ("download", "convert") for step in each.lineage)
+    }
+    outcomes = [_judge_file(each, each.filename in vouched) for each in examined.files]
+    if against := worst([*outcomes, *(judge_named_hash(settings, each) for each in models[:1])]):
+        return against
     lacking = "; model.original has no weights to compare with" * examined.original_lacks_weights
     return passed(NAME, "; ".join(each.check.detail for each in outcomes) + lacking)
 
 
-def _judge_file(found: FileWeights) -> Outcome:
+def judge_named_hash(settings: ModelSettings, model: ModelIdentity) -> Outcome | None:
+    if not (model.shards and settings.sha256 == model.shards[0].sha256 != model.sha256):
+        return None
+    return undecided(
+        NAME, f"model.sha256 is the first shard's, and leaves the others unchecked: set it to {model.sha256}"
+    )
+
+
+def _judge_file(found: FileWeights, is_vouched_for: bool) -> Outcome:
     if found.not_finite:
         return failed(
             NAME, "model-file", f"{found.filename} has NaN or infinity in {_listed(found.not_finite)}", _AGAIN
@@ -48,6 +68,13 @@ def _judge_file(found: FileWeights) -> Outcome:
         return undecided(NAME, f"{found.filename} could not be compared with model.original: {why}")
     if found.comparison:
         return _judge_comparison(found, found.comparison)
+    odd = [each for each in found.zero_runs if not (is_vouched_for or _HAS_A_ROW_FOR_EACH_TOKEN.search(each.tensor))]
+    if longest := max(odd, key=lambda run: run.bytes, default=None):
+        return undecided(
+            NAME,
+            f"{found.filename} has {longest.bytes / 2**20:.1f} MiB of zeroes in {longest.tensor}, as a damaged "
+            "download has. If it is whole, give the publisher's hash as model.sha256, or the weights as model.original",
+        )
     zeroes = f", and {len(found.zero_runs)} have long runs of zeroes" if found.zero_runs else ""
     return passed(NAME, f"the {found.tensors} tensors of {found.filename} are finite{zeroes}")
 
@@ -85,8 +112,8 @@ def excess(error: TensorError, has_imatrix: bool) -> float:
     """Return how much of what is allowed a tensor's error uses up. Above 1, it is too large."""
     if not error.worst:
         return 0
-    mean, worst = (min(_ERRORS[error.type] * margin, _CEILING) for margin in _MARGINS[has_imatrix])
-    return max(error.mean / mean, error.worst / worst)
+    mean, most = (min(_ERRORS[error.type] * margin, _CEILING) for margin in _MARGINS[has_imatrix])
+    return max(error.mean / mean, error.worst / most)
 
 
 def _hint(compared: Comparison, wrong: int) -> str:

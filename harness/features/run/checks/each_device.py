@@ -3,11 +3,10 @@
 import re
 from collections.abc import Iterator
 
-from harness.checks.evidence import Evidence, Process, process_of, recipe_of
+from harness.checks.evidence import RUN, Evidence, Process, process_of, recipe_of
 from harness.checks.outcome import Outcome, failed_with, passed, undecided
 from harness.checks.placement.check import offload_of
-from harness.checks.process import RUN
-from harness.features.run.checks.canary import check_canary_run, has_own_split, on_one_device
+from harness.features.run.checks.canary import check_canary_run, has_own_split, on_devices
 from harness.parsers.device_names import backend_of
 from harness.schema.recipe import CANARY_REPLY, Recipe
 
@@ -28,10 +27,6 @@ def devices_of_the_run(evidence: Evidence) -> list[str]:
     return devices_in_use(run, recipe) if run and recipe.expected_offload != "none" else []
 
 
-def has_several_devices(evidence: Evidence) -> bool:
-    return len(devices_of_the_run(evidence)) > 1
-
-
 def as_word(device: str) -> str:
     return re.sub(r"\W", "_", device)
 
@@ -44,7 +39,7 @@ def check_device(evidence: Evidence, device: str) -> Outcome | None:
     name, run = process_name(device), process_of(evidence, RUN)
     described = run.log.devices.get(device) if run else None
     label = f"{device} ({described.description})" if described and described.description else device
-    outcome = check_canary_run(evidence, name, on_one_device(recipe_of(evidence), device), f"on {label} alone")
+    outcome = check_canary_run(evidence, name, on_devices(recipe_of(evidence), device), f"on {label} alone")
     if outcome and outcome.check.status == "pass" and (process := process_of(evidence, name)):
         holders = [each.name for each in offload_of(process).devices]
         return outcome if holders == [device] else undecided(NAME, f"{name}.log shows weights on {', '.join(holders)}")

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 
 from harness.checks.evidence import Evidence
-from harness.checks.outcome import Outcome, failed, passed, undecided
-from harness.features.server.checks.identity import changed_since_start
+from harness.checks.outcome import Outcome, failed, passed, undecided, worst
+from harness.features.server.checks.identity import changed_since_start, unless_excused
 from harness.schema.server_observations import Adapters
 
 NAME = "server.adapters"
@@ -13,7 +13,12 @@ NAME = "server.adapters"
 
 def check_adapters(evidence: Evidence) -> Iterator[Outcome]:
     if (seen := evidence.read(NAME, Adapters)) and (outcome := judge_adapters(seen)):
-        yield outcome
+        yield unless_excused(evidence, outcome) if None in seen.named.values() and not _has_a_doubt(seen) else outcome
+
+
+def _has_a_doubt(seen: Adapters) -> bool:
+    """Whether anything but a missing hash speaks against them."""
+    return bool(worst([judge_adapters(seen.model_copy(update={"named": dict.fromkeys(seen.named, "")}))]))
 
 
 def has_no_adapters(evidence: Evidence) -> bool:
@@ -43,6 +48,6 @@ def judge_adapters(seen: Adapters) -> Outcome | None:
                 NAME, "model-file", summary, "Check its --lora-scaled. A POST to /lora-adapters changes it too."
             )
     if absent := [path for path, digest in seen.named.items() if digest is None]:
-        return undecided(NAME, f"{absent[0]} is not on this host, and cannot be hashed")
+        return undecided(NAME, f"the server's {absent[0]} cannot be hashed from here")
     applied = ", ".join(f"{path} at scale {scale:g}" for path, scale in scales.items())
     return passed(NAME, f"the server applies {applied}") if scales else None

@@ -1,10 +1,10 @@
 """`server.identity`: whether a server shows the model and the build that it should."""
 
 from collections.abc import Iterator
-from pathlib import PureWindowsPath
 
 from harness.checks.evidence import Evidence, target_of
-from harness.checks.outcome import Outcome, failed, passed, undecided
+from harness.checks.outcome import Outcome, failed, passed, unavailable, undecided
+from harness.features.server.checks.score import check_score
 from harness.schema.model import ModelIdentity
 from harness.schema.server_observations import Identity
 
@@ -16,7 +16,23 @@ def check_identity(evidence: Evidence) -> Iterator[Outcome]:
         return
     asked = target_of(evidence) or evidence.record.source
     outcome = judge_identity(seen, evidence.record.model, asked.commit if asked else None)
-    yield changed_since_start(NAME, seen.changed_path) if seen.changed_path and not outcome.failure else outcome
+    if seen.changed_path and not outcome.failure:
+        yield changed_since_start(NAME, seen.changed_path)
+    else:
+        yield outcome if seen.sha256 else unless_excused(evidence, outcome)
+
+
+def unless_excused(evidence: Evidence, outcome: Outcome) -> Outcome:
+    """A file on another host cannot be hashed. Only its answers can stand for it, or the user's word."""
+    target, name, detail = target_of(evidence), outcome.check.name, outcome.check.detail
+    if not target or outcome.check.status != "inconclusive":
+        return outcome
+    is_scored = evidence.record.model and any(each.check.status == "pass" for each in check_score(evidence))
+    if is_scored or not target.needs_identity:
+        return unavailable(
+            name, f"{detail}; {'it passed the held-out set' if is_scored else 'waived by --no-identity'}"
+        )
+    return undecided(name, f"{detail}. Check on the server's host, or add a held-out set or --no-identity")
 
 
 def judge_identity(seen: Identity, model: ModelIdentity | None, commit: str | None) -> Outcome:
@@ -37,12 +53,9 @@ def judge_identity(seen: Identity, model: ModelIdentity | None, commit: str | No
         return failed(NAME, "model-file", summary, "Check the URL and its port, and the server's -m.")
     if seen.sha256:
         return passed(NAME, f"{shown}; that file has the model's hash")
-    if seen.meta is None:
-        return undecided(NAME, f"{shown}, and tells nothing more of it: run this check on the server's host")
-    # A fine-tuned model has the sizes of its base, so only the name can tell them apart.
-    if PureWindowsPath(seen.model_path).name != model.filename:
-        return undecided(NAME, f"{shown}, with the model's sizes under another name, and it cannot be hashed here")
-    return passed(NAME, f"{shown}, with the model's name and sizes; that file cannot be hashed from here")
+    # A fine-tuned model has the sizes of its base, and often its name.
+    sizes = "tells nothing more of it" if seen.meta is None else "that has the model's sizes"
+    return undecided(NAME, f"{shown}, and {sizes}, but it cannot be hashed from here")
 
 
 def _difference(seen: Identity, model: ModelIdentity) -> str | None:

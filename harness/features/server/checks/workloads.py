@@ -73,9 +73,5 @@ def _judge_extras(found: tuple[ServedExtra, ...], named: list[ExtraModel], has_d
 
 
 def _is_same(found: ServedExtra, extra: ExtraModel) -> bool:
-    hashes = (extra.identity.sha256, *(shard.sha256 for shard in extra.identity.shards[:1]))
-    return (
-        found.role == extra.role
-        and found.sha256 in hashes
-        and math.isclose(found.scale or 0, extra.scale or 0, rel_tol=1e-5)
-    )
+    is_the_file = (found.role, found.sha256) == (extra.role, extra.identity.sha256)
+    return is_the_file and math.isclose(found.scale or 0, extra.scale or 0, rel_tol=1e-5)

@@ -1,10 +1,12 @@
 """The search for the first bad commit, and how a step's record answers the question."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from harness.errors import HOST_FAULTS
-from harness.schema.results import Check, Failure
+from harness.checks.evidence import Evidence
+from harness.checks.outcome import Outcome, passed, undecided
+from harness.schema.results import HOST_FAULTS, Check, Failure
 from harness.schema.speed import Answer, Comparison, Question
+from harness.schema.speed_observations import Commits
 
 _ANSWERED_BY: Mapping[Question, tuple[str, ...]] = {
     "build": ("build",),
@@ -13,6 +15,8 @@ _ANSWERED_BY: Mapping[Question, tuple[str, ...]] = {
     "score": ("server.score",),
     "speed": (),
 }
+
+NAME = "bisect"
 
 
 def is_the_hosts_fault(failure: Failure) -> bool:
@@ -63,3 +67,24 @@ def suspects(commits: Sequence[str], answers: Mapping[str, Answer]) -> Sequence[
 def next_to_try(candidates: Sequence[str], answers: Mapping[str, Answer]) -> str | None:
     untried = [commit for commit in candidates if commit not in answers]
     return untried[(len(untried) - 1) // 2] if untried else None
+
+
+def check_bisection(evidence: Evidence) -> Iterator[Outcome]:
+    if not ((history := evidence.read(NAME, Commits)) and (state := evidence.record.bisection)):
+        return
+    steps = {step.commit: step for step in state.steps}
+    for commit, wanted in ((state.bad, "bad"), (state.good, "good")):
+        if commit not in steps:
+            return
+        if steps[commit].answer != wanted:
+            on = f" on {state.question}" if state.question else ""
+            yield undecided(NAME, f"--{wanted} {commit[:12]} is not {wanted}{on}: {steps[commit].detail}")
+            return
+    answers = {commit: step.answer for commit, step in steps.items()}
+    left = tuple(suspects(history.commits, answers))
+    if next_to_try(left, answers) or left != state.first_bad:
+        return
+    if len(left) > 1:
+        yield undecided(NAME, f"skipped commits hide the first bad one among {', '.join(c[:12] for c in left)}")
+    else:
+        yield passed(NAME, f"the first bad commit is {left[0]}: {steps[left[0]].subject}")

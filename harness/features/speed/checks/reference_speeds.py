@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from harness.checks.outcome import Outcome, failed, passed, unavailable
+from harness.checks.outcome import Outcome, failed, passed, unavailable, undecided
 from harness.checks.placement.expectations import holds_words
 from harness.redaction import HIDDEN
 from harness.schema.bench_settings import Reference
@@ -46,19 +46,27 @@ def _is_needed(name: str, conditions: Mapping[str, str]) -> bool:
 
 def judge_references(references: Sequence[Reference], rows: Sequence[Row]) -> Iterator[Outcome]:
     measured = [row for row in rows if row.tokens_per_second]
+    is_any_compared = any(not any(_obstacles(reference, row)) for reference in references for row in measured)
     for reference in references if measured else ():
         name = f"the reference of {reference.tokens_per_second:g} tokens/s for {reference.test} on {reference.host}"
         obstacles = [list(_obstacles(reference, row)) for row in measured]
         if all(obstacles):
             nearest = min(obstacles, key=len)
-            yield unavailable(NAME, f"{name} is not comparable: {'; '.join(nearest)}")
+            why = f"{name} is not comparable: {'; '.join(nearest)}"
+            is_needed = not is_any_compared and any(_is_of_the_hardware(reference, row) for row in measured)
+            yield undecided(NAME, f"{why}. references.yaml has today's") if is_needed else unavailable(NAME, why)
         yield from (_judge(reference, name, row) for row, found in zip(measured, obstacles, strict=True) if not found)
+
+
+def _is_of_the_hardware(reference: Reference, row: Row) -> bool:
+    hardware = row.conditions["hardware"]
+    names = [device.description or device.name for device in row.offload.devices] or [hardware]
+    return reference.host == hardware or all(holds_words(name, reference.host) for name in names)
 
 
 def _obstacles(reference: Reference, row: Row) -> Iterator[str]:
     ours = row.conditions
-    names = [device.description or device.name for device in row.offload.devices] or [ours["hardware"]]
-    if reference.host != ours["hardware"] and not all(holds_words(name, reference.host) for name in names):
+    if not _is_of_the_hardware(reference, row):
         yield f"this is {ours['hardware']}"
     for name, theirs in {"test": reference.test, "depth": str(reference.depth), **reference.conditions}.items():
         if name not in ours:

@@ -3,10 +3,10 @@
 import statistics
 from typing import Any
 
-from harness.checks.ending import check_ending
 from harness.checks.evidence import Evidence, Process
-from harness.checks.outcome import Outcome, failed, failed_with, verdict_of
-from harness.checks.placement.check import check_placement
+from harness.checks.outcome import Outcome, failed, failed_with, verdict_of, worst
+from harness.checks.placement.check import offload_of
+from harness.checks.process import Wanted, judge_process
 from harness.checks.requests import explain_request
 from harness.features.speed.checks.tests import percentiles
 from harness.parsers.lines import Log
@@ -41,9 +41,8 @@ def judge_row(evidence: Evidence, number: int) -> dict[str, Any]:
     if (seen := evidence.read(row_name(number), RowObservation)) is None:
         raise LookupError(f"{row_name(number)}.observed.json is missing")
     process = Process(seen, evidence.parse(seen.log, read_facts, seen.log_format))
-    offload, placement = check_placement(process, seen.expect, seen.backend)
     samples = tuple(round(each, 3) for each in _samples(evidence, seen))
-    outcome = _why_no_speed(evidence, process, seen) or placement
+    outcome = judge_timed(evidence, process, seen)
     if outcome.check.status == "pass" and not samples:
         summary = f"{seen.program} did not print the one row that was asked for"
         outcome = failed(NAME, "output", summary, f"See {seen.log}.")
@@ -54,7 +53,7 @@ def judge_row(evidence: Evidence, number: int) -> dict[str, Any]:
         "verdict": verdict,
         "detail": outcome.check.detail,
         "failure": outcome.at("bench").failure,
-        "offload": offload,
+        "offload": offload_of(process),
         "log": seen.log,
         "samples": samples if verdict == "pass" else (),
         "tokens_per_second": statistics.median(samples) if verdict == "pass" else None,
@@ -63,12 +62,13 @@ def judge_row(evidence: Evidence, number: int) -> dict[str, Any]:
     }
 
 
-def _why_no_speed(evidence: Evidence, process: Process, seen: RowObservation) -> Outcome | None:
+def judge_timed(evidence: Evidence, process: Process, seen: RowObservation) -> Outcome:
     if seen.not_started:
         return failed_with(NAME, seen.not_started)
     if seen.failed_request:
         return explain_request(evidence, seen.failed_request, seen.log)
-    return check_ending(process) if seen.program != SERVER and seen.status != 0 else None
+    found = judge_process(process, Wanted("timed", seen.expect, seen.backend, vouched_splits=seen.vouched_splits))
+    return worst(found.values()) or found["placement"]
 
 
 def _samples(evidence: Evidence, seen: RowObservation) -> list[float]:

@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 
+from harness.llama_flags import OVERRIDE_TENSOR
 from harness.schema.bench_settings import BenchSettings, Decode, Prefill
 from harness.schema.recipe import Recipe
 from harness.schema.speed import Percentiles, Row, SpeedTest
@@ -46,7 +47,7 @@ def varied_recipe(recipe: Recipe, changes: Mapping[str, str], layers: int, has_e
     run, expect = recipe.run.changed(dict(changes)), recipe.expect
     if not recipe.has_devices or run.gpu_layers == "auto" or not {"gpu_layers", "cpu_moe"} & set(changes):
         return recipe.model_copy(update={"run": run})
-    overridden = any(word.replace("_", "-") in ("-ot", "--override-tensor") for word in run.args)
+    overridden = OVERRIDE_TENSOR.values(run.args)
     whole = run.gpu_layers == "all" or run.gpu_layers >= layers
     partly = not whole or (run.cpu_moe and has_experts) or (overridden and expect.offload == "partial")
     update = {"offload": "partial" if partly else "full", "min_layers": None, "min_devices": None}

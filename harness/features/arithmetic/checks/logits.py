@@ -5,19 +5,16 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from harness.checks.ending import judge_crash
-from harness.checks.evidence import Evidence, Process, process_of, recipe_of
-from harness.checks.old_arithmetic import NAME, check_old_arithmetic
+from harness.checks.evidence import RUN, Evidence, process_of, recipe_of
 from harness.checks.outcome import Outcome, as_required, confirmed, contradicted, unavailable, undecided
-from harness.checks.placement.check import check_placement, offload_of
-from harness.checks.process import RUN
+from harness.checks.placement.check import offload_of
+from harness.checks.process import judge_auxiliary
 from harness.features.arithmetic.checks.plan import ATTENTION, LOGITS
 from harness.parsers.lines import Log
 from harness.schema.logits import ComparedCase, ComparedLogits, Errors
 from harness.schema.recipe import Expectations, Witnesses
 
-__all__ = ["NAME"]
-
+NAME = "arithmetic"
 QUICK = "arithmetic.quick"
 OBSERVED = "arithmetic.cases"
 DEVICE, CPU = "device", "cpu"
@@ -89,8 +86,6 @@ def _features(log: Log) -> frozenset[str]:
 def check_arithmetic(evidence: Evidence) -> Iterator[Outcome]:
     if compared := evidence.read(OBSERVED, ComparedLogits):
         yield as_required(_judge(evidence, compared), recipe_of(evidence).witnesses.arithmetic, "output")
-    else:
-        yield from check_old_arithmetic(evidence)
 
 
 def check_quick(evidence: Evidence) -> Iterator[Outcome]:
@@ -117,44 +112,27 @@ def _judge(evidence: Evidence, compared: ComparedLogits) -> Outcome:
 
 
 def check_sides(evidence: Evidence, case: ComparedCase) -> Outcome | None:
-    """Each process must show its own placement, or the CPU could be compared with itself.
-
-    A device that cannot finish a case may be broken, so that is inconclusive. A CPU that cannot says nothing about it.
-    """
+    """Each process must show its own placement, or the CPU could be compared with itself."""
     gap = f"case {case.name} was not compared"
     if case.method is None:
         return unavailable(NAME, f"{gap}: {case.gap}")
-    for side, without_result in ((DEVICE, undecided), (CPU, unavailable)):
-        name = process_name(case.name, side)
-        if (process := process_of(evidence, name)) is None:
-            return undecided(NAME, f"{gap}: {case.gap or f'{name} did not run'}")
-        seen = process.observation
-        if side == DEVICE and (crash := judge_crash(NAME, seen.program, seen.status or 0, process.log)):
-            return crash
-        if why := _why_unfinished(process):
-            return without_result(NAME, f"{gap}: {why}; see {name}.log")
-        if why := _why_misplaced(process, case, side):
-            return undecided(NAME, f"{gap}: {name}.log {why}")
-    return undecided(NAME, f"{gap}: {case.gap or 'it gave no logits'}") if case.gap or not case.errors else None
-
-
-def _why_unfinished(process: Process) -> str | None:
-    seen, failure = process.observation, process.log.failure
-    if not (seen.status or seen.stopped_because):
-        return None
-    return (
-        failure.summary if failure else f"{seen.program} {seen.stopped_because or f'ended with status {seen.status}'}"
-    )
-
-
-def _why_misplaced(process: Process, case: ComparedCase, side: str) -> str | None:
-    found, outcome = check_placement(process, Expectations(software_device=True), None)
     # Without the probe, nothing tells which parts of a generated model stayed on the host.
     must_be_full = case.method == "server" and any(each.part != LOGITS for each in case.errors)
-    wanted = ("none",) if side == CPU else ("full",) if must_be_full else ("full", "partial")
-    if found.placement not in wanted:
-        return f"shows placement {found.placement}, not {wanted[0]}"
-    return None if outcome.check.status == "pass" else f"is in doubt: {outcome.check.detail}"
+    on_device = Expectations(
+        offload="full" if must_be_full else None, min_devices=1, software_device=True, host_kv_cache=True
+    )
+    device, cpu = (
+        judge_auxiliary(NAME, name, process, expect)
+        if (process := process_of(evidence, name := process_name(case.name, side)))
+        else undecided(NAME, case.gap or f"{name} did not run")
+        for side, expect in ((DEVICE, on_device), (CPU, Expectations(offload="none")))
+    )
+    # If the CPU crashes too, the preloaded probe may be the cause, and the device is not blamed.
+    if device and device.failure and not (cpu and cpu.failure):
+        return device
+    if problem := (cpu if cpu and cpu.failure else device or cpu):
+        return undecided(NAME, f"{gap}: {problem.check.detail}")
+    return undecided(NAME, f"{gap}: {case.gap or 'it gave no logits'}") if case.gap or not case.errors else None
 
 
 def judge_cases(cases: Sequence[ComparedCase], problems: Sequence[Outcome], limits: Limits) -> Outcome:

@@ -4,16 +4,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from harness.processes.context import Context
-from harness.processes.runner import has_experts
+from harness.processes.observe import has_experts
 from harness.programs.flags.ineffective import find_limits, warn_about_ineffective_settings
-from harness.programs.flags.renamed import update_renamed_flags
 from harness.programs.flags.to_settings import flags_to_settings, warn_about_overridden_settings
 from harness.schema.run_settings import RunSettings
 
 
 def about_flags(context: Context) -> Iterator[str]:
     recipe, flags = context.recipe, context.flags
-    yield from update_renamed_flags(recipe.run.args, flags).notices
     yield from warn_about_overridden_settings(recipe.run, "run", recipe.run.args, flags)
     if recipe.server:
         yield from warn_about_overridden_settings(recipe.run, "server", recipe.server.args, flags)

@@ -1,1 +1,0 @@
-"""What a model is asked to do, and how it is asked."""
