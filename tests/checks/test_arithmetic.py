@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from harness.checks.old_arithmetic import judge_arithmetic
 
 from harness.checks.outcome import unavailable, undecided
 from harness.features.arithmetic.checks import plan
@@ -13,6 +12,7 @@ from harness.features.server.checks.callers import differ
 from harness.schema.logits import ComparedCase, Divergence, Errors
 from harness.schema.observation import Distances
 from harness.schema.server_observations import Choice, Continuation
+from harness.verdicts.migrations import _judge_distances
 
 LOGITS = np.random.default_rng(0).normal(0, 3, (200, 500)).astype(np.float32)
 LIMITS = Limits(model=0.02)
@@ -153,7 +153,7 @@ def test_the_users_model_gets_a_prompt_that_it_can_finish(mib, trained, is_softw
 
 @pytest.mark.parametrize(("error", "expected"), [(0.001, "confirmed"), (0.03, "contradicted"), (None, "contradicted")])
 def test_the_distances_of_earlier_records(error, expected):
-    assert judge_arithmetic(Distances(tokens=8, phases={"prompt": 0, "decode": error}), 0.02).check.status == expected
+    assert _judge_distances(Distances(tokens=8, phases={"prompt": 0, "decode": error}), 0.02).check.status == expected
 
 
 def answer(*likely):

@@ -1,7 +1,6 @@
 """Several devices, several backends and padded buffers."""
 
 import pytest
-from harness.verdicts.table import RULES
 
 from harness import load_recipe
 from harness.checks.evidence import Process
@@ -63,6 +62,6 @@ def test_a_missing_device_is_that_of_the_wanted_backend():
 def test_a_record_from_before_a_check_does_not_need_it(harness, stand_ins, monkeypatch):
     folder = harness.folder(harness.verify("vulkan-software", "--bin-dir", stand_ins.bin_dir, code=0))
     monkeypatch.setattr(each_device, "devices_in_use", lambda *_: ["Vulkan0", "Vulkan1"])
-    record, since = store.read(folder).record, RULES[each_device.NAME].since
-    judged = [judge(StoredEvidence(folder, record.model_copy(update={"evidence_format": n}))) for n in (2, since)]
+    record = store.read(folder).record
+    judged = [judge(StoredEvidence(folder, record.model_copy(update={"evidence_format": n}))) for n in (2, 4)]
     assert [each.verdict for each in judged] == ["pass", "inconclusive"]

@@ -4,11 +4,9 @@ import pytest
 
 from harness import load_recipe
 from harness.checks.ending import judge_death
-from harness.checks.evidence import Process
-from harness.checks.operations import check_second_run
 from harness.checks.placement.expectations import judge_expectations
 from harness.checks.placement.from_log import offload_from_log
-from harness.checks.process import check_process
+from harness.features.run.checks import check_operations, check_run
 from harness.schema.observation import Observation, TensorTable
 from harness.schema.recipe import Expectations
 from tests.support.evidence import InMemory
@@ -130,7 +128,7 @@ def test_a_whole_run(change, name, status):
         imitates_log=False,
     )
     evidence = InMemory({"run": seen}, {"run.log": change(load_log([("CPU_Mapped", 30), ("CUDA0", 70)]))})
-    outcomes = check_process(evidence, "run", load_recipe("cuda"))
+    outcomes = check_run(evidence, "run", load_recipe("cuda"))
     assert next(each.check.status for each in outcomes if each.check.name == name) == status
 
 
@@ -140,10 +138,10 @@ def test_a_whole_run(change, name, status):
 )
 def test_many_splits_are_no_pass_if_the_second_run_shows_nothing(splits, setting, status, fails):
     seen = Observation(log_format="text", status=0, model_path="m.gguf", table=None)
-    first = Process(seen, facts_of(load_log([("CPU_Mapped", 30), ("CUDA0", 70)], splits=splits), "text"))
-    evidence = InMemory({"operations": seen}, {})
+    log = load_log([("CPU_Mapped", 30), ("CUDA0", 70)], splits=splits)
+    evidence = InMemory({"run": seen, "operations": seen}, {"run.log": log})
     evidence.record.recipe = load_recipe("cuda", overrides=[f"witnesses.operations={setting}"])
-    (outcome,) = check_second_run(evidence, first)
+    (outcome,) = check_operations(evidence)
     assert (outcome.check.status, bool(outcome.failure)) == (status, fails)
 
 

@@ -9,8 +9,11 @@ import sys
 import pytest
 
 from harness import load_record
+from harness.commands.watch import watch as run_watch
 from harness.records.find import gather
 from harness.records.history import entries_of
+from harness.system import host
+from harness.system.progress import SILENT
 from tests.records.test_audit_derives_every_check import assert_each_deleted_check_is_found, assert_each_loss_is_found
 from tests.support import traces
 from tests.support.command import COMMAND, need_linux
@@ -116,3 +119,32 @@ def test_a_script_that_cannot_start_is_bad_input(harness, tmp_path):
     (tmp_path / "script").write_text("#!/no/such/shell\n")
     (tmp_path / "script").chmod(0o755)
     assert "#!/bin/sh" in harness("watch", "./script", code=2).stderr
+
+
+SIGNAL = "import signal, time\nsignal.signal(1, lambda *_: None)\nos.kill({}, {})\ntime.sleep(0.6)\nsys.exit({})"
+
+
+@pytest.mark.parametrize(
+    ("whom", "number", "status", "code"),
+    [("getppid", 15, 0, 0), ("getpid", 15, 0, 4), ("getppid", 1, 0, 0), ("getppid", 1, 1, 1), ("getpid", 0, 143, 4)],
+    ids=["stopped through watch", "stopped from elsewhere", "reloads", "reloads and fails", "exits with 143"],
+)
+def test_only_a_signal_that_watch_got_and_that_ended_the_program_excuses_it(
+    harness, replay, whom, number, status, code
+):
+    watch(harness, *replay(SIGNAL.format(f"os.{whom}()", number, status)), code=code)
+
+
+@pytest.mark.parametrize(("status", "code"), [(0, 0), (3, 4)])
+def test_the_status_of_a_worker_that_outlives_its_parent_counts(harness, replay, status, code):
+    need_linux("only Linux hands orphans to a process that asks")
+    watch(harness, "setsid", "-f", *replay(f"sys.exit({status})"), code=code)
+
+
+@pytest.mark.parametrize(("is_for_memory", "verdict"), [(False, "pass"), (True, "inconclusive")])
+def test_a_worker_that_is_killed(replay, tmp_path, monkeypatch, is_for_memory, verdict):
+    need_linux("macOS preloads nothing into its own sh")
+    monkeypatch.setattr(host, "oom_kills", lambda: int(is_for_memory and (tmp_path / "killed").exists()))
+    argv = ["sh", "-c", '"$@"; true', "sh", *replay("open('killed', 'w'); os.kill(os.getpid(), 9)")]
+    asked = {"offload": None, "backend": None, "overrides": (), "enforce": False, "stdout_to_stderr": False}
+    assert run_watch(argv, tmp_path / "logs", SILENT, **asked).verdict == verdict

@@ -1,9 +1,7 @@
 from dataclasses import replace
-from itertools import pairwise
 from pathlib import Path
 
 import pytest
-from harness.programs.flags.renamed import update_renamed_flags
 
 from harness import HarnessError, load_recipe
 from harness.programs.flags.command_lines import cli_arguments, serving_arguments
@@ -15,6 +13,7 @@ from harness.programs.llama_bench import applied, bench_arguments, left_out
 from harness.schema.run_settings import SETTINGS, RunSettings
 from harness.schema.speed import SpeedTest
 from tests.support.command import FIXTURES
+from tests.support.logs import explained
 
 CLI, OLD, BENCH = (
     Flags.parse(program, (FIXTURES / f"help/{name}.txt").read_text())
@@ -45,27 +44,35 @@ def test_a_setting_gets_the_binarys_spelling_or_an_error(settings, today, old):
         assert " ".join(setting_arguments(run, OLD)) == old
 
 
+@pytest.mark.parametrize("args", ["--n-parallel 4", "--flash-attn -t 2", "-fa", "--no-mmap --mlock"])
+def test_a_flag_that_is_gone_reaches_the_program_as_it_was_typed(args):
+    recipe = load_recipe("cpu").with_run(args=tuple(args.split()))
+    for words in (cli_arguments(recipe, Path("m"), CLI, Path("t")), serving_arguments(recipe, Path("m"), CLI)):
+        assert " ".join(words).endswith(args)
+    assert flags_to_settings(recipe.run, CLI).args == tuple(args.removesuffix(" -t 2").split())
+
+
+def test_an_old_binary_takes_the_old_spelling_as_a_setting():
+    found = flags_to_settings(RunSettings(args=("-fa", "--mlock")), OLD)
+    assert found == RunSettings(flash_attention="on", mlock=True)
+
+
 @pytest.mark.parametrize(
-    ("args", "today"),
+    ("line", "today"),
     [
-        ("--n-parallel 4", "--parallel 4"),
-        ("--flash-attn -t 2", "--flash-attn on -t 2"),
-        ("-t 2 -fa", "-t 2 -fa on"),
-        ("--no-mmap -t 2 --mlock", "-t 2 --load-mode mlock"),
-        ("-fa off", "-fa off"),
+        ("error: invalid argument: --no-mmap", "--load-mode none"),
+        ("error: invalid argument: --n_parallel", "`--parallel`"),
+        ('error while handling argument "-fa": expected value for argument', "--flash-attn on"),
+        ("error: invalid argument: --log-jsonl", "this build's --help"),
     ],
 )
-def test_outdated_flags_get_todays_spelling(args, today):
-    found = update_renamed_flags(args.split(), CLI)
-    assert (" ".join(found.args), bool(found.notices)) == (today, args != today)
-
-
-def test_an_old_binary_keeps_the_old_spelling():
-    assert update_renamed_flags(["-fa", "--mlock"], OLD) == (["-fa", "--mlock"], [])
+def test_the_hint_gives_todays_spelling(line, today):
+    failure = explained(line).failure
+    assert (failure.class_, today in failure.hint) == ("usage", True)
 
 
 def test_llama_bench_gets_each_setting_once_and_no_comma():
-    args = "[-t, 3, -dev, 'CUDA0,CUDA1', -ot, 'a=CPU,b=CPU', -ot, c=CPU, -nkvo, --lora, /x.gguf, -fa]"
+    args = "[-t, 3, -dev, 'CUDA0,CUDA1', -ot, 'a=CPU,b=CPU', -ot, c=CPU, -nkvo, --lora, /x.gguf, -fa, 'on']"
     recipe = load_recipe("cuda", overrides=[f"run.args={args}", "run.threads=8", "run.batch_threads=6"])
     recipe = recipe.model_copy(update={"run": flags_to_settings(recipe.run, CLI)})
     prefill, decode = (
@@ -85,13 +92,6 @@ def test_llama_bench_gets_each_setting_once_and_no_comma():
 )
 def test_words_that_the_binary_does_not_know_are_kept_for_it_to_refuse(args, rest):
     assert flags_to_settings(RunSettings(args=args.split()), CLI).args == tuple(rest.split())
-
-
-def test_an_old_loading_flag_joins_the_settings():
-    recipe = load_recipe("cpu", overrides=["run.mlock=true", "run.args=[--no-mmap]"])
-    for words in (cli_arguments(recipe, Path("m"), CLI, Path("t")), serving_arguments(recipe, Path("m"), CLI)):
-        assert [mode for flag, mode in pairwise(words) if flag == "--load-mode"] == ["mlock"]
-    assert flags_to_settings(recipe.run, CLI) == RunSettings(mmap=False, mlock=True)
 
 
 @pytest.mark.parametrize(

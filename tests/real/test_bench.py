@@ -39,7 +39,9 @@ def with_bench_script(harness, cpu_build, tmp_path):
 def test_a_sweep_keeps_samples_and_conditions(harness, canary, tmp_path):
     model = shutil.copy(canary, tmp_path / "a,b.gguf")
     sweep = ["--sweep", "threads=1,2", "--sweep", "env.OMP_PROC_BIND=true,false", "--csv", "out.csv"]
-    result = harness("bench", "--model", model, *sweep, "--set", "run.args=[-t, 2, --no-mmap]", "--json", code=0)
+    result = harness(
+        "bench", "--model", model, *sweep, "--set", "run.args=[-t, 2, --load-mode, none]", "--json", code=0
+    )
     rows = rows_of(result)
     assert [(row["test"], row["depth"]) for row in rows[:3]] == [("prefill", 0), ("decode", 0), ("decode", 512)]
     seen = [(row["conditions"]["threads"], row["conditions"]["env.OMP_PROC_BIND"]) for row in rows[::3]]

@@ -13,8 +13,7 @@ from harness.checks.placement.from_log import offload_from_log
 from harness.models.gguf_file import open_unhashed
 from harness.observers.tracer import tracing
 from harness.parsers.llama_log import read_facts
-from harness.processes.runner import about_model
-from harness.schema.observation import Observation
+from harness.processes.observe import observation
 from harness.system import environment, logfile
 from tests.support import models
 from tests.support.watching import ON_LAVAPIPE, placements, watch
@@ -112,7 +111,7 @@ def traced_load(argv, model, env, log):
         subprocess.run([*map(str, argv)], env=env, stdin=subprocess.DEVNULL, stdout=file, stderr=file, check=False)
         traced = tracer.read().model_at(str(model))
         assert tracer.why_incomplete() is None
-    seen = Observation(status=0, traced=True, **about_model(open_unhashed(model), "text"))
+    seen = observation(open_unhashed(model), "text", status=0, traced=True)
     return Process(seen, read_facts(logfile.from_file(log), "text"), traced)
 
 

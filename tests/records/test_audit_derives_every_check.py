@@ -23,6 +23,8 @@ EVIDENCE = {
     "tokenizer": ["tokenizer.observed.json"],
     "canary": ["canary.log", "canary.observed.json"],
     "canary.no_flash_attention": ["canary.no_flash_attention.log", "canary.no_flash_attention.observed.json"],
+    "canary.server": ["canary.server.log", "canary.server.observed.json"],
+    "tokenizer.settings": ["tokenizer.settings.observed.json"],
     "operations": ["operations.log", "operations.observed.json"],
     # tests/real/test_arithmetic.py has the logs of the cases, which stand-ins cannot compute
     "arithmetic": ["arithmetic.cases.observed.json"],
@@ -160,7 +162,7 @@ def test_a_new_record(tmp_path, stand_ins, canary, command):
 
 
 def test_a_record_of_evidence_format_1(tmp_path):
-    folder = captured("served", tmp_path)
+    folder = captured("served", tmp_path, complete=False)
     rebuilt = ("tokenizer", "server.tokenizer", "server.template", "server.chat", "canary")
     evidence = [*(file for name in rebuilt for file in EVIDENCE[name]), "server.log", "answers.jsonl", "bench-001.log"]
     assert_each_loss_is_found(folder, evidence)

@@ -15,7 +15,7 @@ from harness.system import files
 from tests.support.command import FIXTURES, TAR_FILTER
 
 
-def captured(name, logs, *, hours_ago=1, change=lambda data: None):
+def captured(name, logs, *, hours_ago=1, change=lambda data: None, complete=True):
     """A copy of the run `cpu`, `software` or `fallback`, as this harness would have written it at that time."""
     with tarfile.open(FIXTURES / "format1/runs.tar.xz") as archive:
         archive.extractall(logs / "unpacked", [each for each in archive if each.name.startswith(name)], **TAR_FILTER)
@@ -24,9 +24,24 @@ def captured(name, logs, *, hours_ago=1, change=lambda data: None):
     folder = (logs / "unpacked" / name).rename(logs / f"{folder_name(data['recipe']['name'], started)}-{number:06}")
     shutil.rmtree(logs / "unpacked")
     data |= {"id": folder.name, "started": started.isoformat(), "finished": started.isoformat(), "judge": judge_hash()}
+    if data["verdict"] == "pass" and complete:
+        _add_later_checks(folder, data)
     change(data)
     write(folder, data)
     return folder
+
+
+def _add_later_checks(folder, data):
+    """The gate wants every check of today. The canary's first run stands for its second, and no logits were got."""
+    first, name = "canary" if "canary.log" in data["files"] else "run", "canary.no_flash_attention"
+    added = {f"{name}.{end}": (folder / f"{first}.{end}").read_text() for end in ("log", "observed.json")}
+    data["checks"].append({"name": name, "status": "pass", "detail": ""})
+    if data["offload"]["devices"]:
+        added["arithmetic.quick.observed.json"] = json.dumps({"cases": [{"name": "quick", "method": None}]})
+        data["checks"].append({"name": "arithmetic.quick", "status": "unavailable", "detail": ""})
+    for filename, text in added.items():
+        (folder / filename).write_text(text)
+    data["files"] |= added
 
 
 def unpack_samples(folder):

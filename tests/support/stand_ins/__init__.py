@@ -9,6 +9,9 @@ Three logs can be replayed: `cpu`, `software` (full offload to lavapipe) and `fa
     STAND_IN_STATUS      the exit status of llama-cli
     STAND_IN_SPEED       llama-bench's tokens per second, in place of 1000
     STAND_IN_ARITHMETIC  `wrong` fails a test of test-backend-ops
+    STAND_IN_SPLITS      the graph splits in llama-bench's log of a device
+    STAND_IN_SERVER      llama-server crashes at its `load` or its `stop`, or is `deaf` to SIGTERM
+    STAND_IN_ERRORS      llama-server answers a chat that holds the word "fail" with this HTTP status
     STAND_IN_MIX_UP      from this request to /completion on, llama-server answers the first prompt that it got
 """
 

@@ -77,7 +77,8 @@ def _bench_log(stored, name):
     if name == "cpu":
         return _with_placeholders(stored["bench/bench-001.log"])
     messages = (message for _, message in _parse_json_log(stored[f"{name}/run.log"]))
-    return _with_placeholders("".join(text for text in messages if not re.match(r"(srv|slot|que|res|cmn) ", text)))
+    log = "".join(text for text in messages if not re.match(r"(srv|slot|que|res|cmn) ", text))
+    return _with_placeholders(log.replace("splits = 2,", "splits = @SPLITS@,"))
 
 
 def _parse_text_log(text):

@@ -77,6 +77,8 @@ static inline void replay(FILE *stream, const char *name, const char *suffix, co
             fputs(model, stream), text = at + 7;
         else if (!strncmp(at, "@COMMIT@", 8))
             fputs(COMMIT, stream), text = at + 8;
+        else if (!strncmp(at, "@SPLITS@", 8))
+            fputs(setting("STAND_IN_SPLITS", "2"), stream), text = at + 8;
         else
             fputc('@', stream), text = at + 1;
     }

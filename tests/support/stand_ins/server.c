@@ -57,6 +57,8 @@ static void run_script(int argc, char **argv, const char *port) {
 
 int main(int argc, char **argv) {
     answer_queries(argv, "server");
+    const char *fault = setting("STAND_IN_SERVER", "");
+    if (!strcmp(fault, "load")) raise(SIGSEGV);
     map_model(option(argv, "-m", "--model", ""));
     char port[8];
     int listener = listen_on(option(argv, "--host", "--host", "127.0.0.1"), option(argv, "--port", "--port", "0"), port);
@@ -69,7 +71,7 @@ int main(int argc, char **argv) {
         run_script(argc, argv, port);
     }
     close(channel[1]);
-    signal(SIGTERM, stop);
+    signal(SIGTERM, strcmp(fault, "deaf") ? stop : SIG_IGN);
     signal(SIGINT, stop);
     signal(SIGPIPE, SIG_IGN);
 
@@ -82,5 +84,6 @@ int main(int argc, char **argv) {
     }
     close(listener);
     if (write(channel[0], "q", 1) == 1) wait(NULL);
+    if (!strcmp(fault, "stop")) raise(SIGSEGV);
     return 0;
 }

@@ -110,6 +110,8 @@ class Server:
         return {"content": text, "stop": True, "stop_type": "limit" if cut else "eos", **counts, "timings": timings}
 
     def chat(self, request):
+        if (status := os.environ.get("STAND_IN_ERRORS")) and "fail" in str(request["messages"]):
+            raise HttpError(int(status), "planted")
         prompt = tokenize(apply_template(request["messages"]), add_special=True)
         text, cut, timings = self.generate(prompt, request.get("max_tokens") or 16)
         end = {"index": 0, "finish_reason": "length" if cut else "stop"}
