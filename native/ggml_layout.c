@@ -4,8 +4,10 @@
 
 #include <dlfcn.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 #ifdef __APPLE__
 #include <mach-o/dyld.h>
 #else
@@ -21,12 +23,6 @@ void *ggml_function(const struct ggml *ggml, const char *name) {
     if (!function) dlerror();  // The program must not find our error there.
     return function;
 }
-
-struct init_params {
-    size_t size;
-    void *memory;
-    bool no_alloc;
-};
 
 // Has ggml make a few tensors, and looks for what it was told in each field.
 static const char *check_layout(const struct ggml *ggml) {
@@ -46,7 +42,6 @@ static const char *check_layout(const struct ggml *ggml) {
     const char *unknown = "this ggml's tensors have an unknown layout";
     void *context = overhead() < sizeof(struct tensor) ? NULL : init((struct init_params){1 << 16, NULL, false});
     if (!context) return unknown;
-    enum { F32, F16 };  // GGUF files store these numbers, so they cannot change.
     struct tensor *a = new_4d(context, F32, 2, 3, 5, 7), *b = new_4d(context, F32, 2, 3, 5, 7);
     struct tensor *half = new_4d(context, F16, 2, 1, 1, 1), *sum = add(context, a, b), *part = view(context, a, 4, 16);
     bool fits = a->type == F32 && half->type == F16 && !a->buffer && get_name(a) == a->name &&
@@ -165,6 +160,13 @@ const struct ggml *ggml_of(const void *caller) {
     return ggml ? ggml : remember(caller, NULL, find_ggml(caller));
 }
 
+void stop_for_lack_of(const char *name) {
+    fprintf(stderr, "llama-harness: symbol lookup error: this llama.cpp lacks %s, which the preloaded library "
+                    "must call. Run the program without that library.\n", name);
+    fflush(stderr);
+    _exit(127);
+}
+
 void *ggml_wrapped(const void *caller, const char *name) {
     const void *function = recall(caller, name);
     if (function) return (void *)function;
@@ -173,5 +175,6 @@ void *ggml_wrapped(const void *caller, const char *name) {
     // What comes next may be another copy of ggml, which only a wrapper is not.
     bool is_wrapper = function && strcmp(file_at(function), file_at(landmark_in(file_at(function)))) != 0;
     const void *own = ggml && !is_wrapper ? ggml_function(ggml, name) : NULL;
+    if (!own && !function) stop_for_lack_of(name);
     return (void *)remember(caller, name, own ? own : function);
 }

@@ -25,7 +25,22 @@ OLDEST(dladdr); OLDEST(dlclose); OLDEST(dlerror); OLDEST(dlopen); OLDEST(dlsym);
 #define FSTAT fstat
 #endif
 
+// tests/real/test_native_layouts.py holds these numbers and structs to the headers of each pin.
 enum { TENSOR_DIMS = 4, TENSOR_SOURCES = 10, TENSOR_NAME = 64 };
+enum { F32, F16 };
+enum { USAGE_WEIGHTS = 1 };
+enum { FLAG_COMPUTE = 16 };  // Recent graphs hold branches that do not run, and mark the nodes that do.
+
+struct init_params {
+    size_t size;
+    void *memory;
+    bool no_alloc;
+};
+
+struct gguf_params {
+    bool no_alloc;
+    void **context;
+};
 
 // `struct ggml_tensor` since October 2024. Read no field while `unusable` is set in the tensor's `struct ggml`.
 // The numbers in `type` and `op` change between commits: ask ggml_type_name, ggml_op_name and ggml_op_desc.
@@ -59,7 +74,11 @@ const struct ggml *ggml_of(const void *caller);
 // Returns ggml's own function of that name, or NULL. It is slow: keep the result.
 void *ggml_function(const struct ggml *ggml, const char *name);
 
-// Returns the function that `caller` would have reached without this library: another wrapper, or ggml's own.
+// Ends the program as the loader does when a function is missing, with a message that names the function.
+__attribute__((noreturn)) void stop_for_lack_of(const char *name);
+
+// Returns the function that `caller` would have reached without this library: another wrapper, or ggml's own. If there
+// is none, it stops the program: one that looks for an optional function finds the wrapper, and calls it.
 // `name` must be a string literal. Only a thread's first call from each place is slow.
 void *ggml_wrapped(const void *caller, const char *name);
 

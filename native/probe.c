@@ -8,7 +8,9 @@
 //   backends  out  "BACKEND OPERATION NAME" for each matrix product and attention.
 //   nodes     out  For each operation of a watched batch: its name, a description and a sketch of its result.
 //   done      out  The size of the vocabulary. Written last, and only if all went well.
-#include "ggml_layout.h"
+//   unusable  out  Why the probe cannot work in this program, which then runs as it would without the probe. With
+//                  `done`, why there are no nodes.
+#include "llama_layout.h"
 
 #include <dlfcn.h>
 #include <math.h>
@@ -18,19 +20,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { MOST_TOKENS = 1 << 15, SKETCH = 128, MUST_BE_COMPUTED = 16, ENCODE = 0 };
-
-struct batch {
-    int32_t count, *tokens;
-    float *embeddings;
-    int32_t *positions, *sequence_counts, **sequences;
-    int8_t *has_logits;
-};
-
-// Larger than any llama_context_params. Such a struct is passed in memory, and the callee ignores the rest.
-struct context_params {
-    uint32_t words[128];
-};
+enum { MOST_TOKENS = 1 << 15, SKETCH = 128 };
 
 // The functions that are called here. Each is found by its name, and a missing one leaves the program alone.
 #define FUNCTIONS(F)                                                                      \
@@ -38,7 +28,6 @@ struct context_params {
     F(void *, llama_model_get_vocab, (void *))                                            \
     F(int32_t, llama_vocab_n_tokens, (void *))                                            \
     F(int32_t, llama_tokenize, (void *, const char *, int32_t, int32_t *, int32_t, bool, bool)) \
-    F(int32_t, llama_decode, (void *, struct batch))                                      \
     F(float *, llama_get_logits_ith, (void *, int32_t))                                   \
     F(int, ggml_graph_n_nodes, (void *))                                                  \
     F(struct tensor *, ggml_graph_node, (void *, int))                                    \
@@ -53,24 +42,63 @@ struct context_params {
     F(void *, ggml_backend_sched_get_tensor_backend, (void *, struct tensor *))           \
     F(void, ggml_backend_sched_set_eval_callback, (void *, bool (*)(struct tensor *, bool, void *), void *))
 
+// These take the place of llama_decode, in a library that has them all.
+#define PROCESS_FUNCTIONS(F)                                             \
+    F(void *, llama_batch_ext_init, (void *))                            \
+    F(void, llama_batch_ext_free, (void *))                              \
+    F(int32_t, llama_batch_ext_add_token, (void *, int32_t, int32_t))    \
+    F(bool, llama_batch_ext_set_pos, (void *, int32_t, const int32_t *)) \
+    F(bool, llama_batch_ext_set_output_logits, (void *, int32_t, bool))  \
+    F(int32_t, llama_process, (void *, int, void *))
+
 #define DECLARE(result, name, parameters) result(*name) parameters;
-static struct { FUNCTIONS(DECLARE) } call;
+static struct functions {
+    FUNCTIONS(DECLARE)
+    PROCESS_FUNCTIONS(DECLARE)
+    int32_t (*llama_decode)(void *, struct batch);
+} call;
+
+// Where the program's functions are. On Linux, a search from the start would find the wrappers in this file.
+#ifdef __APPLE__
+#define THE_PROGRAMS RTLD_DEFAULT
+#else
+#define THE_PROGRAMS RTLD_NEXT
+#endif
 
 static FILE *backends, *nodes;
 static int is_watched;
-static bool marks_computed;  // Recent graphs hold branches that do not run, and mark the nodes that do.
-
-static bool find_functions(void) {
-#define FIND(result, name, parameters) \
-    if (!(call.name = (result(*) parameters)dlsym(RTLD_DEFAULT, #name))) return false;
-    FUNCTIONS(FIND)
-    return true;
-}
+static bool marks_computed;
+static atomic_bool is_refused;
 
 static FILE *open_file(const char *name, const char *mode) {
     char path[4096];
     snprintf(path, sizeof path, "%s/%s", getenv("HARNESS_PROBE_FOLDER"), name);
     return fopen(path, mode);
+}
+
+// Writes the first reason to `unusable`, and returns false.
+static bool refuse(const char *why) {
+    FILE *file = atomic_exchange(&is_refused, true) ? NULL : open_file("unusable", "w");
+    if (file) fprintf(file, "%s\n", why), fclose(file);
+    return false;
+}
+
+static bool find_functions(struct functions *found) {
+    const char *lacking = NULL;
+#define FIND(result, name, parameters) \
+    if (!(found->name = dlsym(THE_PROGRAMS, #name))) lacking = "this llama.cpp lacks " #name;
+    PROCESS_FUNCTIONS(FIND)
+    if (lacking) found->llama_process = NULL;
+    found->llama_decode = dlsym(THE_PROGRAMS, "llama_decode");
+    bool can_decode = found->llama_process || found->llama_decode;
+    lacking = can_decode ? NULL : "this llama.cpp has neither llama_decode nor llama_process with its batch functions";
+    FUNCTIONS(FIND)
+    dlerror();  // The program must not find our error there.
+    return !lacking || refuse(lacking);
+}
+
+static bool is_usable(struct functions *found) {
+    return getenv("HARNESS_PROBE_FOLDER") && !is_refused && find_functions(found);
 }
 
 static void describe(const struct tensor *tensor) {
@@ -98,8 +126,8 @@ static bool watch_node(struct tensor *node, bool is_asking, void *unused) {
     (void)unused;
     const char *operation = call.ggml_op_desc(node);
     bool is_view = node->view_src && strstr("VIEW RESHAPE PERMUTE TRANSPOSE", operation);
-    if (is_asking && marks_computed && !(node->flags & MUST_BE_COMPUTED)) return false;
-    if (is_asking) return node->type <= 1 && !is_view && call.ggml_is_contiguous(node) && call.ggml_nbytes(node);
+    if (is_asking && marks_computed && !(node->flags & FLAG_COMPUTE)) return false;
+    if (is_asking) return node->type <= F16 && !is_view && call.ggml_is_contiguous(node) && call.ggml_nbytes(node);
     double sums[SKETCH] = {0};
     if (!sketch(node, sums)) return true;
     fprintf(nodes, "%s\t%s(", node->name, operation);
@@ -117,12 +145,16 @@ static bool watch_node(struct tensor *node, bool is_asking, void *unused) {
 }
 
 WRAPPER(int, ggml_backend_sched_graph_compute_async, (void *scheduler, void *graph)) {
+    // A program whose llama.cpp has renamed its functions reaches only this wrapper, so the reason is written here.
+    static atomic_flag is_checked = ATOMIC_FLAG_INIT;
+    if (!atomic_flag_test_and_set(&is_checked)) is_usable(&(struct functions){0});
     if (!backends) return WRAPPED(ggml_backend_sched_graph_compute_async)(scheduler, graph);
     const struct ggml *ggml = ggml_of(CALLER);
     bool can_watch = is_watched && ggml && !ggml->unusable;
+    if (is_watched && ggml && ggml->unusable) refuse(ggml->unusable);
     for (int index = 0; index < call.ggml_graph_n_nodes(graph); index++) {
         struct tensor *node = call.ggml_graph_node(graph, index);
-        if (can_watch && node->flags & MUST_BE_COMPUTED) marks_computed = true;
+        if (can_watch && node->flags & FLAG_COMPUTE) marks_computed = true;
         const char *operation = call.ggml_op_desc(node);
         void *backend = call.ggml_backend_sched_get_tensor_backend(scheduler, node);
         if (backend && (!strncmp(operation, "MUL_MAT", 7) || !strncmp(operation, "FLASH_ATTN", 10)))
@@ -143,6 +175,20 @@ static bool read_number(FILE *file, int *number) {
     return is_number;
 }
 
+static bool decode(void *context, struct batch batch) {
+    if (!call.llama_process) return call.llama_decode(context, batch) == 0;
+    void *filled = call.llama_batch_ext_init(context);
+    if (!filled) return false;
+    bool is_whole = true;
+    for (int index = 0; is_whole && index < batch.count; index++)
+        is_whole = call.llama_batch_ext_add_token(filled, *batch.sequences[index], batch.tokens[index]) == index &&
+                   call.llama_batch_ext_set_pos(filled, index, &batch.positions[index]) &&
+                   call.llama_batch_ext_set_output_logits(filled, index, batch.has_logits[index]);
+    is_whole = is_whole && call.llama_process(context, PROCESS_DECODE, filled) == 0;
+    call.llama_batch_ext_free(filled);
+    return is_whole;
+}
+
 static bool decode_plan(void *context, FILE *plan, FILE *text_file, FILE *logits, FILE *ids, int32_t *width) {
     static char text[MOST_TOKENS / 4];
     static int32_t words[MOST_TOKENS], tokens[MOST_TOKENS], positions[MOST_TOKENS], ones[MOST_TOKENS];
@@ -161,7 +207,7 @@ static bool decode_plan(void *context, FILE *plan, FILE *text_file, FILE *logits
             tokens[index] = words[place ? 1 + (place - 1) % (word_count - 1) : 0];
             ones[index] = 1, sequences[index] = &sequence_ids[index], has_logits[index] = (int8_t)wanted;
         }
-        if (!fwrite(tokens, sizeof *tokens * batch.count, 1, ids) || call.llama_decode(context, batch)) return false;
+        if (!fwrite(tokens, sizeof *tokens * batch.count, 1, ids) || !decode(context, batch)) return false;
         for (int index = 0; index < batch.count; index++) {
             const float *row = has_logits[index] ? call.llama_get_logits_ith(context, index) : NULL;
             if (has_logits[index] && !(row && fwrite(row, sizeof *row * *width, 1, logits))) return false;
@@ -172,7 +218,7 @@ static bool decode_plan(void *context, FILE *plan, FILE *text_file, FILE *logits
 
 static void probe(void *context) {
     static atomic_flag has_run = ATOMIC_FLAG_INIT;
-    if (atomic_flag_test_and_set(&has_run) || !getenv("HARNESS_PROBE_FOLDER") || !find_functions()) return;
+    if (atomic_flag_test_and_set(&has_run) || !is_usable(&call)) return;
     FILE *plan = open_file("plan", "r"), *text = open_file("text", "r"), *logits = open_file("logits", "w");
     nodes = open_file("nodes", "w"), backends = open_file("backends", "w");
     FILE *ids = open_file("tokens", "w");
@@ -193,15 +239,53 @@ WRAPPER(int32_t, llama_decode, (void *context, struct batch batch)) {
 }
 
 WRAPPER(int32_t, llama_process, (void *context, int type, void *batch)) {
-    if (type != ENCODE) probe(context);  // a decoder needs its encoder's results
+    if (type == PROCESS_DECODE) probe(context);  // a decoder needs its encoder's results
     return WRAPPED(llama_process)(context, type, batch);
 }
 
-// Recent programs allow a batch one row of logits for each sequence. That limit, n_outputs_max, is the fifth or sixth
-// field, and 0 lifts it. Older commits have numbers of threads there, whose default is not 0.
+static void *default_params(void) {
+    void *function = dlsym(THE_PROGRAMS, "llama_context_default_params");
+    if (!function) stop_for_lack_of("llama_context_default_params");
+    return function;
+}
+
+// Recent programs allow a batch one row of logits for each sequence. 0 lifts that limit.
+static void lift_output_limit(uint32_t *params) {
+    if (!is_usable(&(struct functions){0})) return;
+    struct context_params (*get_defaults)(void) = default_params();
+    struct context_params defaults = get_defaults();
+    int place = place_of_output_limit(defaults.words);
+    if (place == UNKNOWN_LAYOUT) refuse("this llama.cpp's llama_context_params has an unknown layout");
+    else if (place != NO_LIMIT) params[place] = 0;
+}
+
+// The size of llama_context_params differs between commits, so how it is handed on depends on the calling convention.
+#if defined(__x86_64__)
+// A large result is written to an address that is passed first. What is written there twice alike is the struct.
+static size_t size_of_params(void) {
+    void (*write_defaults)(void *) = default_params();
+    unsigned char one[sizeof(struct context_params)] = {0}, other[sizeof one];
+    memset(other, 0xff, sizeof other);
+    write_defaults(one), write_defaults(other);
+    size_t size = sizeof one;
+    while (size && one[size - 1] != other[size - 1]) size--;
+    return size;
+}
+
+// `params` lies in the caller's stack, which may end soon after the real struct. AddressSanitizer would copy all of it.
+__attribute__((no_sanitize_address))
 WRAPPER(void *, llama_init_from_model, (void *model, struct context_params params)) {
-    struct context_params (*defaults)(void) = dlsym(RTLD_DEFAULT, "llama_context_default_params");
-    for (int index = 4; defaults && getenv("HARNESS_PROBE_FOLDER") && index <= 5; index++)
-        if (!defaults().words[index]) params.words[index] = 0;
+    struct context_params copy = {{0}};
+    memcpy(&copy, &params, size_of_params());
+    lift_output_limit(copy.words);
+    return WRAPPED(llama_init_from_model)(model, copy);
+}
+#elif defined(__aarch64__)
+// The caller makes a copy of a large struct, and passes its address.
+WRAPPER(void *, llama_init_from_model, (void *model, uint32_t *params)) {
+    lift_output_limit(params);
     return WRAPPED(llama_init_from_model)(model, params);
 }
+#else
+#error "The probe does not know how this architecture passes a struct."
+#endif

@@ -36,6 +36,8 @@ struct api {
     struct api *next;
 };
 
+enum { MODEL_ID = 40 };
+
 // trace_output.c
 
 // Returns the functions of the caller's ggml, or NULL if it is not traced. Call it before `lock`.
@@ -44,6 +46,8 @@ const struct api *api_of(const void *caller);
 // Guards all that threads share, and keeps errno. Returns false if this thread holds the lock already, as when a
 // signal's handler calls exit.
 bool lock(void);
+
+// Releases the lock, and then waits for the examinations that were asked for under it.
 void unlock(void);
 
 // Lines of JSON that are appended to the trace together. `begin_lines` returns false if there is no memory.
@@ -56,11 +60,12 @@ bool begin_lines(struct lines *lines);
 void append_lines(struct lines *lines);
 void write_string(FILE *file, const char *before, const char *text);
 
-// Tells the harness that something is missing from the trace.
+// Tell the harness that something is missing from the trace. Without a reason, it could not be written.
 void mark_incomplete(void);
+void mark_incomplete_because(const char *why);
 
-// Waits while `watch` examines this process. Under `verify`, nobody listens.
-void wait_for_harness(const char *model);
+// Has `watch` examine this process at `unlock`. Under `verify`, nobody listens. It needs the lock.
+void ask_for_examination(const char *model);
 
 static inline uint64_t mix(uint64_t hash, uint64_t value) {
     hash = (hash ^ value) * 0x9e3779b97f4a7c15u;
@@ -73,8 +78,6 @@ static inline uint64_t mix_text(uint64_t hash, const char *text) {
 }
 
 // trace_models.c
-
-enum { MODEL_ID = 40 };
 
 // Returns the id of the model whose weights are in the buffer, or NULL. It needs the lock.
 const char *model_in(const void *buffer);

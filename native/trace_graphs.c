@@ -8,7 +8,6 @@
 #include <string.h>
 
 enum { RECENT = 32, MOST_GROUPS = 1024, MOST_NAMES = 64, MOST_REPORTED = 1 << 15, MOST_OPERATIONS = 512 };
-enum { USAGE_WEIGHTS = 1, FLAG_COMPUTE = 16 };
 enum kind { UNSEEN, VIEW, READS_TOKENS, OTHER };
 
 struct graph {
@@ -181,7 +180,20 @@ static void report(const struct graph *graph, const struct summary *summary) {
         fputs("}\n", lines.file);
     }
     append_lines(&lines);
-    wait_for_harness(summary->models.count ? summary->models.each[0] : "");
+    ask_for_examination(summary->models.count ? summary->models.each[0] : "");
+}
+
+// If FLAG_COMPUTE has got another meaning, operations that did run would be left out. A graph that has no product at
+// all proves nothing: one that shifts the KV cache reads the RoPE factors, which are weights.
+static bool skips_every_product(const struct graph *graph) {
+    bool has_product = false;
+    for (int index = 0; graph->skipped_unless && index < graph->count; index++) {
+        const struct tensor *node = graph->nodes[index];
+        if (strncmp(graph->api->ggml_op_name(node->op), "MUL_MAT", strlen("MUL_MAT")) != 0) continue;
+        if (node->flags & FLAG_COMPUTE) return false;
+        has_product = true;
+    }
+    return has_product;
 }
 
 // Only once the graph has been computed is it certain that the scheduler has placed it.
@@ -195,6 +207,8 @@ static void inspect(const void *caller, void *scheduler, void *computed) {
         graph.skipped_unless = graph.nodes[index]->flags & FLAG_COMPUTE;
     if (is_recent(quick_hash(&graph)) || !lock()) return;
     report_open_loads();
+    if (skips_every_product(&graph))
+        mark_incomplete_because("the tracer cannot tell which operations ran: ggml marked no matrix product");
     summary.count = summary.models.count = summary.caches.count = summary.has_weights = 0;
     for (int index = 0; index < graph.count; index++)
         if (is_computed(&graph, graph.nodes[index])) add_node(&graph, graph.nodes[index], &summary);

@@ -129,7 +129,7 @@ static void report(struct load *load) {
         free(group->tensors.text), free(group->buffer), free(group->device), free(group->description);
     }
     append_lines(&lines);
-    wait_for_harness(load->id);
+    ask_for_examination(load->id);
 }
 
 void report_open_loads(void) {
@@ -238,11 +238,6 @@ static void count_down(int **counter) { --**counter; }
         ++*counted;                                                     \
         call;                                                           \
     })
-
-struct gguf_params {
-    bool no_alloc;
-    void **context;
-};
 
 WRAPPER(void *, gguf_init_from_file, (const char *path, struct gguf_params params)) {
     void *context = NESTED(opening, WRAPPED(gguf_init_from_file)(path, params));

@@ -2,7 +2,8 @@
 //
 //   trace       Lines are appended here, by every process.
 //   not-loaded  Removed when the tracer is loaded.
-//   complete    Removed when something could not be written. Removing needs no space and no descriptor.
+//   complete    Removed when something is missing from the trace. Removing needs no space and no descriptor.
+//   why         A link, made by the tracer, whose target is the reason for that. A failed write leaves none.
 //   crashed     Gets a byte, the signal's number, when a process that `watch` has examined crashes.
 //   socket      Where `watch` listens.
 //
@@ -22,15 +23,28 @@
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/un.h>
+#include <time.h>
 #include <unistd.h>
 
-enum { LARGEST_TRACE = 64 << 20, LONGEST_WAIT_MS = 120 * 1000 };
+#ifndef LONGEST_WAIT_MS
+#define LONGEST_WAIT_MS (120 * 1000)
+#endif
 
-static char trace_path[PATH_MAX], complete_path[PATH_MAX], crashed_path[PATH_MAX];
+enum { LARGEST_TRACE = 64 << 20, RETRY_MS = 10 };
+
+static char trace_path[PATH_MAX], complete_path[PATH_MAX], why_path[PATH_MAX], crashed_path[PATH_MAX];
 static struct sockaddr_un harness_address = {.sun_family = AF_UNIX};
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static _Thread_local bool is_inside, locked_for_fork;
 static _Thread_local int program_errno;
+
+// The examinations that the holder of the lock has asked for, in order.
+static struct request {
+    char model[MODEL_ID];
+    struct request *next;
+} *requests;
+
+static void wait_for_harness(struct request *first);
 
 bool lock(void) {
     if (is_inside) return false;
@@ -41,9 +55,13 @@ bool lock(void) {
 }
 
 void unlock(void) {
+    struct request *asked = requests;
+    int saved = program_errno;
+    requests = NULL;
     pthread_mutex_unlock(&mutex);
-    errno = program_errno;
     is_inside = false;
+    if (asked) wait_for_harness(asked);
+    errno = saved;
 }
 
 static void before_fork(void) { locked_for_fork = lock(); }
@@ -61,6 +79,7 @@ __attribute__((constructor)) static void start(void) {
     unlink(trace_path);
     snprintf(trace_path, sizeof trace_path, "%s/trace", folder);
     snprintf(complete_path, sizeof complete_path, "%s/complete", folder);
+    snprintf(why_path, sizeof why_path, "%s/why", folder);
     snprintf(crashed_path, sizeof crashed_path, "%s/crashed", folder);
     snprintf(harness_address.sun_path, sizeof harness_address.sun_path, "%s/socket", folder);
     pthread_atfork(before_fork, after_fork, after_fork);
@@ -68,6 +87,11 @@ __attribute__((constructor)) static void start(void) {
 }
 
 void mark_incomplete(void) { unlink(complete_path); }
+
+void mark_incomplete_because(const char *why) {
+    if (symlink(why, why_path)) {}  // The first reason stays.
+    mark_incomplete();
+}
 
 bool begin_lines(struct lines *lines) {
     *lines = (struct lines){0};
@@ -110,9 +134,10 @@ static int open_socket(void) {
 #ifdef __APPLE__
     int descriptor = socket(AF_UNIX, SOCK_STREAM, 0);
     fcntl(descriptor, F_SETFD, FD_CLOEXEC);
+    fcntl(descriptor, F_SETFL, O_NONBLOCK);
     return descriptor;
 #else
-    return socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    return socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
 #endif
 }
 
@@ -134,16 +159,44 @@ static void report_crashes(void) {
             sigaction(crashes[index], &ours, NULL);
 }
 
-// The harness answers by closing the connection, which also happens if it is killed.
-void wait_for_harness(const char *model) {
-    struct pollfd answer = {.fd = open_socket(), .events = POLLIN};
-    if (answer.fd < 0) return;
-    if (connect(answer.fd, (struct sockaddr *)&harness_address, sizeof harness_address) == 0 &&
-        send(answer.fd, model, strlen(model) + 1, MSG_NOSIGNAL) > 0) {
-        report_crashes();
-        while (poll(&answer, 1, LONGEST_WAIT_MS) < 0 && errno == EINTR) continue;
+void ask_for_examination(const char *model) {
+    struct request **last = &requests;
+    while (*last) last = &(*last)->next;
+    if (!(*last = calloc(1, sizeof **last))) return mark_incomplete();
+    snprintf((*last)->model, MODEL_ID, "%s", model);
+}
+
+static int64_t now_ms(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * (int64_t)1000 + now.tv_nsec / 1000000;
+}
+
+// Returns false if the deadline passed. The harness answers by closing the connection, as it also does if it is killed.
+static bool call_harness(int descriptor, const char *model, int64_t deadline) {
+    while (connect(descriptor, (struct sockaddr *)&harness_address, sizeof harness_address)) {
+        if (errno != EAGAIN) return true;  // Nobody listens. EAGAIN is a full queue of callers.
+        if (now_ms() >= deadline) return false;
+        poll(NULL, 0, RETRY_MS);
     }
-    close(answer.fd);
+    if (send(descriptor, model, strlen(model) + 1, MSG_NOSIGNAL) <= 0) return true;
+    report_crashes();
+    struct pollfd answer = {.fd = descriptor, .events = POLLIN};
+    for (int64_t left; (left = deadline - now_ms()) > 0;)
+        if (poll(&answer, 1, (int)left) > 0) return true;
+    return false;
+}
+
+static void wait_for_harness(struct request *first) {
+    int64_t deadline = now_ms() + LONGEST_WAIT_MS;
+    for (struct request *each; (each = first); free(each)) {
+        first = each->next;
+        int descriptor = open_socket();
+        if (descriptor < 0) continue;
+        if (!call_harness(descriptor, each->model, deadline))
+            mark_incomplete_because("the program went on unexamined, since `watch` did not answer within two minutes");
+        close(descriptor);
+    }
 }
 
 static void report_unusable(const struct ggml *ggml, const char *why) {

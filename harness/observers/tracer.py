@@ -72,6 +72,8 @@ class Tracer:
         if not self.was_loaded:
             return "the tracer was not loaded: the program is static, or the system refuses to preload into it"
         if not (self.folder / "complete").exists():
+            with suppress(OSError):
+                return str((self.folder / "why").readlink())
             return "the tracer could not write all of the trace: the disk is full, or the trace has reached 64 MiB"
         return self._trace.unusable or self._trace.damage
 

@@ -11,6 +11,7 @@ from harness.analysis.logits import Logits, Node
 from harness.analysis.plan import Batch, place_in_text, tokens_of
 from harness.parsers.server_answers import COMPLETION, shape_of
 from harness.programs.endpoint import Endpoint
+from harness.system.files import read_fact
 
 PROBE_VARIABLE = "HARNESS_PROBE_FOLDER"
 _MOST_PROBABILITIES = 16384  # about 100 bytes of JSON each
@@ -61,6 +62,11 @@ def read_probe(folder: Path, request: Request) -> Computed | None:
         tuple(Node(name, description, np.frombuffer(bytes.fromhex(sketch))) for name, description, sketch in nodes),
         tuple(np.fromfile(folder / "tokens", np.int32).tolist()),
     )
+
+
+def why_unusable(folder: Path) -> str:
+    """Return why the probe left the program alone, or "" if it gave no reason."""
+    return read_fact(folder / "unusable")
 
 
 def ask_server(endpoint: Endpoint, request: Request, vocabulary: int) -> Computed:

@@ -52,6 +52,15 @@ def test_two_copies_of_a_ggml_with_an_unknown_layout_run_unchanged(tmp_path):
         assert (printed, "unknown layout" in tracer.why_incomplete()) == (b"1 2 2\n", True)
 
 
+@pytest.mark.parametrize(("name", "function"), [("trace", "gguf_init_from_buffer"), ("probe", "llama_process")])
+def test_a_call_of_a_function_that_only_the_wrapper_has_names_it(name, function):
+    need_linux("dyld wraps only what exists")
+    argv = [sys.executable, "-S", "-c", f"import ctypes; ctypes.CDLL(None).{function}(0, 0, 0, 0)"]
+    env = native.preloading(native.library(name), os.environ)
+    done = subprocess.run(argv, env=env, capture_output=True, text=True, check=False)
+    assert (done.returncode, f"lacks {function}," in done.stderr) == (127, True)
+
+
 def test_a_program_that_the_tracer_does_not_reach():
     with tracing("run") as tracer:
         subprocess.run(["true"], env=tracer.environment(os.environ) | {native.PRELOAD_VARIABLE: ""}, check=True)
