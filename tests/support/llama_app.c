@@ -4,6 +4,8 @@
 //   decode TOKENS N    decode N batches of TOKENS tokens, in the last context
 //   free               free the last model
 //   threads N          load the last model's file in N threads at once, and decode in each
+//   beside             load the last model's file in a thread, and go on once a line comes on stdin
+//   ticks              get a signal every 20 ms from now on
 //   fork               run the remaining steps in a child, and wait for it
 //   reuse PATH         close every descriptor above 2, and open PATH on the next twenty
 //   limit BYTES        limit the size of files
@@ -15,6 +17,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
+#include <sys/time.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -52,6 +55,8 @@ static void *load_and_decode(void *data) {
     return NULL;
 }
 
+static void ignore(int number) {}
+
 int main(int count, char **args) {
     struct loaded last = {0};
     llama_log_set(quiet, NULL);
@@ -72,6 +77,14 @@ int main(int count, char **args) {
             int wanted = atoi(*next++);
             for (int index = 0; index < wanted; index++) pthread_create(&threads[index], NULL, load_and_decode, &last);
             for (int index = 0; index < wanted; index++) pthread_join(threads[index], NULL);
+        } else if (!strcmp(step, "beside")) {
+            static struct loaded own;
+            own = last;
+            pthread_create(&(pthread_t){0}, NULL, load_and_decode, &own);
+            getchar();
+        } else if (!strcmp(step, "ticks")) {
+            signal(SIGALRM, ignore);
+            setitimer(ITIMER_REAL, &(struct itimerval){{0, 20000}, {0, 20000}}, NULL);
         } else if (!strcmp(step, "fork")) {
             int status;
             if (fork()) return wait(&status) < 0 || status;

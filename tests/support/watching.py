@@ -21,10 +21,10 @@ with socket.socket(socket.AF_UNIX) as call:
 """
 
 
-def build_app(path, headers, libraries):
+def build_app(path, headers, libraries, *more):
     """Compile llama_app.c, whose first lines list its steps."""
     flags = [*(f"-I{folder}" for folder in headers), f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lllama", "-pthread"]
-    subprocess.run([need("cc"), Path(__file__).with_name("llama_app.c"), "-o", path, *flags], check=True)
+    subprocess.run([need("cc"), Path(__file__).with_name("llama_app.c"), "-o", path, *flags, *more], check=True)
     return path
 
 
