@@ -1,12 +1,13 @@
-"""Find secrets, and hide them in text and in a record's data."""
+"""Find secrets, and hide them in text and in JSON."""
 
+import json
 import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 HIDDEN = "[hidden]"
 LOGIN_CLUE = r'://[^/\s"]+@|(?i:(?:[?&]\w{0,20}(?:token|key|password|secret|signature)|--hf.token|--api.key)=)'
@@ -14,6 +15,7 @@ LOGIN_CLUE = r'://[^/\s"]+@|(?i:(?:[?&]\w{0,20}(?:token|key|password|secret|sign
 
 Keep = Callable[[int, int], bool]
 """Takes the start and the end of a secret in some bytes, and returns whether to leave it there."""
+KeepIn = Callable[[bytes], Keep]
 
 _SECRET_WORD = (
     r"(?:TOKEN|(?:API|ACCESS|PRIVATE|SECRET|SIGNING|LICENSE)[_-]?KEY|SECRET|(?:PG)?PASSWORD|PASSWD|PASS|PAT|CREDENTIALS?"
@@ -37,14 +39,18 @@ _IN_ANY_ARGUMENT = re.compile(
 )
 _SETTING = re.compile(r"(?<![^\r\n])([ \t;#]*([\w.-]+)[ \t]*=[ \t]*)([^\r\n]*)")
 _TAKES_SCRIPT = re.compile(r"-[a-z]*c")
+_JSON_TOKEN = re.compile(r'("[^"\\]*+(?:\\.[^"\\]*+)*+")(\s*:)?|[{}[]')
 _COMMAND_LINES = ("args", "argv", "client", "command")
-# Only these parts of a record can hold what a user or a program wrote. Ids and hashes are never changed.
-_FREE_TEXT = {
-    *_COMMAND_LINES,
-    *("env", "options", "from", "origin", "prompt", "reply", "thinking", "path", "model_path"),
-    *("summary", "hint", "text", "detail", "notices", "url", "system_prompt", "findings", "subject", "a", "b"),
-}
-_RECORD_IDS = {"comparison": ("a", "b")}
+_LOG_MESSAGES = ("msg", "log", "MESSAGE", "message")
+# In the harness's own JSON, only what is under these keys can hold what a user or a program wrote.
+_USER_TEXT = re.compile(
+    r"(?:^|_)(?:path|url|from|origin|argv|arg|command|client|cwd|env|option|repl(?:y|ies)|thinking|error|because|text"
+    r"|content|prompt|answer|message|template|body|sent|response|output|detail|summary|hint|gap|notice|finding"
+    r"|subject|difference)s?$"
+)
+_HASH_KEY = re.compile(r"sha\d*$|hash|digest|commit|fingerprint|^(?:loaded|files|inputs|outputs)$|^/")
+_ENUM_KEY = re.compile(r"(?:^|_)(?:type|level|role|status|kind|reason|format|object|match|class|stage|origin|subject)$")
+_ENDPOINT = re.compile(r"/v1(?:/[a-z]+)+|/(?:apply-template|lora-adapters|(?:de)?tokenize|completions?)")
 # A shorter value would match innocent text. Such values are still hidden where their place identifies them.
 _SHORTEST = 8
 _LONGEST_USER_NAME = 15
@@ -68,6 +74,14 @@ def is_secret(name: str, value: str) -> bool:
     return bool(_SECRET_NAME.search(name) and value) and not is_path
 
 
+class _JsonString(NamedTuple):
+    text: str
+    keys: tuple[str, ...]
+    """The keys of the objects around the string, outermost first."""
+    previous: str | None
+    """The string before it in a list, as in a command line. Empty for the first, and `None` outside a list."""
+
+
 @dataclass(frozen=True, repr=False)
 class Secrets:
     """The values to hide, longest first."""
@@ -79,10 +93,9 @@ class Secrets:
         """Collect the secrets in some variables and in a command line."""
         variables = [variable for env in environments for variable in env.items()]
         named = [value for name, value in variables if is_secret(name, value)]
-        named += [args[index] for index in _secret_positions(args)]
-        joined = [value for word in args if (value := _value_in(word))]
+        given = {word: value for previous, word in pairwise(("", *args)) if (value := _secret_in(word, previous))}
         # llama.cpp quotes an argument that it does not know with dashes for underscores.
-        named += [*joined, *(value.replace("_", "-") for value in joined)]
+        named += [*given.values(), *(value.replace("_", "-") for word, value in given.items() if value != word)]
         logins = [login for text in (*(value for _, value in variables), *args) for login in _logins_in(text)]
         scripts = [word for flag, word in pairwise(args) if _TAKES_SCRIPT.fullmatch(flag)]
         inner = [value for script in scripts for value in cls.among([], _words_of(script)).values]
@@ -113,58 +126,107 @@ class Secrets:
 
         return compile_for_bytes(self.pattern)
 
-    def hide(self, text: str) -> str:
+    def hide(self, text: str, keep_in: KeepIn | None = None) -> str:
         """Return the text without secrets, and with as many lines as before."""
         if self.values:
-            text = self.hide_values(text.encode(errors="surrogatepass")).decode(errors="surrogatepass")
+            text = self.hide_values(text.encode(errors="surrogatepass"), keep_in).decode(errors="surrogatepass")
         return hide_logins(text)
 
-    def hide_values(self, data: bytes, keep: Keep = lambda start, end: False) -> bytes:
-        """Hide the known values, except those that `keep` asks for. Logins in URLs are left to `hide_logins`."""
+    def hide_values(self, data: bytes, keep_in: KeepIn | None = None) -> bytes:
+        """Hide the known values, except those that `keep_in` asks for. Logins and tokens are left to `hide_logins`."""
         pieces, done = [], 0
         for found in self._regex.finditer(data) if self.values else ():
             start, end = found.span()
-            if not (_cuts_mark(data, start, end) or keep(start, end)):
+            if not (_cuts_mark(data, start, end) or (keep_in and keep_in(data)(start, end))):
                 pieces += [data[done:start], _MARK, b"\n" * data.count(b"\n", start, end)]
                 done = end
         return b"".join([*pieces, data[done:]])
 
     def hide_in(self, data: Any, key: str = "") -> Any:
         """Return a copy of a record's JSON data without secrets. `key` is the key that the data is stored under."""
-        if key == "fingerprint":
-            return data
-        if isinstance(data, dict) and key in ("env", "options"):
-            return {name: HIDDEN if is_secret(name, value) else self.hide(value) for name, value in data.items()}
-        if isinstance(data, dict):
-            ids = _RECORD_IDS.get(key, ())
-            return {name: value if name in ids else self.hide_in(value, name) for name, value in data.items()}
-        if isinstance(data, list) and key in _COMMAND_LINES:
-            return self.hide_in_command(data)
-        if isinstance(data, list):
-            return [self.hide_in(item, key) for item in data]
-        return self.hide(data) if isinstance(data, str) and key in _FREE_TEXT else data
+        return json.loads(self.hide_in_json(json.dumps({key: data}), is_ours=True))[key]
+
+    def hide_in_json(self, text: str, *, is_ours: bool, keep_in: KeepIn | None = None) -> str:
+        """Hide the secrets in the strings of valid JSON. Its keys, numbers and layout stay.
+
+        `is_ours` says that the harness chose the keys. `keep_in` applies to the messages of a log.
+        """
+
+        def change(value: _JsonString) -> str:
+            parent, key = ("", "", *value.keys)[-2:]
+            if is_ours and "fingerprint" in value.keys:
+                return value.text
+            if parent in ("env", "options"):
+                return HIDDEN if is_secret(key, value.text) else self.hide(value.text)
+            if (is_ours and not any(map(_USER_TEXT.search, value.keys))) or _is_fact(value):
+                return hide_logins(value.text)
+            if key in _COMMAND_LINES and value.previous is not None:
+                return self._hide_word(value.text, value.previous)
+            if key in ("answer", "body", "response") and is_json(value.text):  # as a server sent it
+                return self.hide_in_json(value.text, is_ours=False)
+            return self.hide(value.text, keep_in if key in _LOG_MESSAGES else None)
+
+        return _replace_strings(text, change)
 
     def hide_in_command(self, words: Sequence[str]) -> list[str]:
         """Hide the known values in a command line, and the value of each secret flag, however short."""
-        return [self.hide_word(word, words[index - 1] if index else "") for index, word in enumerate(words)]
+        return [self._hide_word(word, previous) for previous, word in pairwise(("", *words))]
 
-    def hide_word(self, word: str, previous: str) -> str:
-        """Hide the secrets in one word of a command line."""
-        if _secret_positions((previous, word)):
-            return HIDDEN
-        value = _value_in(word)
-        return self.hide(word.removesuffix(value) + HIDDEN if value else word)
+    def _hide_word(self, word: str, previous: str) -> str:
+        value = _secret_in(word, previous)
+        return self.hide(word if value is None else word.removesuffix(value) + HIDDEN)
+
+
+def is_json(text: str) -> bool:
+    """Whether a text is a whole JSON object or list."""
+    try:
+        return isinstance(json.loads(text, parse_int=str), dict | list)
+    except (ValueError, RecursionError):
+        return False
+
+
+def _replace_strings(text: str, change: Callable[[_JsonString], str]) -> str:
+    """Return valid JSON with each string that is not a key passed through `change`."""
+    keys: list[str] = []
+    previous: str | None = None
+
+    def visit(token: re.Match[str]) -> str:
+        nonlocal previous
+        before, previous = previous, "" if token[0] == "[" else None
+        if token[0] == "{":
+            keys.append("")
+        elif token[0] == "}":
+            keys.pop()
+        elif token[2]:
+            keys[-1] = _unquoted(token[1])
+        elif token[1]:
+            previous = _unquoted(token[1])
+            if (changed := change(_JsonString(previous, tuple(keys), before))) != previous:
+                return json.dumps(changed)
+        return token[0]
+
+    return _JSON_TOKEN.sub(visit, text)
+
+
+def _unquoted(string: str) -> str:
+    return str(json.loads(string)) if "\\" in string else string[1:-1]
+
+
+def _is_fact(value: _JsonString) -> bool:
+    """Whether a string is a hash, one of a fixed set of words, an endpoint or llama.cpp's name for a device."""
+    key = value.keys[-1] if value.keys else ""
+    return bool(
+        (re.fullmatch("[0-9a-f]{7,}", value.text) and any(map(_HASH_KEY.search, value.keys)))
+        or (_ENUM_KEY.search(key) and re.fullmatch(r"[a-z]+(?:[._-][a-z]+)*", value.text))
+        or (key == "path" and _ENDPOINT.fullmatch(value.text))
+        or value.keys[:2] == ("data", "rows")
+    )
 
 
 def _cuts_mark(data: bytes, start: int, end: int) -> bool:
     """Whether a match starts or ends inside an earlier `[hidden]`. Leaving it makes hiding idempotent."""
     reach = len(_MARK) - 1
     return any(data.find(_MARK, max(0, edge - reach), edge + reach) >= 0 for edge in (start, end))
-
-
-def _secret_positions(args: Sequence[str]) -> list[int]:
-    flagged = (index for index in range(1, len(args)) if _SECRET_FLAG.fullmatch(args[index - 1]))
-    return [index for index in flagged if not re.fullmatch("--[a-z-]+", args[index])]
 
 
 def _words_of(script: str) -> list[str]:
@@ -177,8 +239,10 @@ def _words_of(script: str) -> list[str]:
         return script.split()
 
 
-def _value_in(word: str) -> str | None:
-    """Return the secret of a word that holds both a name and a value."""
+def _secret_in(word: str, previous: str) -> str | None:
+    """Return the secret that a word of a command line is, or ends with."""
+    if _SECRET_FLAG.fullmatch(previous) and not re.fullmatch("--[a-z-]+", word):
+        return word
     if word.startswith("-hft "):
         return word.removeprefix("-hft ")
     if not (found := _NAMED_VALUE.fullmatch(word)):

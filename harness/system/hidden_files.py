@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from harness.linear_regex import compile_for_bytes
-from harness.parsers.json_strings import Value, replace_strings
-from harness.redaction import HIDDEN, LOGIN_CLUE, Secrets, hide_logins, is_secret
+from harness.redaction import HIDDEN, LOGIN_CLUE, Keep, KeepIn, Secrets, hide_logins, is_json
 from harness.system import files, logfile
 
 _PIECE_BYTES = 1 << 20
@@ -19,13 +18,6 @@ _OVERLAP_BYTES = 64 << 10
 _FREQUENT = 200
 _BINARY = (".png", ".gguf", ".gz", ".xz")
 _LOG_RECORD = re.compile(rb'\{ ?"(?:[^\n]*")?(?:type|log|msg|MESSAGE|message)" ?:')
-_USER_TEXT = re.compile(
-    r"(?:^|_)(?:path|file|filename|folder|dir|url|argv|arg|command|cwd|env|option|repl(?:y|ies)|thinking|error|because"
-    r"|text|content|prompt|question|answer|message|template|body|sent|response|output|detail|summary|hint|gap)s?$"
-)
-_HASH_KEY = re.compile(r"sha\d*$|hash|digest|commit|fingerprint|^(?:loaded|files|inputs)$|^/")
-_ENUM_KEY = re.compile(r"(?:^|_)(?:type|level|role|status|kind|reason|format|object|match|class|stage|origin)$")
-_ENDPOINT = re.compile(r"/v1(?:/[a-z]+)+|/(?:apply-template|lora-adapters|(?:de)?tokenize|completions?)")
 
 _clean: set[tuple[tuple[int, ...] | None, Secrets]] = set()
 """The signatures of large files that are known to be free of some secrets. It saves reading them again."""
@@ -115,12 +107,12 @@ def _clues(secrets: Secrets) -> Any:
 
 
 def _hider_for(path: Path, secrets: Secrets) -> Callable[[bytes], bytes]:
+    hide_in_json = partial(_hide_in_json, is_ours=path.name.endswith((".observed.json", ".trace.jsonl")))
     if path.suffix == ".json":
-        return partial(_hide_in_json, secrets=secrets, only_user_text=path.name.endswith(".observed.json"))
-    if path.suffix == ".jsonl":
-        hide = partial(_hide_in_json, only_user_text=path.name.endswith(".trace.jsonl"))
-        return lambda block: _by_line(block, secrets, hide)
-    return partial(_hide_in_log if path.suffix in (".log", ".out") else _hide_in_text, secrets=secrets)
+        return partial(hide_in_json, secrets=secrets)
+    if path.suffix in (".log", ".out"):
+        return partial(_hide_in_log, secrets=secrets)
+    return partial(_by_line, secrets=secrets, hide=hide_in_json if path.suffix == ".jsonl" else _hide_in_text)
 
 
 def _by_line(block: bytes, secrets: Secrets, hide: Callable[[bytes, Secrets], bytes]) -> bytes:
@@ -139,14 +131,11 @@ def _by_line(block: bytes, secrets: Secrets, hide: Callable[[bytes, Secrets], by
     return b"".join([*pieces, block[done:]]) if spans else block
 
 
-def _hide_in_text(block: bytes, secrets: Secrets) -> bytes:
-    return _by_line(block, secrets, lambda line, _: _without_logins(secrets.hide_values(line)))
-
-
-def _without_logins(data: bytes) -> bytes:
-    if b"://" not in data and b"=" not in data:
-        return data
-    return hide_logins(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+def _hide_in_text(text: bytes, secrets: Secrets, keep_in: KeepIn | None = None) -> bytes:
+    hidden = secrets.hide_values(text, keep_in)
+    if not _clues(Secrets(())).search(hidden):  # far quicker than `hide_logins`
+        return hidden
+    return hide_logins(hidden.decode(errors="surrogateescape")).encode(errors="surrogateescape")
 
 
 def _hide_in_log(block: bytes, secrets: Secrets) -> bytes:
@@ -171,49 +160,17 @@ def _hide_frequent(block: bytes, value: str, secrets: Secrets) -> bytes:
 
 
 def _hide_in_log_line(line: bytes, secrets: Secrets) -> bytes:
-    return _hide_in_json(line, secrets) if _LOG_RECORD.match(line) else _hide_quoted(line, secrets)
+    return _hide_in_json(line, secrets) if _LOG_RECORD.match(line) else _hide_in_text(line, secrets, _own_words_in)
 
 
-def _hide_quoted(line: bytes, secrets: Secrets) -> bytes:
-    """Hide the secrets in a log line, apart from any that equal llama.cpp's own words."""
+def _hide_in_json(data: bytes, secrets: Secrets, is_ours: bool = False) -> bytes:
+    """Hide the secrets in string values. A file that is not JSON, such as one cut short, is taken as a log."""
+    if not is_json(text := data.decode(errors="surrogateescape")):
+        return _hide_in_text(data, secrets, _own_words_in)
+    return secrets.hide_in_json(text, is_ours=is_ours, keep_in=_own_words_in).encode(errors="surrogateescape")
+
+
+def _own_words_in(line: bytes) -> Keep:
     from harness.parsers.own_words import own_words_in  # compiles patterns that most runs never need
 
-    return _without_logins(secrets.hide_values(line, own_words_in(line)))
-
-
-def _hide_in_json(data: bytes, secrets: Secrets, only_user_text: bool = False) -> bytes:
-    """Hide the secrets in string values. A file that is not JSON, such as one cut short, is taken as a log."""
-
-    def change(value: Value) -> str:
-        if _is_fact(value) or (only_user_text and not any(map(_USER_TEXT.search, value.keys))):
-            return value.text
-        return _hide_in_value(value, secrets)
-
-    changed = replace_strings(data.decode(errors="surrogateescape"), change)
-    return _hide_quoted(data, secrets) if changed is None else changed.encode(errors="surrogateescape")
-
-
-def _is_fact(value: Value) -> bool:
-    """Whether a value is a hash, one of a fixed set of words, an endpoint or llama.cpp's name for a device."""
-    key = value.keys[-1] if value.keys else ""
-    return bool(
-        (re.fullmatch("[0-9a-f]{7,}", value.text) and any(map(_HASH_KEY.search, value.keys)))
-        or (_ENUM_KEY.search(key) and re.fullmatch(r"[a-z]+(?:[._-][a-z]+)*", value.text) and "env" not in value.keys)
-        or (key == "path" and _ENDPOINT.fullmatch(value.text))
-        or value.keys[:2] == ("data", "rows")
-    )
-
-
-def _hide_in_value(value: Value, secrets: Secrets) -> str:
-    parent, key = ("", "", *value.keys)[-2:]
-    if parent == "env" and is_secret(key, value.text):
-        return HIDDEN
-    if key in ("argv", "args", "command"):
-        return secrets.hide_word(value.text, value.previous)
-    if key in ("msg", "log", "MESSAGE", "message"):
-        return _hide_quoted(value.text.encode(errors="surrogatepass"), secrets).decode(errors="replace")
-    if key in ("answer", "body", "response") and value.text.startswith(("{", "[")):  # as a server sent it
-        inner = replace_strings(value.text, lambda each: each.text if _is_fact(each) else secrets.hide(each.text))
-        if inner is not None:
-            return inner
-    return secrets.hide(value.text)
+    return own_words_in(line)

@@ -262,3 +262,32 @@ def test_a_secret_inside_a_shell_script_is_found(script):
 def test_a_variable_inside_a_shell_script_is_no_secret():
     script = 'client --api-key "$MY_OWN_KEY" -H "Authorization: Bearer ${MY_OWN_KEY}"'
     assert not Secrets.among([], ["sh", "-c", script]).values
+
+
+def fixed_words(schema, definitions):
+    """Yield a piece of a record around each fixed word that its schema allows."""
+    schema = definitions[schema["$ref"].rpartition("/")[2]] if "$ref" in schema else schema
+    yield from (word for word in schema.get("enum", [schema.get("const")]) if isinstance(word, str))
+    for inner in (*schema.get("anyOf", ()), *filter(None, [schema.get("items")])):
+        yield from fixed_words(inner, definitions)
+    for key, inner in schema.get("properties", {}).items():
+        yield from ({key: piece} for piece in fixed_words(inner, definitions))
+
+
+def test_no_secret_changes_a_fixed_word_of_a_record():
+    schema = harness.Record.model_json_schema()
+    pieces = list(fixed_words(schema, schema["$defs"]))
+    assert {"kind": "check-server"} in pieces
+    assert of(*re.findall(r'"([^"]+)"}', json.dumps(pieces))).hide_in(pieces) == pieces
+
+
+def test_a_record_and_an_observation_follow_the_same_rules():
+    data = {"notices": ["planted-value"], "cwd": "planted-value", "client": ["--token", "x"], "name": "planted-value"}
+    wanted = data | {"notices": [HIDDEN], "cwd": HIDDEN, "client": ["--token", HIDDEN]}
+    assert of("planted-value").hide_in(data) == wanted
+    assert json.loads(hidden("run.observed.json", json.dumps(data), of("planted-value"))) == wanted
+
+
+def test_arguments_in_one_string_keep_what_follows_a_secret():
+    conditions = {"args": f"--api-key {HIDDEN} --mlock"}
+    assert of().hide_in(conditions) == conditions
