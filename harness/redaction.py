@@ -10,7 +10,12 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 HIDDEN = "[hidden]"
-LOGIN_CLUE = r'://[^/\s"]+@|(?i:(?:[?&]\w{0,20}(?:token|key|password|secret|signature)|--hf.token|--api.key)=)'
+# Unlike a name such as hf_model_q4 or sk-llama-7b, a token has a long run of letters and digits.
+_TOKEN = r"(?-i:(?:hf_(?:oauth_)?|sk-[\w-]{0,200}?)[A-Za-z0-9]{20})"
+LOGIN_CLUE = (
+    rf'{_TOKEN}|://[^/\s"]+@'
+    r"|(?i:(?:[?&]\w{0,20}(?:token|key|password|secret|signature)|--hf.token|--api.key)=)"
+)
 """An RE2 pattern that matches wherever `hide_logins` would change something."""
 
 Keep = Callable[[int, int], bool]
@@ -23,18 +28,23 @@ _SECRET_WORD = (
 )
 _SECRET_NAME = re.compile(rf"(^|[_-]){_SECRET_WORD}([_-]|$)", re.IGNORECASE)
 _SECRET_FLAG = re.compile(rf"-hft|--(?!no[_-])(?:[\w-]*[_-])?{_SECRET_WORD}", re.IGNORECASE)
+_USER_FLAG = re.compile(r"-[fikLsSv]*[uU]|--(?:proxy-)?user")
+# NAME:PASSWORD, and not a URL, a port on this host or the ids of a user and a group.
+_LOGIN = r"(?!(?:[\d.]+|localhost):\d+$)[^\s:/=]*:(?!//).*"
+_FLAG_WITH_LOGIN = re.compile(rf"(?:-[uU] ?|--(?:proxy-)?user[= ])({_LOGIN})")
 # --flag=VALUE, NAME=VALUE, -DNAME=VALUE and an HTTP header. Lower-case names are left out: --override-kv has those.
 _NAMED_VALUE = re.compile(r"(--[\w-]+)[= ](.+)|(?:-D)?([A-Z][A-Z\d_]*)=(.+)|([A-Za-z][\w-]*): +(.+)", re.DOTALL)
-_IN_URL_OR_FLAG = re.compile(
+_EVIDENT = re.compile(
     # Over HTTP a token often stands where the user name does. Over SSH a lone name is only a name.
     r"(?<=http://)[^/\s\"]+(?=@)|(?<=https://)[^/\s\"]+(?=@)|(?<=://)[^/\s\":]*:[^/\s\"]+(?=@)"
-    r"|(?P<name>[?&]\w{0,20}(?:token|key|password|secret|signature)=|--(?:hf[_-]token|api[_-]key)=)[^&\s\"'\\]+",
+    r"|(?P<name>[?&]\w{0,20}(?:token|key|password|secret|signature)=|--(?:hf[_-]token|api[_-]key)=)[^&\s\"'\\]+"
+    # A token is a word of its own, perhaps after an escape or a colour code. It is no part of a path or a file's name.
+    rf"|(?:(?<![\w/-])|(?<=\\[nrt]|\dm)|(?<=%20|%3D)){_TOKEN}[\w-]{{0,400}}+(?![\w/-]|\.\w)",
     re.IGNORECASE,
 )
 # Any program's arguments can be code, JSON or settings of its own.
 _IN_ANY_ARGUMENT = re.compile(
-    rf"""(?:(?<![a-z])(?:{_SECRET_WORD}|key)["']?\s*[=:]|--[\w-]*key\s)\s*["']?([^\s"',;)}}$][^\s"',;)}}]*)"""
-    r"|\b((?:hf_|sk-)[\w-]{16,})",
+    rf"""(?:(?<![a-z])(?:{_SECRET_WORD}|key)["']?\s*[=:]|--[\w-]*key\s)\s*["']?([^\s"',;)}}$][^\s"',;)}}]*)""",
     re.IGNORECASE,
 )
 _SETTING = re.compile(r"(?<![^\r\n])([ \t;#]*([\w.-]+)[ \t]*=[ \t]*)([^\r\n]*)")
@@ -53,14 +63,16 @@ _ENUM_KEY = re.compile(r"(?:^|_)(?:type|level|role|status|kind|reason|format|obj
 _ENDPOINT = re.compile(r"/v1(?:/[a-z]+)+|/(?:apply-template|lora-adapters|(?:de)?tokenize|completions?)")
 # A shorter value would match innocent text. Such values are still hidden where their place identifies them.
 _SHORTEST = 8
+# A shell often has harmless variables such as CACHE_KEY, whose values also occur in paths.
+_SHORTEST_KEY_IN_SHELL = 16
 _LONGEST_USER_NAME = 15
 _CONTROL_LETTERS = {"\n": "n", "\r": "r", "\t": "t", "\b": "b", "\f": "f"}
 _MARK = HIDDEN.encode()
 
 
 def hide_logins(text: str) -> str:
-    """Hide what a URL, or a flag written with `=`, shows to be a secret."""
-    return _IN_URL_OR_FLAG.sub(lambda found: f"{found['name'] or ''}{HIDDEN}", text)
+    """Hide what is a secret by its form: a login in a URL, a flag written with `=`, and an `hf_` or `sk-` token."""
+    return _EVIDENT.sub(lambda found: f"{found['name'] or ''}{HIDDEN}", text)
 
 
 def hide_settings(ini: str) -> str:
@@ -68,10 +80,14 @@ def hide_settings(ini: str) -> str:
     return _SETTING.sub(lambda line: line[1] + HIDDEN if is_secret(line[2], line[3]) else line[0], ini)
 
 
-def is_secret(name: str, value: str) -> bool:
-    """Whether a variable's name marks its value as a secret. The path of a file that holds a secret is none."""
-    is_path = name.upper().replace("-", "_").endswith(("_PATH", "_FILE", "_DIR", "_SOCK"))
-    return bool(_SECRET_NAME.search(name) and value) and not is_path
+def is_secret(name: str, value: str, shortest_key: int = _SHORTEST) -> bool:
+    """Whether a variable's name marks its value as a secret. The path of a file that holds a secret is none.
+
+    A name that only ends in KEY, as SORT_KEY does, needs a value of `shortest_key` characters.
+    """
+    name = name.upper().replace("-", "_")
+    is_marked = _SECRET_NAME.search(name) or (name.endswith("_KEY") and len(value) >= shortest_key)
+    return bool(is_marked and value) and not name.endswith(("_PATH", "_FILE", "_DIR", "_SOCK"))
 
 
 class _JsonString(NamedTuple):
@@ -100,13 +116,17 @@ class Secrets:
         scripts = [word for flag, word in pairwise(args) if _TAKES_SCRIPT.fullmatch(flag)]
         inner = [value for script in scripts for value in cls.among([], _words_of(script)).values]
         # In a script, a word that starts with $ only says where the secret is.
-        inner = [value for value in inner if not re.match(r"(\w+ +)?\$", value)]
+        inner = [value for value in inner if not re.match(r"(\w+ +|\S*:)?\$", value)]
         return cls._of([*(part for value in named for part in _parts(value)), *logins, *inner])
 
     @classmethod
+    def of_shell(cls, env: Mapping[str, str]) -> "Secrets":
+        marked = {name: value for name, value in env.items() if is_secret(name, value, _SHORTEST_KEY_IN_SHELL)}
+        return cls.among([marked], ()) | cls._of(login for value in env.values() for login in _logins_in(value))
+
+    @classmethod
     def of_any_program(cls, argv: Sequence[str]) -> "Secrets":
-        guessed = (named or bare for named, bare in _IN_ANY_ARGUMENT.findall(" ".join(argv)))
-        return cls.among([], argv) | cls._of(guessed)
+        return cls.among([], argv) | cls._of(_IN_ANY_ARGUMENT.findall(" ".join(argv)))
 
     @classmethod
     def _of(cls, values: Iterable[str]) -> "Secrets":
@@ -243,6 +263,8 @@ def _secret_in(word: str, previous: str) -> str | None:
     """Return the secret that a word of a command line is, or ends with."""
     if _SECRET_FLAG.fullmatch(previous) and not re.fullmatch("--[a-z-]+", word):
         return word
+    if login := _FLAG_WITH_LOGIN.fullmatch(f"-u{word}" if _USER_FLAG.fullmatch(previous) else word):
+        return login[1]
     if word.startswith("-hft "):
         return word.removeprefix("-hft ")
     if not (found := _NAMED_VALUE.fullmatch(word)):
@@ -252,18 +274,20 @@ def _secret_in(word: str, previous: str) -> str | None:
 
 
 def _parts(value: str) -> Iterator[str]:
-    """Yield a secret, and the parts that a program may print alone: its lines, a list's keys, a header's token."""
+    """Yield a secret, and the parts that a program may print alone, such as a header's token or a password."""
     yield value.strip()
     yield from map(str.strip, value.splitlines())
     if re.fullmatch(r"[\w.+/=-]+(,[\w.+/=-]+)+", value):
         yield from value.split(",")
     if scheme := re.fullmatch(r"(?:bearer|basic|token) +(\S+)", value, re.IGNORECASE):
         yield scheme[1]
+    if re.fullmatch(_LOGIN, value):
+        yield value.partition(":")[2] or value.removesuffix(":")
 
 
 def _logins_in(text: str) -> Iterator[str]:
-    """Yield the passwords and tokens of the URLs in a text, as written and decoded."""
-    for found in _IN_URL_OR_FLAG.finditer(text):
+    """Yield the passwords and tokens that `hide_logins` finds in a text, as written and decoded."""
+    for found in _EVIDENT.finditer(text):
         user, colon, password = found[0].partition(":")
         if found["name"] or colon or len(user) > _LONGEST_USER_NAME:
             login = found[0].removeprefix(found["name"]) if found["name"] else password or user

@@ -14,12 +14,15 @@ from harness.system import guardian_pipe
 
 def secrets_of(recipe: Recipe | None, api_key: str | None = None) -> Secrets:
     """Collect the secrets of the environment, of a recipe and of a server's API key."""
-    secrets = Secrets.among([os.environ, {"API_KEY": api_key or ""}], ())
+    secrets = Secrets.of_shell(os.environ) | Secrets.among([{"API_KEY": api_key or ""}], ())
     if recipe is None:
         return secrets
     places = [place for place in recipe.source.from_ if isinstance(place, str)]
     secrets |= Secrets.among([recipe.build.env, recipe.build.options, recipe.run.env], places)
     secrets |= Secrets.among([], recipe.run.args)
+    if recipe.artifact:
+        settings = (word.removeprefix("--env=").partition("=") for word in recipe.artifact.image_options)
+        secrets |= Secrets.among([{name: value} for name, _, value in settings], ())
     if server := recipe.server:
         secrets |= Secrets.among([{"API_KEY": os.environ.get(server.api_key_env or "", "")}], server.args)
         secrets |= Secrets.among([], server.client)

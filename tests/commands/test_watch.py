@@ -100,7 +100,8 @@ def test_a_signal_that_is_ignored_excuses_no_failure(replay):
 
 
 def test_secrets_in_any_programs_arguments_are_hidden(harness, replay):
-    words = ["api_key=planted-1", '{"apiKey": "planted-2"}', "--openai-key", "planted-3", "f(hf_planted0123456789)"]
+    words = ["api_key=planted-1", '{"apiKey": "planted-2"}', "--openai-key", "planted-3", "-u", "ada:planted"]
+    words.append("f(hf_planted0123456789abcdef)")
     result = watch(harness, *replay(), *words, "--max-tokens=12345678", code=0)
     assert "planted" not in result.stdout
     assert result.json["watch"]["argv"][-1] == "--max-tokens=12345678"

@@ -27,6 +27,7 @@ from harness.system import files, hidden_files, logfile
 from harness.system.hidden_files import copy_hiding, hide_in_file
 from tests.support.command import FIXTURES, wait_for
 
+TOKEN = "sk-planted0123456789abcdef"
 AWKWARD = "planted\"it's \\ a/b&\N{LATIN SMALL LETTER E WITH ACUTE}\N{KEY}\tplanted"
 ESCAPES = {
     "plain": str,
@@ -152,7 +153,7 @@ def test_what_llama_cpp_quotes_is_hidden(line):
 
 
 @pytest.mark.parametrize("separator", [" ", "\n"])
-@pytest.mark.parametrize("secret", ["planted-value", "plan\nted\nval", "https://h/?token=planted-login"])
+@pytest.mark.parametrize("secret", ["planted-value", "plan\nted\nval", "https://h/?token=planted-login", TOKEN])
 def test_a_secret_is_found_wherever_the_stream_is_cut(monkeypatch, separator, secret):
     for name, size in (("_PIECE_BYTES", 7), ("_LONGEST_LINE", 50), ("_OVERLAP_BYTES", 100)):
         monkeypatch.setattr(hidden_files, name, size)
@@ -193,6 +194,19 @@ def test_every_source_of_secrets(monkeypatch):
     assert {"planted/1", *(f"planted-{n}" for n in (0, *range(2, 10)))} <= set(secrets.values)
     assert "bool:false" not in secrets.values
     assert "planted" not in repr(secrets)
+
+
+def test_a_variable_for_a_container_is_a_source_too():
+    options = "artifact={image: a, image_options: [-e, A_TOKEN=planted-1, --env=B_KEY=planted-2, -u, 'me:www-data']}"
+    values = secrets_of(load_recipe(overrides=[options])).values
+    assert {"planted-1", "planted-2"} <= set(values)
+    assert "www-data" not in values
+
+
+@pytest.mark.parametrize("name", ["client.log", "run.terminal.txt", "requests.jsonl", "client.observed.json"])
+def test_a_token_that_nobody_named_is_hidden_in_every_file(name):
+    line = json.dumps({"reply": f"sent {TOKEN} for task-0123456789abcdef0123456789"}) + "\n"
+    assert hidden(name, line, of()) == line.replace(TOKEN, HIDDEN)
 
 
 def test_a_record_keeps_its_fingerprint():
@@ -252,6 +266,7 @@ def test_a_comparison_keeps_the_ids_by_which_the_gate_finds_its_sides():
         "client --api-key planted-1; echo done",
         "curl -H 'Authorization: Bearer planted-1' $URL",
         "PGPASSWORD=planted-1 psql",
+        "curl -u ada:planted-1 $URL",
         "echo it's; client --token planted-1",
     ],
 )
