@@ -15,7 +15,11 @@ from harness.system.facts import ask
 
 _HOME = re.compile(rb"/(?:home|Users)/(?:[^/\n\"\\]{1,64}(?=/)|[^/\s\"'\\]+)")
 # A name may be an ordinary word, such as `test` or `cuda`. So it is replaced only in a folder's name or an address.
-_MAY_HOLD_A_NAME = re.compile(rb"/[^/\s\"]+(?=/)|(?<![^\s\"])[^/\s\"]+(?=/bin\b)|[\w.-]+@[\w.-]+")
+_MAY_HOLD_A_NAME = re.compile(
+    rb"/[^/\s\"]+(?=/)|(?<![^\s\"])[^/\s\"]+(?=/bin\b)|[\w.-]+@[\w.-]+"
+    # A path's last part may be a folder too. The checks read the names of devices, programs and files with a suffix.
+    rb"|(?P<last>(?<!/dev)/(?!llama\b|test-backend-ops)[^/\s\"@]++(?!@))"
+)
 _NOBODY = ("root", "user", "localhost")
 
 
@@ -62,15 +66,14 @@ def _name_hider() -> Callable[[bytes], bytes]:
         for spelling in (name, json.dumps(name)[1:-1])
         if name and name not in _NOBODY
     }
-    pattern = re.compile(
-        rb"(?<![A-Za-z0-9])(?:%b)(?![A-Za-z])" % b"|".join(map(re.escape, sorted(names, key=len)[::-1]))
-    )
+    any_name = rb"(?<![A-Za-z0-9])(?:%b)(?![A-Za-z])" % b"|".join(map(re.escape, sorted(names, key=len)[::-1]))
+    before_no_suffix = any_name + rb"(?![\w.-]*\.\w)"
 
     def hide(text: bytes) -> bytes:
         text = _HOME.sub(b"/home/user", text)
         return _MAY_HOLD_A_NAME.sub(replace_names, text) if names else text
 
     def replace_names(place: re.Match[bytes]) -> bytes:
-        return pattern.sub(lambda found: names[found[0]], place[0])
+        return re.sub(before_no_suffix if place["last"] else any_name, lambda found: names[found[0]], place[0])
 
     return hide

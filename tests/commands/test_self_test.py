@@ -61,3 +61,17 @@ def test_a_user_name_that_is_an_ordinary_word_leaves_the_archive_sound(harness, 
 def test_a_home_folder_with_a_space_is_hidden_whole(monkeypatch):
     monkeypatch.setenv("HOME", "/mnt/c/Users/Jo Smith")  # the tests' own is named `home`
     assert _name_hider()(b'-m "/mnt/c/Users/Jo Smith/m.gguf"') == b'-m "/mnt/c/home/user/m.gguf"'
+
+
+@pytest.mark.parametrize("text", ["/scratch/{}", "A=/tmp/{}-cache B", "'/a:/b/{}'", "in /data/{}.", "ssh://{}@a.test"])
+def test_a_name_at_the_end_of_a_path_is_hidden(monkeypatch, text):
+    monkeypatch.setenv("USER", "ada.l")
+    assert _name_hider()(text.format("ada.l").encode()) == text.format("user").encode()
+
+
+@pytest.mark.parametrize(
+    ("user", "path"), [("cpu", b"/a/libggml-cpu.so.0"), ("server", b"/a/llama-server"), ("nvidia", b"/dev/nvidia0")]
+)
+def test_the_names_of_files_that_checks_read_stay(monkeypatch, user, path):
+    monkeypatch.setenv("USER", user)
+    assert _name_hider()(path) == path
