@@ -99,7 +99,8 @@ def host_error(error: OSError) -> PrerequisiteError:
     where = f": {error.filename}" if error.filename else ""
     return PrerequisiteError(
         f"{error.strerror or error}{where}",
-        "Check free space and permissions. LLAMA_HARNESS_CACHE moves the cache, and --logs the records.",
+        "Check free space and permissions. LLAMA_HARNESS_CACHE moves the cache, --logs the records, "
+        "and TMPDIR temporary files.",
     )
 
 

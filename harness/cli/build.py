@@ -4,8 +4,6 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 from harness.cli import options, progress
 from harness.cli.output import reporting_errors
 from harness.cli.recorded import conclude
@@ -24,7 +22,9 @@ def build(
     deep: options.Deep = False,
     export: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Write a .tar.gz with the binaries, licences and record; or the wheel."),
+        options.output(
+            "--export", "Write a .tar.gz with the binaries, licences and record; or the wheel.", may_be_folder=True
+        ),
     ] = None,
     logs: options.Logs = Path("logs"),
     as_json: options.Json = False,

@@ -11,7 +11,7 @@ from harness.cli.output import print_json, print_screen, reporting_errors
 
 def bundle(
     recipes: Annotated[list[str], Argument(metavar="RECIPE...", help="Shipped names or YAML files.")],
-    output: Annotated[Path, Option(metavar="FILE", help="The bundle: a zip file that Python can run.")],
+    output: Annotated[Path, options.output("--output", "The bundle: a zip file that Python can run.")],
     platform: Annotated[
         str | None, Option(metavar="NAME", help="linux-x86_64, linux-aarch64 or macos-arm64. By default, this host's.")
     ] = None,

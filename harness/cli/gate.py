@@ -19,7 +19,9 @@ def gate(
     source: options.Source = None,
     max_age: options.MaxAge = None,
     trust: options.Trust = None,
-    summary: Annotated[Path | None, Option(metavar="FILE", help="Append the grid here, as Markdown.")] = None,
+    summary: Annotated[
+        Path | None, Option(metavar="FILE", dir_okay=False, help="Append the grid here, as Markdown.")
+    ] = None,
     logs: options.RecordFolders = None,
     as_json: options.Json = False,
 ) -> None:

@@ -18,7 +18,7 @@ def model(
         list[str] | None, Option(metavar="TYPES", help="Quantize it, as to Q4_K_M or Q4_K_M,Q8_0.")
     ] = None,
     output: Annotated[
-        Path | None, Option("--output", metavar="PATH", help="Copy the GGUF to this file, or into this folder.")
+        Path | None, options.output("--output", "Copy the GGUF to this file, or into this folder.", may_be_folder=True)
     ] = None,
     pin: options.Pin = None,
     source: options.Source = None,

@@ -1,10 +1,11 @@
 """Arguments and options that several commands share."""
 
+import os
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 from harness.recipe import shipped
 
@@ -15,6 +16,19 @@ def _recipe_names() -> list[str]:
 
 def _pin_names() -> list[str]:
     return list(shipped.by_name(shipped.LOCAL_PINS, shipped.PINS))
+
+
+def output(flag: str, help: str, *, may_be_folder: bool = False) -> Any:
+    """Return an option for a file to write. A path that cannot be one is refused before any work is done."""
+
+    def check(path: Path | None) -> Path | None:
+        if path and path.exists() and not (path.is_file() or (may_be_folder and path.is_dir())):
+            raise BadParameter(f"{path} is {'a folder' if path.is_dir() else 'not a regular file'}. Name a file.")
+        if path and (file := next(filter(os.path.isfile, path.parents), None)):
+            raise BadParameter(f"{file} is not a folder. Choose another path.")
+        return path
+
+    return Option(flag, metavar="PATH" if may_be_folder else "FILE", help=help, callback=check)
 
 
 RecipeName = Annotated[
@@ -50,7 +64,7 @@ KeepServing = Annotated[bool, Option("--keep-serving", help="Check llama-server 
 TrustRecord = Annotated[bool, Option("--trust-record", help="Repeat even a record that can run programs.")]
 Logs = Annotated[Path, Option("--logs", metavar="DIR", help="Where each run gets its folder.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document on stdout, and all else on stderr.")]
-Csv = Annotated[Path | None, Option("--csv", metavar="FILE", help="Copy the results here, as CSV.")]
+Csv = Annotated[Path | None, output("--csv", "Copy the results here, as CSV.")]
 RecordFolders = Annotated[
     list[Path] | None,
     Option("--logs", metavar="DIR", help="Where records lie, at any depth. Repeatable; ./logs by default."),

@@ -16,7 +16,7 @@ def pin(
         str | None, Option("--source", metavar="URL|PATH", help="Where to look. By default, llama.cpp's repository.")
     ] = None,
     output: Annotated[
-        Path | None, Option("--output", metavar="FILE", help="The pin file. By default, recipes/pins/REF.yaml.")
+        Path | None, options.output("--output", "The pin file. By default, recipes/pins/REF.yaml.")
     ] = None,
     as_json: options.Json = False,
 ) -> None:

@@ -33,7 +33,7 @@ def report(
     format_: Annotated[
         Format | None, Option("--format", case_sensitive=False, help="By default, what --output's name suggests.")
     ] = None,
-    output: Annotated[Path | None, Option("--output", metavar="FILE", help="Write here, not to stdout.")] = None,
+    output: Annotated[Path | None, options.output("--output", "Write here, not to stdout.")] = None,
     backend: Annotated[str, Option(metavar="NAME", help="Only this backend.", show_default=False)] = "*",
     commit: Annotated[str, Option(metavar="HASH", help="Only commits that start so.", show_default=False)] = "",
     verdict: Annotated[Status | None, Option(case_sensitive=False, help="Only runs that ended so.")] = None,

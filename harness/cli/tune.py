@@ -25,7 +25,7 @@ def tune(
     aim: Annotated[Aim, Option(case_sensitive=False, help="The speed to make the most of.")] = Aim.decode,
     budget: Annotated[int, Option(metavar="SECONDS", min=1, help="The time for trials, after the build.")] = 300,
     callers: Callers = None,
-    output: Annotated[Path | None, Option("--output", metavar="FILE", help="Copy the tuned recipe here.")] = None,
+    output: Annotated[Path | None, options.output("--output", "Copy the tuned recipe here.")] = None,
     model: options.Model = None,
     pin: options.Pin = None,
     source: options.Source = None,

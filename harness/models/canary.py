@@ -8,6 +8,7 @@ import numpy as np
 
 from harness.models import canary_circuit
 from harness.models.canary_circuit import BLOCKS, HEAD_WIDTH, HEADS, HIDDEN, ROPE_BASE, STATES, WIDTH, Matrix
+from harness.models.generated import Tensor, write_gguf
 from harness.models.gguf_file import CANARY_NAME
 
 __all__ = ["BLOCKS", "HEAD_WIDTH", "HIDDEN", "TEMPLATE", "TOKENS", "WIDTH", "Matrix", "canary_tensors", "write_model"]
@@ -53,22 +54,20 @@ def write_model(
     path: Path, tensors: Mapping[str, Matrix], metadata: Mapping[str, object], architecture: str = "llama"
 ) -> None:
     """Write `tensors` in Q8_0 with the canary's shape and vocabulary. `metadata` adds or replaces keys."""
-    writer = gguf.GGUFWriter(path, architecture)
+    writer = gguf.GGUFWriter(None, architecture)
     for key, value in {**_metadata(architecture), **metadata}.items():
         if isinstance(value, list):
             writer.add_array(key, value)
         else:
             kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
             writer.add_key_value(key, value, kind)
-    for name, matrix in tensors.items():
-        has_blocks = matrix.ndim > 1 and matrix.shape[-1] % 32 == 0
-        stored = gguf.GGMLQuantizationType.Q8_0 if has_blocks else gguf.GGMLQuantizationType.F32
-        # Adding zero turns -0.0, which BLAS libraries disagree about, into 0.0.
-        writer.add_tensor(name, gguf.quantize((matrix + 0.0).astype(np.float32), stored), raw_dtype=stored)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    write_gguf(path, writer, (_stored(name, matrix) for name, matrix in tensors.items()))
+
+
+def _stored(name: str, matrix: Matrix) -> Tensor:
+    kind = "Q8_0" if matrix.ndim > 1 and matrix.shape[-1] % 32 == 0 else "F32"
+    # Adding zero turns -0.0, which BLAS libraries disagree about, into 0.0.
+    return name, gguf.quantize((matrix + 0.0).astype(np.float32), gguf.GGMLQuantizationType[kind]), kind
 
 
 def _metadata(architecture: str) -> dict[str, object]:

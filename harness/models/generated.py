@@ -9,7 +9,8 @@ experts by wide margins, so that rounding cannot change the choice.
 
 import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -39,21 +40,33 @@ def generated_model(design: Design) -> Path:
     path = cache.entry("generated", f"{key[:16]}.gguf")
     with cache.making(path, SILENT):
         if not path.is_file():
-            with files.replacing(path) as scratch:
-                write_generated(scratch, design)
+            write_generated(path, design)
     return path
 
 
 def write_generated(path: Path, design: Design) -> None:
-    writer = gguf.GGUFWriter(path, design.architecture)
+    writer = gguf.GGUFWriter(None, design.architecture)
     _add_shape(writer, design)
     _add_vocabulary(writer, design)
-    for name, data, kind in _tensors(design, np.random.default_rng(0)):
-        writer.add_tensor(f"{name}.weight", data, raw_dtype=gguf.GGMLQuantizationType[kind])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    tensors = _tensors(design, np.random.default_rng(0))
+    write_gguf(path, writer, ((f"{name}.weight", data, kind) for name, data, kind in tensors))
+
+
+def write_gguf(path: Path, writer: gguf.GGUFWriter, tensors: Iterable[Tensor]) -> None:
+    """Write the writer's metadata and the tensors. `path` appears only when it is complete."""
+    for name, data, kind in tensors:
+        writer.add_tensor(name, data.view(_CheckedArray), raw_dtype=gguf.GGMLQuantizationType[kind])
+    with files.replacing(path) as scratch, closing(writer):
+        writer.write_header_to_file(scratch)
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+
+
+class _CheckedArray(np.ndarray[Any, Any]):
+    """An array that Python writes. When NumPy's own write fails, as on a full disk, the error has no cause."""
+
+    def tofile(self, file: Any, *_: object, **__: object) -> None:
+        file.write(self.tobytes())
 
 
 def _tensors(design: Design, random: np.random.Generator) -> Iterator[Tensor]:

@@ -113,8 +113,7 @@ def _canary_path() -> Path:
         if not path.is_file() or files.sha256(path) != CANARY_SHA256:
             from harness.models.canary import write_canary  # imports numpy
 
-            with files.replacing(path) as scratch:
-                write_canary(scratch)
+            write_canary(path)
     return path
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 _CHUNK = 1 << 20
 _LEAST_FREE_BYTES = 1 << 20
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def sha256(path: Path, on_bytes: Callable[[int], None] = lambda count: None) -> str:
@@ -58,15 +59,22 @@ def raise_if_full(folder: Path, said: str = "") -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path that takes the place of `path` if the block succeeds."""
+    """Yield a scratch path that takes the place of `path` if the block succeeds. An error names `path`."""
+    if path.exists() and not path.is_file():
+        raise OSError(errno.EINVAL, "Not a regular file", str(path))
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
         yield scratch
         with scratch.open("rb") as file:
             os.fsync(file.fileno())
         scratch.replace(path)
+    except OSError as error:
+        if str(error.filename) == str(scratch) or (error.errno in _NO_ROOM and not error.filename):
+            error.filename = str(path)
+        raise
     finally:
-        scratch.unlink(missing_ok=True)
+        with suppress(OSError):
+            scratch.unlink()
 
 
 def write_text(path: Path, text: str) -> None:
