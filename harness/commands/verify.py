@@ -84,9 +84,7 @@ def _run(recorder: Recorder, setup: Setup, inputs: ServerInputs, keep_serving: b
     if context.recipe.server:
         from harness.steps.server.own import serve
 
-        def keep() -> bool:
-            return keep_serving and recorder.judge().verdict == "pass"
-
+        keep = (lambda: recorder.judge().verdict == "pass") if keep_serving else None
         step = Step(_SERVER_CHECKS, partial(serve, prepared=setup.prepared, inputs=inputs, keep=keep))
         run_steps(recorder, context, [step])
 

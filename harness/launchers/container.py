@@ -55,6 +55,8 @@ class Container(Launcher):
                 *(self.engine.program, "run", "--rm", "--name", name.text, "--stop-timeout", "0"),
                 "--no-healthcheck",  # the official one would ask port 8080 of this host
                 *("--network", "host" if command.serves else "none", "--security-opt", "label=disable"),
+                # The engine's own copy of a server's log would have its secrets, and no limit.
+                *(("--log-driver", "none") if command.serves else ()),
                 *(("--interactive", "--tty") if command.terminal_log else ()),
                 *(*self._user(), *self._devices(), *self._mounts(command), *self.options),
                 # llama.cpp's own images find their libraries only in their working folder.

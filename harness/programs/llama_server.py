@@ -4,11 +4,13 @@ import errno
 import shutil
 import socket
 import subprocess
+import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 import psutil
 
@@ -16,6 +18,7 @@ from harness.errors import StageError
 from harness.launchers.base import Launch, Live
 from harness.parsers.server_answers import RequestError
 from harness.programs.clean_environment import Sandbox
+from harness.redaction import Secrets
 from harness.schema.server_settings import CLIENT_PORT, WILDCARDS, ServerSettings
 from harness.system import process
 
@@ -71,27 +74,55 @@ def free_port(settings: ServerSettings) -> int:
 
 
 @contextmanager
-def serving(argv: process.Argv, port: int, box: Sandbox, log: Path) -> Iterator[Running]:
-    """The server writes one folder down, and `log` is a copy: a kept server must not change a hashed file."""
+def serving(argv: process.Argv, port: int, box: Sandbox, log: Path, kept: Secrets | None = None) -> Iterator[Running]:
+    """Run a server. It writes to `Running.log`, and `log` gets the content when the block ends.
+
+    Only a server that is given `kept`, the secrets to hide in its log, may be left running with `launch.keep`.
+    """
+    with ExitStack() as always, ExitStack() as unless_kept:  # a signal during one callback does not skip the others
+        command = (launch := always.enter_context(box.launch(argv, serves=True))).command
+        live, output = _private_log(log, kept, always, unless_kept) if kept else _plain_log(log, unless_kept)
+        with output:
+            child = process.launch(command.argv, env=command.env, cwd=command.cwd, log=output)
+        running, over = Running(child, port, live, launch), threading.Event()
+        always.callback(process.release, child.pid)
+        unless_kept.callback(_stop, running)
+        threading.Thread(target=_limit_output, args=(running, over), daemon=True).start()
+        try:
+            yield running
+        finally:
+            over.set()
+        if launch.keep:
+            assert kept
+            shutil.copyfile(live, log)
+            unless_kept.pop_all()
+
+
+def _plain_log(log: Path, at_end: ExitStack) -> tuple[Path, IO[bytes]]:
+    """Open a file one folder down. Beside the record, it would be replaced when its secrets are hidden."""
     live = log.parent / "live" / log.name
     live.parent.mkdir()
-    with ExitStack() as always:  # a signal during one callback does not skip the others
-        command = (launch := always.enter_context(box.launch(argv, serves=True))).command
-        running = Running(process.launch(command.argv, env=command.env, cwd=command.cwd, log=live), port, live, launch)
-        over = threading.Event()
-        threading.Thread(target=_limit_output, args=(running, over), daemon=True).start()
-        always.callback(process.release, running.child.pid)
-        with ExitStack() as unless_kept:
-            unless_kept.callback(live.parent.rmdir)
-            unless_kept.callback(live.replace, log)
-            unless_kept.callback(_stop, running)
-            try:
-                yield running
-            finally:
-                over.set()
-            if launch.keep:
-                shutil.copyfile(live, log)
-                unless_kept.pop_all()
+    at_end.callback(live.parent.rmdir)
+    at_end.callback(live.replace, log)
+    return live, live.open("ab")
+
+
+def _private_log(log: Path, secrets: Secrets, always: ExitStack, unless_kept: ExitStack) -> tuple[Path, IO[bytes]]:
+    """Open a pipe to a file in a temporary folder, which nobody else can read or copy with the records."""
+    from harness.system import kept_log  # compiles patterns that most runs never need
+
+    live = Path(tempfile.mkdtemp(prefix="llama-harness-server-"), log.name)
+    unless_kept.callback(shutil.rmtree, live.parent)
+    writer = always.enter_context(kept_log.writing(live, secrets))
+    unless_kept.callback(shutil.copyfile, live, log)
+
+    @unless_kept.callback
+    def await_last_lines() -> None:
+        with suppress(subprocess.TimeoutExpired):
+            writer.wait(10)
+
+    assert writer.stdin
+    return live, writer.stdin
 
 
 def _limit_output(running: Running, over: threading.Event) -> None:

@@ -49,6 +49,11 @@ def copy_hiding(source_stream: BinaryIO, target: Path, secrets: Secrets) -> None
     _remember(target, secrets)
 
 
+def hide_in_live_log(pieces: Iterable[bytes], secrets: Secrets) -> Iterator[bytes]:
+    """Yield a log without its secrets, each line as soon as it is whole."""
+    return (_hide_in_log(block, secrets) for block in _blocks(pieces, secrets, is_live=True))
+
+
 def _remember(path: Path, secrets: Secrets) -> None:
     if path.stat().st_size > _LONGEST_LINE:
         _clean.add((files.signature(path), secrets))
@@ -72,14 +77,14 @@ def _blocks_of(source: BinaryIO, path: Path, secrets: Secrets) -> Iterator[bytes
     return _blocks(iter(partial(source.read, _PIECE_BYTES), b""), secrets)
 
 
-def _blocks(pieces: Iterable[bytes], secrets: Secrets) -> Iterator[bytes]:
+def _blocks(pieces: Iterable[bytes], secrets: Secrets, is_live: bool = False) -> Iterator[bytes]:
     """Yield the same bytes, cut at line ends where possible, and never inside a secret."""
     overlap = max([_OVERLAP_BYTES, *(16 * len(value) for value in secrets.values)])
     rest = b""
     for piece in pieces:
         rest += piece
         limit = max(0, len(rest) - overlap)
-        if not (cut := rest.rfind(b"\n", 0, limit) + 1 or (limit if limit > _LONGEST_LINE else 0)):
+        if not (cut := rest.rfind(b"\n", 0, None if is_live else limit) + 1 or (limit if limit > _LONGEST_LINE else 0)):
             continue
         if rest[cut - 1] != ord("\n") or any("\n" in value for value in secrets.values):
             cut = _cut_after_secrets(rest, cut, overlap, secrets)

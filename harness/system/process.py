@@ -146,11 +146,10 @@ def _tail(file: IO[bytes], start: int, limit: int) -> str:
     return os.pread(file.fileno(), limit, offset).decode(errors="replace")
 
 
-def launch(argv: Argv, *, env: Mapping[str, str], cwd: Path, log: Path) -> subprocess.Popen[bytes]:
+def launch(argv: Argv, *, env: Mapping[str, str], cwd: Path, log: IO[bytes]) -> subprocess.Popen[bytes]:
     """Start a child without waiting for it. The caller ends it with `end_tree` or leaves it, then calls `release`."""
     guardian_pipe.start()
-    with log.open("ab") as file:
-        return _start_child([str(word) for word in argv], env, cwd, None, file, file)
+    return _start_child([str(word) for word in argv], env, cwd, None, log, log)
 
 
 def in_foreground(argv: Sequence[str], env: Mapping[str, str], stdout_to_stderr: bool) -> subprocess.Popen[bytes]:

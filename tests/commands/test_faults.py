@@ -16,6 +16,7 @@ from harness.observers.libraries import from_lsof
 from harness.programs import terminal
 from harness.programs.clean_environment import Sandbox
 from harness.programs.llama_server import Running, serving
+from harness.redaction import Secrets
 from harness.steps.prepare_model import ModelPreparer
 from harness.system import files, process
 from harness.system.progress import SILENT
@@ -159,7 +160,7 @@ def test_a_server_is_not_kept_if_its_log_cannot_be(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "copyfile", lambda *paths: files.raise_if_full(tmp_path, "No space left on device"))
     with (
         pytest.raises(OSError, match="No space"),
-        serving(["/bin/sleep", "20"], 0, Sandbox(tmp_path, {}, LOCAL), tmp_path / "log") as kept,
+        serving(["/bin/sleep", "20"], 0, Sandbox(tmp_path, {}, LOCAL), tmp_path / "log", Secrets(())) as kept,
     ):
         kept.launch.keep = True
     assert kept.child.poll() is not None

@@ -1,6 +1,7 @@
 """The server checks, against the real llama-server with the canary."""
 
 import json
+import re
 import shutil
 import socket
 import sys
@@ -65,6 +66,8 @@ def test_the_openai_client_talks_to_a_kept_server(harness):
         check = ["check-server", server["url"], "--model", "canary", "--no-placement", "--json"]
         assert "API key" in harness(*check, code=1).failure["summary"]
         harness(*check, "--api-key", key, code=0)
+        log = re.search("log goes on in (.+)", result.stderr)[1]
+        harness("check-server", server["url"], "--model", "canary", "--log", log, "--api-key", key, code=0)
     finally:
         stop(server["pid"])
     assert not any(key in path.read_text() for path in harness.cwd.glob("logs/**/*.*"))

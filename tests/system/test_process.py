@@ -36,7 +36,8 @@ def run_on_terminal(argv):
 
 
 def run_beside(argv):
-    child = process.launch(argv, env={"PATH": "/usr/bin:/bin"}, cwd=Path(), log=Path("log"))
+    with Path("log").open("ab") as log:
+        child = process.launch(argv, env={"PATH": "/usr/bin:/bin"}, cwd=Path(), log=log)
     status = child.wait(60)
     process.end_tree(child.pid)
     process.release(child.pid)

@@ -20,8 +20,8 @@ from harness.steps.server.session import Requests, Session, send
 from harness.steps.server.start import LiveServer, live_server
 
 
-def serve(context: Context, prepared: PreparedModel, inputs: ServerInputs, keep: Callable[[], bool]) -> Parts:
-    """`keep` is asked after the last request, and says whether to leave the server running."""
+def serve(context: Context, prepared: PreparedModel, inputs: ServerInputs, keep: Callable[[], bool] | None) -> Parts:
+    """`keep`, if given, is asked after the last request, and says whether to leave the server running."""
     recipe, folder, progress = context.recipe, context.folder, context.progress
     assert recipe.server
     if not (is_loopback(recipe.server.host) or inputs.api_key):
@@ -31,7 +31,7 @@ def serve(context: Context, prepared: PreparedModel, inputs: ServerInputs, keep:
     run = folder.read(RUN, Observation)
     with (
         tracing(placement.PROCESS, why_off=run.why_untraced if run else None) as tracer,
-        live_server(_for_serving(context, tracer), requests.LOG, inputs.api_key) as live,
+        live_server(_for_serving(context, tracer), requests.LOG, inputs.api_key, may_keep=bool(keep)) as live,
     ):
         yield (server := Server(url=live.endpoint.url, argv=live.argv))
         session = Session(
@@ -48,8 +48,9 @@ def serve(context: Context, prepared: PreparedModel, inputs: ServerInputs, keep:
         )
         yield from send(folder, _requests(session, live, tracer), live.failed_request)
         context.model.check_unchanged()
-        if keep():
+        if keep and keep():
             live.running.launch.keep = True
+            progress.notice(f"The server's log goes on in {live.running.log}")
             yield server.model_copy(update={"pid": live.running.child.pid})
 
 

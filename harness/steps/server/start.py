@@ -72,7 +72,7 @@ class LiveServer:
 
 
 @contextmanager
-def live_server(context: Context, log: str, api_key: str | None = None) -> Iterator[LiveServer]:
+def live_server(context: Context, log: str, api_key: str | None = None, may_keep: bool = False) -> Iterator[LiveServer]:
     recipe, box, folder = context.recipe, context.box, context.folder
     assert recipe.server
     port = llama_server.free_port(recipe.server)
@@ -82,7 +82,7 @@ def live_server(context: Context, log: str, api_key: str | None = None) -> Itera
     box = box.with_env({"LLAMA_API_KEY": api_key} if api_key else {})
     memory, url = host.usable_memory(), llama_server.url_of(recipe.server.host, port)
     with (
-        llama_server.serving(argv, port, box, folder.path(log)) as running,
+        llama_server.serving(argv, port, box, folder.path(log), folder.secrets if may_keep else None) as running,
         connect(url, api_key, recipe.run.timeout, folder.path(REQUESTS)) as endpoint,
     ):
         yield LiveServer(context, argv, box.env, running, endpoint, memory)
