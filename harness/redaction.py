@@ -5,7 +5,7 @@ import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -72,6 +72,8 @@ _MARK = HIDDEN.encode()
 
 def hide_logins(text: str) -> str:
     """Hide what is a secret by its form: a login in a URL, a flag written with `=`, and an `hf_` or `sk-` token."""
+    if not ("=" in text or "://" in text or "hf_" in text or "sk-" in text):  # far quicker than the pattern
+        return text
     return _EVIDENT.sub(lambda found: f"{found['name'] or ''}{HIDDEN}", text)
 
 
@@ -178,7 +180,7 @@ class Secrets:
                 return value.text
             if parent in ("env", "options"):
                 return HIDDEN if is_secret(key, value.text) else self.hide(value.text)
-            if (is_ours and not any(map(_USER_TEXT.search, value.keys))) or _is_fact(value):
+            if (is_ours and not _is_user_text(value.keys)) or _is_fact(value):
                 return hide_logins(value.text)
             if key in _COMMAND_LINES and value.previous is not None:
                 return self._hide_word(value.text, value.previous)
@@ -230,6 +232,11 @@ def _replace_strings(text: str, change: Callable[[_JsonString], str]) -> str:
 
 def _unquoted(string: str) -> str:
     return str(json.loads(string)) if "\\" in string else string[1:-1]
+
+
+@lru_cache(maxsize=1024)
+def _is_user_text(keys: tuple[str, ...]) -> bool:
+    return any(map(_USER_TEXT.search, keys))
 
 
 def _is_fact(value: _JsonString) -> bool:

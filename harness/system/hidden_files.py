@@ -137,10 +137,8 @@ def _by_line(block: bytes, secrets: Secrets, hide: Callable[[bytes, Secrets], by
 
 
 def _hide_in_text(text: bytes, secrets: Secrets, keep_in: KeepIn | None = None) -> bytes:
-    hidden = secrets.hide_values(text, keep_in)
-    if not _clues(Secrets(())).search(hidden):  # far quicker than `hide_logins`
-        return hidden
-    return hide_logins(hidden.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+    hidden = secrets.hide_values(text, keep_in).decode(errors="surrogateescape")
+    return hide_logins(hidden).encode(errors="surrogateescape")
 
 
 def _hide_in_log(block: bytes, secrets: Secrets) -> bytes:
