@@ -9,11 +9,14 @@ import psutil
 import pytest
 
 from harness.launchers.base import LOCAL
+from harness.launchers.container import Container
 from harness.programs.clean_environment import Sandbox
 from harness.programs.llama_server import serving
 from harness.redaction import Secrets
 from harness.system import process
+from harness.system.containers import find_image
 from tests.support.command import wait_for
+from tests.support.images import podman_in
 from tests.support.servers import stop
 
 SECRET = "planted-value"
@@ -106,6 +109,26 @@ def test_a_server_that_prints_without_end_is_ended_during_the_checks(monkeypatch
     with serve("while seq 10000; do sleep 0.01; done") as running:
         running.status(wait=30)
     assert running.flooded
+
+
+@pytest.mark.real
+def test_a_server_in_a_container_is_kept_with_such_a_log(tmp_path, monkeypatch):
+    with podman_in(tmp_path) as podman:
+        for name, value in podman.env.items():
+            monkeypatch.setenv(name, value)
+        podman.image("localhost/shell")
+        box = Sandbox(tmp_path, {"MY_TOKEN": SECRET}, Container(*find_image("localhost/shell"), "cpu", ()))
+        os.mkfifo(go := tmp_path / "go")
+        script = f"trap exit TERM; exec <> {go}; echo loaded; while read line; do echo $MY_TOKEN >&2; done"
+        with serving(["/bin/sh", "-c", script], 0, box, LOG, Secrets((SECRET,))) as running:
+            await_text(running, "loaded")
+            running.launch.keep, writer = True, writer_of(running)
+        go.write_text("\n")
+        await_text(running, "[hidden]")
+        assert podman("inspect", "--format={{.HostConfig.LogConfig.Type}}", *podman.containers()) == "none"
+        running.child.terminate()
+        running.child.wait(60)
+        writer.wait(30)
 
 
 def test_verify_says_where_the_log_is(harness, stand_ins, tmp_path):
