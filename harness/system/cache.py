@@ -12,7 +12,7 @@ from pathlib import Path
 
 import platformdirs
 
-from harness.system.lock_files import opened_for_locking, try_lock, wait_for_lock
+from harness.system.locks import opened_for_locking, try_lock, wait_for_lock
 from harness.system.progress import Progress
 
 

@@ -9,8 +9,6 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from harness.system.descriptors import open_standard_descriptors
-
 _LOCK = threading.Lock()
 
 
@@ -45,3 +43,10 @@ def _pipe() -> int:
     os.posix_spawn(argv[0], argv, os.environ, file_actions=[(os.POSIX_SPAWN_DUP2, reading, 0), *quiet], setpgroup=0)
     os.close(reading)
     return writing
+
+
+def open_standard_descriptors() -> None:
+    """Open /dev/null on each that a parent closed. Otherwise a log or a pipe would take its number and its output."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from harness.system import lock_holders, locks
+from harness.system import locks
 from harness.system.progress import SILENT, Progress
 
 HOLD = """
@@ -46,7 +46,7 @@ def test_a_waiting_command_names_the_holder_without_its_secrets(lock, tmp_path, 
         assert not any("hunter2" in path.read_text() for path in tmp_path.glob("lock*"))
         with locks.share_host(progress := KillsTheHolder(holder)):
             holder.wait()
-            assert re.findall(r"pid (\d+)", lock_holders.describe(lock)) == [str(os.getpid())]
+            assert re.findall(r"pid (\d+)", locks._holders_of(lock)) == [str(os.getpid())]
     who = f"`llama-harness {command}` (pid {holder.pid}, user {pwd.getpwuid(os.getuid()).pw_name})"
     assert re.search(rf"Held by {re.escape(who)} since \d{{4}}-\d\d-\d\d \d\d:\d\d", progress.titles[0])
     assert sorted(path.name for path in tmp_path.glob("lock*")) == ["lock", "lock.gate"]
@@ -54,5 +54,5 @@ def test_a_waiting_command_names_the_holder_without_its_secrets(lock, tmp_path, 
 
 def test_every_sharer_is_named(lock):
     with locks.share_host(SILENT), locks.share_host(SILENT):
-        assert lock_holders.describe(lock).count("since") == 2
-    assert lock_holders.describe(lock) == ""
+        assert locks._holders_of(lock).count("since") == 2
+    assert locks._holders_of(lock) == ""
