@@ -3,12 +3,14 @@
 RE2 comes as google-re2, or as pyre2 where that has no wheel: on macOS 14 from Python 3.15 on. Both are named `re2`.
 """
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import re2
 
 _IS_GOOGLES = hasattr(re2, "Options")
+_TOKEN = re.compile(r"\[\^?\]?(?:\\.|[^\]\\])*\]|\\.")
 
 
 def compile_for_bytes(pattern: str, within_lines: bool = False) -> Any:
@@ -17,13 +19,20 @@ def compile_for_bytes(pattern: str, within_lines: bool = False) -> Any:
     if not _IS_GOOGLES:
         re2.set_fallback_notification(re2.FALLBACK_EXCEPTION)
         if within_lines:
-            pattern = pattern.replace("[^", r"[^\n").replace(r"\s", r"[ \t\r]")
+            pattern = _TOKEN.sub(_without_line_ends, pattern)
         return re2.compile(pattern.encode(), max_mem=memory)
     options = re2.Options()
     options.encoding = re2.Options.Encoding.LATIN1
     options.never_capture, options.never_nl, options.max_mem = True, within_lines, memory
     options.log_errors = False  # the message would quote the pattern
     return re2.compile(pattern.encode(), options)
+
+
+def _without_line_ends(token: re.Match[str]) -> str:
+    """Rewrite a class of characters, or an escape."""
+    if token[0].startswith("[^"):
+        return rf"{token[0][:-1].removesuffix('-')}\n{'-' * token[0].endswith('-]')}]"
+    return r"[ \t\r]" if token[0] == r"\s" else token[0].replace(r"\s", r" \t\r")
 
 
 def compile_set(patterns: Sequence[str]) -> Callable[[bytes], Iterable[int] | None]:

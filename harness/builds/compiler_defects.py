@@ -13,6 +13,7 @@ AMX_CORRECTION = (
     "The harness replaced that one function."
 )
 _PROBE = Path(__file__).parent / "amx"
+_TOOLCHAIN = "CMAKE_TOOLCHAIN_FILE"
 _STORED = (b"LAST", b"8SET")  # some CPUs are given two stores of four bytes
 
 
@@ -33,6 +34,8 @@ def corrected(project: Project, options: Mapping[str, str]) -> tuple[Project, tu
 def _keeps_the_configuration(project: Project, options: Mapping[str, str]) -> bool:
     folder, log, cmake = project.folder / "amx", project.logs / "compiler.log", project.toolchain.cmake
     defines = {**options, "CMAKE_MAKE_PROGRAM": project.toolchain.ninja}
+    if name := options.get(_TOOLCHAIN) or project.toolchain.env.get(_TOOLCHAIN):
+        defines[_TOOLCHAIN] = project.folder / "source" / name  # CMake looks for a relative one in the source
     try:
         project.run(
             [cmake, "-S", _PROBE, "-B", folder, "-G", "Ninja", *(f"-D{k}={v}" for k, v in defines.items())], log

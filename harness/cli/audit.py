@@ -32,7 +32,7 @@ def audit(
     run: Annotated[list[Path], Argument(metavar="RUN...", help=RUN_HELP)],
     trust: options.Trust = None,
     artifact: Annotated[
-        Path | None, Option(metavar="FILE", help="Exit 0 only if this archive, wheel or model is the file that passed.")
+        list[Path] | None, Option(metavar="FILE", help="Exit 0 only if each such archive, wheel or model is a file that passed.")
     ] = None,
     as_json: options.Json = False,
 ) -> None:
@@ -47,7 +47,7 @@ def audit(
 
     with reporting_errors(as_json):
         records = [read_for_audit(each) for each in run]
-        found = audit_runs(records, trusted_keys(trust), artifact)
+        found = audit_runs(records, trusted_keys(trust), artifact or ())
     for each, stored in zip(found, records, strict=True):
         print_screen(release.of_audit(each, hardware_of(stored.record)), as_json)
     if as_json:

@@ -15,25 +15,26 @@ if TYPE_CHECKING:
     from securesystemslib.signer import Key
 
 
-def audit_runs(records: Sequence[Stored], trusted: Sequence["Key"], artifact: Path | None) -> list[Audit]:
-    if artifact is None:
+def audit_runs(records: Sequence[Stored], trusted: Sequence["Key"], artifact: Sequence[Path]) -> list[Audit]:
+    if not artifact:
         return [audit(each, trusted) for each in records]
-    if not (digest := hash_file(artifact)):
-        raise UsageError(f"--artifact {artifact}: not a file that can be read", "Give the archive, wheel or model.")
-    return [_with_artifact(audit(each, trusted), each.record, digest) for each in records]
+    digests = {path: hash_file(path) for path in artifact}
+    if unread := [path for path, digest in digests.items() if not digest]:
+        raise UsageError(f"--artifact {unread[0]}: not a file that can be read", "Give the archive, wheel or model.")
+    return [_with_artifact(audit(each, trusted), each.record, set(digests.values())) for each in records]
 
 
-def _with_artifact(found: Audit, record: Record, digest: str) -> Audit:
+def _with_artifact(found: Audit, record: Record, digests: set[str | None]) -> Audit:
     parts = (record.artifact, record.model, *(record.model.shards if record.model else ()))
     parts += tuple(each.identity for each in record.extra_models)
     hashes = {part.sha256 for part in parts if part} | set(record.artifact.parts.values() if record.artifact else ())
     # A control of `self-test` has a planted fault, and its result says nothing about the file.
-    if digest not in hashes or record.self_test not in (None, "recipe"):
+    if digests - hashes or record.self_test not in (None, "recipe"):
         build = record.build
         may_be_of_it = not record.artifact and build and (record.kind == "build" or build.pack or not record.source)
-        return found.model_copy(update={"artifact": "no hash" if may_be_of_it and digest not in hashes else "another"})
+        return found.model_copy(update={"artifact": "no hash" if may_be_of_it and digests - hashes else "another"})
     archives = record.artifact.parts if record.artifact else {}
-    others = tuple(name for name, each in archives.items() if each != digest and digest in archives.values())
+    others = tuple(name for name, each in archives.items() if each not in digests and digests & {*archives.values()})
     has_passed = found.result == "sound" and (record.kind, record.verdict) == ("verify", "pass")
     return found.model_copy(update={"artifact": "passed" if has_passed else "not passed", "verified_with": others})
 

@@ -46,8 +46,6 @@ def write_bundle(
     names = [re.sub(r"[^\w.-]+", "-", recipe.name) for recipe in recipes]
     if len({name.lower() for name in names}) < len(names):
         raise UsageError("two of the recipes have the same name", "Give each once, or give them different names.")
-    if output.is_dir():
-        raise UsageError(f"--output {output} is a folder", "Name a file, such as bundle.pyz.")
     output.parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as held:
         scratch = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="llama-harness-")))

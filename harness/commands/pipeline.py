@@ -117,8 +117,8 @@ def set_up(
 
 def _with_version(artifact: Artifact, context: Context) -> Artifact:
     binaries = context.binaries
-    if binaries.has(APP):  # a pass is for the whole artefact, so a `llama` that cannot start must fail it
-        context.flags_of(APP)
+    if binaries.has(APP) or (artifact.kind != "image" and is_app(binaries.path(APP))):  # the pass is for all of it
+        ask_flags(APP, [str(binaries.path(APP)), "cli"], context.box, context.folder.path("llama-help.log"), context.recipe.run.timeout)
     said = ask_version(binaries.command(binaries.main), context.box, context.folder.path("version.log"))
     return artifact.model_copy(
         update={"declared": artifact.declared.model_copy(update=said.model_dump(exclude_none=True))}

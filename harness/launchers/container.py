@@ -55,6 +55,8 @@ class Container(Launcher):
                 *(self.engine.program, "run", "--rm", "--name", name.text, "--stop-timeout", "0"),
                 "--no-healthcheck",  # the official one would ask port 8080 of this host
                 *("--network", "host" if command.serves else "none", "--security-opt", "label=disable"),
+                # The engine's own copy of a server's log would have its secrets, and no limit.
+                *(("--log-driver", "none") if command.serves else ()),
                 *(("--interactive", "--tty") if command.terminal_log else ()),
                 *(*self._user(), *self._devices(), *self._mounts(command), *self.options),
                 # llama.cpp's own images find their libraries only in their working folder.
@@ -117,6 +119,7 @@ class _InContainer(Launch):
         while pid := self.engine.process_of(self.name):
             with suppress(psutil.Error):  # an engine in a virtual machine gives an id of that machine
                 if psutil.Process(pid).environ().get(_MARK) == self.name:
+                    self._check_network(pid)
                     return Live(pid, f"/proc/{pid}/root")
             if time.monotonic() > deadline:
                 summary = "the container's process cannot be seen from here, as when the engine is in a virtual machine"
@@ -124,6 +127,12 @@ class _InContainer(Launch):
                 raise PrerequisiteError(summary, hint)
             time.sleep(0.2)
         return None
+
+    def _check_network(self, pid: int) -> None:
+        with suppress(OSError):
+            if self.command.serves and not Path(f"/proc/{pid}/ns/net").samefile("/proc/self/ns/net"):
+                summary = "the container does not get this host's network, so its server cannot be reached"
+                raise PrerequisiteError(summary, "Rootless Docker gives it from version 29.5 on. Or use Podman.")
 
     def status(self, of_child: int) -> int:
         return _SIGNALLED - of_child if _SIGNALLED < of_child < _SIGNALLED + 32 else of_child

@@ -25,7 +25,6 @@ Listed = dict[str, tuple[Path, str]]
 _SHARD = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
 _GIT_HASH = re.compile("[0-9a-f]{40}")
 _SECONDS = 60
-_PASSING = (429, 500, 502, 503, 504)
 _RETRIES, _LONGEST_WAIT = 5, 300  # the hub counts requests over five minutes
 _OFFLINE = "Run once without HF_HUB_OFFLINE, or give a folder with the model."
 
@@ -50,7 +49,13 @@ def downloaded(settings: ModelSettings, progress: Progress, use: Use = "model") 
             progress.notice(f"HF_HUB_OFFLINE is set. Of {settings.hf}, the hub's cache has {', '.join(cached)}.")
             step = step.model_copy(update={"arguments": (*step.arguments, "offline", *cached)})
             found = held.enter_context(_linked(step, lambda: cached, progress))
+        with suppress(OSError):  # only now could a run without the network use this commit
+            files.write_text(_note_of(settings.hf, settings.revision or "main"), commit)
         yield found
+
+
+def _note_of(repository: str, revision: str) -> Path:
+    return cache.entry("hub-branches", hashlib.sha256(f"{repository} at {revision}".encode()).hexdigest())
 
 
 def _linked(step: LineageStep, fetch: Callable[[], Listed], progress: Progress) -> AbstractContextManager[Made]:
@@ -103,6 +108,8 @@ def _in_hub_cache(settings: ModelSettings, commit: str, use: Use) -> Listed:
         raise bad_model(f"HF_HUB_OFFLINE is set, and the hub's cache lacks {settings.hf} at {commit[:12]}", _OFFLINE)
     try:
         paths = {name: snapshot / name for name in choose_files(names, settings, use)}
+        if any((shard := _SHARD.search(name)) and int(shard[0][-5:]) > len(paths) for name in paths):
+            raise bad_model(f"{settings.hf} lacks a shard", "")
     except StageError as error:
         raise bad_model(f"HF_HUB_OFFLINE is set, and in the hub's cache {error.summary}", _OFFLINE) from None
     return {name: (at, at.readlink().name if at.is_symlink() else files.sha256(at)) for name, at in paths.items()}
@@ -150,16 +157,13 @@ def _resolve(repository: str, revision: str, progress: Progress) -> str:
     from huggingface_hub.constants import HF_HUB_OFFLINE
 
     what = f"{repository} at {revision}"
-    seen = cache.entry("hub-branches", hashlib.sha256(what.encode()).hexdigest())
     if HF_HUB_OFFLINE:
-        notes = [path for path in (seen, _snapshot(repository, "").parent / "refs" / revision) if path.is_file()]
+        notes = [path for path in (_note_of(repository, revision), _snapshot(repository, "").parent / "refs" / revision) if path.is_file()]
         if not notes:
             raise bad_model(f"HF_HUB_OFFLINE is set, and the hub's cache lacks {what}", _OFFLINE)
         commit = files.read_fact(max(notes, key=lambda path: path.stat().st_mtime))
     else:
         commit = str(_ask(what, partial(hub.model_info, repository, revision=revision, timeout=_SECONDS), progress).sha)
-        with suppress(OSError):
-            files.write_text(seen, commit)
     if not _GIT_HASH.fullmatch(commit):
         raise bad_model(f"the hub names no commit for {what}", "Give one in model.revision.")
     return commit
@@ -182,11 +186,11 @@ def _ask(what: str, request: Callable[[], T], progress: Progress, retries: int =
                 hint = "Check the network and HF_ENDPOINT. With HF_HUB_OFFLINE=1, a model in the cache needs neither."
                 raise bad_model(f"{what} could not be fetched: {type(error).__name__}", hint) from None
         summary = f"the hub answers {answer.status_code} for {what}"
-        if answer.status_code not in _PASSING:
+        if answer.status_code != 429 and answer.status_code < 500:
             hint = "Check the name and the revision. A private or gated repository needs `hf auth login`, or HF_TOKEN."
             raise bad_model(summary, hint)
         told = re.search(
-            r"(?:^|t=)(\d+)\b(?! )", answer.headers.get("Retry-After") or answer.headers.get("RateLimit", "")
+            r"(?:^|\bt=|reset=)(\d+)\b(?! )", answer.headers.get("Retry-After") or answer.headers.get("RateLimit", "")
         )
         if attempt >= retries or (wait := int(told[1]) if told else 2**attempt) > _LONGEST_WAIT:
             limit = "It limits the rate of requests, less so after `hf auth login`. " * (answer.status_code == 429)

@@ -21,6 +21,9 @@ from harness.schema.observation import Observation
 from harness.system import files, host
 
 
+_CRASHES = (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT, 127)  # with 127 the tracer says that a function is gone
+
+
 class Ran(NamedTuple):
     argv: tuple[str, ...]
     process: Process
@@ -87,7 +90,7 @@ def _answer_with_tracer(context: Context, name: str) -> tuple[tuple[str, ...], O
         is_refused = (
             seen.status and tracer.library and not tracer.was_loaded and files.holds(log, tracer.library.name.encode())
         )
-        has_crashed = tracer.was_loaded and -(seen.status or 0) in (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT)
+        has_crashed = tracer.was_loaded and seen.status in _CRASHES
         if not (is_refused or (has_crashed and not process_from(context.folder, name, seen).log.failure)):
             return argv, seen.model_copy(update=about_trace(tracer, context.model, context.folder.root))
     log.rename(context.folder.path(first := f"{name}-traced.log"))
@@ -116,5 +119,6 @@ def _load_errors(loaded: Mapping[str, str], context: Context) -> dict[str, str]:
         name for name, digest in binaries.build.files.items() if tried.fullmatch(name) and digest not in loaded.values()
     ]
     command, log = binaries.command(binaries.main), context.folder.path("backends.log")
-    errors = {name: llama_cli.why_not_loaded(command, binaries.path(name), context.box, log) for name in absent}
+    tries = 1 if binaries.main == BINDING else 40
+    errors = {name: llama_cli.why_not_loaded(command, binaries.path(name), context.box, log, tries) for name in absent}
     return {name: error for name, error in sorted(errors.items()) if error}

@@ -43,10 +43,14 @@ def list_devices(
     return dict(re.findall(r"^ +(\S+): (.*) \(\d+ MiB, \d+ MiB free\)", listing, re.MULTILINE)) if found else None
 
 
-def why_not_loaded(command: Sequence[str], library: Path, box: Sandbox, log: Path) -> str | None:
+def why_not_loaded(command: Sequence[str], library: Path, box: Sandbox, log: Path, tries: int) -> str | None:
     """Return the loader's error for a backend's library. llama.cpp tells it only for a library that is named."""
     named = box.with_env({"GGML_BACKEND_PATH": str(library)})
-    said = named.run([*command, "--list-devices"], timeout=_PROBE_SECONDS, log=log).output
+    for _ in range(tries):  # it exits without waiting for its log's thread, which often loses the line
+        if str(library) in (said := named.run([*command, "-lv", "5", "--list-devices"], timeout=_PROBE_SECONDS).output):
+            break
+    with log.open("a", encoding="utf-8") as file:
+        file.write(said)
     path = re.escape(str(library))
     errors = rf"failed to load {path}: (?:{path}: )?(.+)|: (incompatible API .+)"
     found = re.search(errors, said)

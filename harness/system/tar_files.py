@@ -25,7 +25,7 @@ else:
 
 MAX_MEMBERS = 2000
 
-_ZSTD = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # pzstd starts with the second
+_ZSTD = (b"\x28\xb5\x2f\xfd", *(bytes([first]) + b"\x2a\x4d\x18" for first in range(0x50, 0x60)))  # frames to skip
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", *_ZSTD)
 _DAMAGE = (
     *(tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError),
@@ -67,9 +67,9 @@ def is_tar(path: Path) -> bool:
 
 
 def names(archive: Path, max_members: int = MAX_MEMBERS) -> Iterator[str]:
-    """Yield the members' names. Raises `ArchiveError` if the archive cannot be read that far."""
+    """Yield the names of all but folders. Raises `ArchiveError` if the archive cannot be read that far."""
     with _reading(archive) as tar:
-        yield from (posixpath.normpath(each.name) for each in _members(tar, max_members))
+        yield from (posixpath.normpath(each.name) for each in _members(tar, max_members) if not each.isdir())
 
 
 def extract(

@@ -15,7 +15,7 @@ _LONGEST_LINK = 4096
 
 def names(archive: Path, max_members: int) -> Iterator[str]:
     with _reading(archive, max_members) as opened:
-        yield from map(_name_of, opened.infolist())
+        yield from (name for name in map(_name_of, opened.infolist()) if not name.endswith("/"))
 
 
 def extract(archive: Path, folder: Path, *, max_members: int, need_room: Callable[[int], None]) -> None:

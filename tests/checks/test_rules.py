@@ -32,7 +32,7 @@ FAULTS = {
     "model": {"seen": {"model_unchanged": False}},
     "placement": {"log": LOADED.replace("CUDA0 KV buffer", "CPU KV buffer")},
     "graph splits": {"log": LOADED.replace("splits = 2", "splits = 10")},
-    "extra models": {"log": LOADED + "clip_ctx: CLIP using CPU backend\n"},
+    "extra models": {"log": LOADED.replace("srv ", "clip_ctx: CLIP using CPU backend\nsrv ")},
     "warnings": {"log": LOADED + "load: missing pre-tokenizer type, using: 'default'\n"},
     "driver": {"seen": {"driver": DriverReading(nodes=())}},
     "trace": {"seen": {"why_untraced": "the disk is full", "lacks_trace": True}},

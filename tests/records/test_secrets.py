@@ -28,6 +28,7 @@ from harness.system import files, hidden_files, logfile
 from harness.system.hidden_files import copy_hiding, hide_in_file
 from tests.support.command import FIXTURES, wait_for
 
+TOKEN = "sk-planted0123456789abcdef"
 AWKWARD = "planted\"it's \\ a/b&\N{LATIN SMALL LETTER E WITH ACUTE}\N{KEY}\tplanted"
 ESCAPES = {
     "plain": str,
@@ -153,7 +154,7 @@ def test_what_llama_cpp_quotes_is_hidden(line):
 
 
 @pytest.mark.parametrize("separator", [" ", "\n"])
-@pytest.mark.parametrize("secret", ["planted-value", "plan\nted\nval", "https://h/?token=planted-login"])
+@pytest.mark.parametrize("secret", ["planted-value", "plan\nted\nval", "https://h/?token=planted-login", TOKEN])
 def test_a_secret_is_found_wherever_the_stream_is_cut(monkeypatch, separator, secret):
     for name, size in (("_PIECE_BYTES", 7), ("_LONGEST_LINE", 50), ("_OVERLAP_BYTES", 100)):
         monkeypatch.setattr(hidden_files, name, size)
@@ -194,6 +195,19 @@ def test_every_source_of_secrets(monkeypatch):
     assert {"planted/1", *(f"planted-{n}" for n in (0, *range(2, 10)))} <= set(secrets.values)
     assert "bool:false" not in secrets.values
     assert "planted" not in repr(secrets)
+
+
+def test_a_variable_for_a_container_is_a_source_too():
+    options = "artifact={image: a, image_options: [-e, A_TOKEN=planted-1, --env=B_KEY=planted-2, -u, 'me:www-data']}"
+    values = secrets_of(load_recipe(overrides=[options])).values
+    assert {"planted-1", "planted-2"} <= set(values)
+    assert "www-data" not in values
+
+
+@pytest.mark.parametrize("name", ["client.log", "run.terminal.txt", "requests.jsonl", "client.observed.json"])
+def test_a_token_that_nobody_named_is_hidden_in_every_file(name):
+    line = json.dumps({"reply": f"sent {TOKEN} for task-0123456789abcdef0123456789"}) + "\n"
+    assert hidden(name, line, of()) == line.replace(TOKEN, HIDDEN)
 
 
 def test_a_record_keeps_its_fingerprint():
@@ -253,6 +267,7 @@ def test_a_comparison_keeps_the_ids_by_which_the_gate_finds_its_sides():
         "client --api-key planted-1; echo done",
         "curl -H 'Authorization: Bearer planted-1' $URL",
         "PGPASSWORD=planted-1 psql",
+        "curl -u ada:planted-1 $URL",
         "echo it's; client --token planted-1",
     ],
 )
@@ -263,3 +278,32 @@ def test_a_secret_inside_a_shell_script_is_found(script):
 def test_a_variable_inside_a_shell_script_is_no_secret():
     script = 'client --api-key "$MY_OWN_KEY" -H "Authorization: Bearer ${MY_OWN_KEY}"'
     assert not Secrets.among([], ["sh", "-c", script]).values
+
+
+def fixed_words(schema, definitions):
+    """Yield a piece of a record around each fixed word that its schema allows."""
+    schema = definitions[schema["$ref"].rpartition("/")[2]] if "$ref" in schema else schema
+    yield from (word for word in schema.get("enum", [schema.get("const")]) if isinstance(word, str))
+    for inner in (*schema.get("anyOf", ()), *filter(None, [schema.get("items")])):
+        yield from fixed_words(inner, definitions)
+    for key, inner in schema.get("properties", {}).items():
+        yield from ({key: piece} for piece in fixed_words(inner, definitions))
+
+
+def test_no_secret_changes_a_fixed_word_of_a_record():
+    schema = harness.Record.model_json_schema()
+    pieces = list(fixed_words(schema, schema["$defs"]))
+    assert {"kind": "check-server"} in pieces
+    assert of(*re.findall(r'"([^"]+)"}', json.dumps(pieces))).hide_in(pieces) == pieces
+
+
+def test_a_record_and_an_observation_follow_the_same_rules():
+    data = {"notices": ["planted-value"], "cwd": "planted-value", "client": ["--token", "x"], "name": "planted-value"}
+    wanted = data | {"notices": [HIDDEN], "cwd": HIDDEN, "client": ["--token", HIDDEN]}
+    assert of("planted-value").hide_in(data) == wanted
+    assert json.loads(hidden("run.observed.json", json.dumps(data), of("planted-value"))) == wanted
+
+
+def test_arguments_in_one_string_keep_what_follows_a_secret():
+    conditions = {"args": f"--api-key {HIDDEN} --mlock"}
+    assert of().hide_in(conditions) == conditions

@@ -267,6 +267,8 @@ def _with_probe(context: Context, request: Request, name: str) -> Computed | Non
         runner.run(
             context.with_env({**native.preloading(library, context.box.env), probe.PROBE_VARIABLE: folder}), name
         )
+        if why := probe.why_unusable(Path(folder)):
+            context.progress.notice(f"The probe cannot be used: {why}.")
         return probe.read_probe(Path(folder), request)
 
 

@@ -41,7 +41,8 @@ class Archive:
     @property
     def artifact(self) -> Artifact:
         name, digest = " + ".join(f.path.name for f in self.files), hash_of_parts(f.sha256 for f in self.files)
-        parts = {each.path.name: each.sha256 for each in self.files} if len(self.files) > 1 else {}
+        has_twins = len({each.path.name for each in self.files}) < len(self.files)
+        parts = {f"{f.sha256[:8]}/" * has_twins + f.path.name: f.sha256 for f in self.files if len(self.files) > 1}
         return Artifact(kind="archive", name=name, sha256=digest, parts=parts)
 
     @contextmanager
@@ -82,8 +83,8 @@ def _add(part: Path, root: Path, programs: Path) -> None:
     tops, into = list(part.iterdir()), programs.relative_to(root.resolve())
     if any(top.is_dir() and (top.name in ("lib", "lib64") or (root / top.name).is_dir()) for top in tops):
         into = Path()
-    elif len(tops) == 1 and tops[0].is_dir() and not tops[0].is_symlink():
-        part = tops[0]
+    else:
+        part = min((each.parent for each in part.rglob("lib*.[sd][oy]*")), key=lambda at: len(at.parts), default=part)
     for path in sorted(each for each in part.rglob("*") if each.is_symlink() or each.is_file()):
         name = str(into / path.relative_to(part))
         if os.path.lexists(root / name):

@@ -68,8 +68,8 @@ class Wheel:
         """Fail a wheel that pip would not install. Without the user's settings, pip can object only to the wheel."""
         env = {name: value for name, value in environment.for_child({}).items() if not name.startswith("PIP_")}
         with tempfile.TemporaryDirectory(prefix="llama-harness-") as target:
-            dry_run = ["--dry-run", "--no-deps", "--no-index", "--target", target, str(self.file.path)]
-            argv = [*_pip_install(self.python), *dry_run]
+            options = ["--no-compile", "--no-deps", "--no-index", "--target", target, str(self.file.path)]
+            argv = [*_pip_install(self.python), *options]
             done = process.run(argv, env=env | {"PIP_CONFIG_FILE": os.devnull}, timeout=600, log=log)
         if not done.ok:
             reason = next(iter(re.findall(r"^ERROR: (.+)", done.output, re.MULTILINE)), done.last_line)

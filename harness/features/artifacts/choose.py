@@ -60,6 +60,8 @@ def _at_paths(paths: list[Path]) -> Subject:
     from harness.features.artifacts.pack import PackFolder, is_pack
     from harness.features.artifacts.unpacked import is_archive
 
+    if absent := [path for path in paths if not os.path.exists(path)]:  # noqa: PTH110
+        raise UsageError(f"{absent[0]} does not exist", _HINT)
     if not (others := [path for path in paths if _is_executable(path) or not is_archive(path)]):
         return Archive.of(paths)
     path = others[0]

@@ -22,8 +22,8 @@ from harness.schema.server_observations import FailedRequest
 from harness.schema.server_settings import is_loopback
 
 
-def check_own(context: Context, prepared: PreparedModel, inputs: ServerInputs, keep: Callable[[], bool]) -> Parts:
-    """`keep` is asked after the last request, and says whether to leave the server running."""
+def check_own(context: Context, prepared: PreparedModel, inputs: ServerInputs, keep: Callable[[], bool] | None) -> Parts:
+    """`keep`, if given, is asked after the last request, and says whether to leave the server running."""
     recipe, folder, progress = context.recipe, context.folder, context.progress
     assert recipe.server
     if not (is_loopback(recipe.server.host) or inputs.api_key):
@@ -31,7 +31,7 @@ def check_own(context: Context, prepared: PreparedModel, inputs: ServerInputs, k
     run = folder.read(RUN, Observation)
     with (
         tracing(process.PROCESS, run.why_untraced if run and not run.lacks_trace else None) as tracer,
-        serve(_for_serving(context, tracer), process.PROCESS, inputs.api_key, requests=REQUESTS) as live,
+        serve(_for_serving(context, tracer), process.PROCESS, inputs.api_key, requests=REQUESTS, may_keep=bool(keep)) as live,
     ):
         yield (server := Server(url=live.endpoint.url, argv=live.argv))
         session = Session(
@@ -48,8 +48,9 @@ def check_own(context: Context, prepared: PreparedModel, inputs: ServerInputs, k
         )
         yield from send(folder, _requests(session, live, tracer), live.failed_request)
         context.model.check_unchanged()
-        if keep():
+        if keep and keep():
             live.running.launch.keep = True
+            progress.notice(f"The server's log goes on in {live.running.log}")
             yield server.model_copy(update={"pid": live.running.child.pid})
         elif not folder.read(requests.FAILED_REQUEST, FailedRequest):
             live.stop()

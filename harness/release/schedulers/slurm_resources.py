@@ -14,7 +14,7 @@ _SETS_CORES = re.compile(r"-c\d*|--(cpus-per-task|cpus-per-gpu|exclusive)(=.*)?|
 _SETS_MEMORY = re.compile(r"--(mem(-per-cpu|-per-gpu)?|exclusive)(=.*)?|SBATCH_(MEM_PER_(NODE|CPU|GPU)|EXCLUSIVE)")
 _SETS_GPUS = re.compile(
     r"(?:^| )(?:-G|--gpus\b|SBATCH_GPUS\w*="
-    r"|(?:--gres|--tres-per-task|SBATCH_GRES|SBATCH_TRES_PER_TASK)[= ]\S*(?:gpu|mps|shard))"
+    r"|(?:--gres|--tres-per-task|SBATCH_GRES|SBATCH_TRES_PER_TASK)[= ](?:\S*[,/:])?(?:gpu|mps|shard)\b)"
 )
 _GRES = re.compile(r"(?:^| )(?:--gres|SBATCH_GRES)[= ](\S+)")
 
@@ -54,5 +54,5 @@ def _gres(job: Job, env: Mapping[str, str]) -> str | None:
     gpus = int(job.needs_gpu and not _SETS_GPUS.search(given)) if slurm.gpus is None else slurm.gpus
     if not gpus or _SETS_GPUS.search(" ".join(slurm.args)):
         return None
-    others = (each for listed in _GRES.findall(given)[-1:] for each in listed.split(",") if not each.startswith("gpu"))
+    others = (each for listed in _GRES.findall(given)[-1:] for each in listed.split(",") if not re.match(r"gpu\b|none$", each))
     return ",".join([*others, f"gpu:{gpus}"])
