@@ -32,7 +32,8 @@ def audit(
     run: Annotated[list[Path], Argument(metavar="RUN...", help=RUN_HELP)],
     trust: options.Trust = None,
     artifact: Annotated[
-        list[Path] | None, Option(metavar="FILE", help="Exit 0 only if each such archive, wheel or model is a file that passed.")
+        list[Path] | None,
+        Option(metavar="FILE", help="Exit 0 only if each such archive, wheel or model is a file that passed."),
     ] = None,
     as_json: options.Json = False,
 ) -> None:

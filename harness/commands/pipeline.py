@@ -9,6 +9,7 @@ from harness.builds.binaries import Binaries
 from harness.features.arithmetic import steps as arithmetic
 from harness.features.artifacts.base import Request, Subject
 from harness.features.artifacts.choose import supply
+from harness.features.artifacts.folder import is_app
 from harness.features.originals.steps import examine_files, tokenizer_step
 from harness.features.run import steps as run
 from harness.features.run.prepare_model import ModelPreparer, PreparedModel
@@ -19,7 +20,7 @@ from harness.processes.notices import about_flags
 from harness.processes.workloads import choose_workload, programs_for
 from harness.programs.clean_environment import sandbox
 from harness.programs.flags.ineffective import without_a_server
-from harness.programs.llama_cli import ask_version
+from harness.programs.llama_cli import ask_flags, ask_version
 from harness.programs.llama_server import free_port
 from harness.programs.user_scripts import check_commands
 from harness.recipe.system_config import check_system_config
@@ -118,7 +119,13 @@ def set_up(
 def _with_version(artifact: Artifact, context: Context) -> Artifact:
     binaries = context.binaries
     if binaries.has(APP) or (artifact.kind != "image" and is_app(binaries.path(APP))):  # the pass is for all of it
-        ask_flags(APP, [str(binaries.path(APP)), "cli"], context.box, context.folder.path("llama-help.log"), context.recipe.run.timeout)
+        ask_flags(
+            APP,
+            [str(binaries.path(APP)), "cli"],
+            context.box,
+            context.folder.path("llama-help.log"),
+            context.recipe.run.timeout,
+        )
     said = ask_version(binaries.command(binaries.main), context.box, context.folder.path("version.log"))
     return artifact.model_copy(
         update={"declared": artifact.declared.model_copy(update=said.model_dump(exclude_none=True))}

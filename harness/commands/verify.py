@@ -75,13 +75,6 @@ def _run(recorder: Recorder, setup: Setup, inputs: ServerInputs, keep_serving: b
     if context.recipe.server:
         from harness.features.server.own import check_own
 
-<<<<<<< HEAD
-        def keep() -> bool:
-            return keep_serving and recorder.judge().verdict == "pass"
-
-        step = Step(_SERVER_CHECKS, partial(check_own, prepared=setup.prepared, inputs=inputs, keep=keep))
-=======
         keep = (lambda: recorder.judge().verdict == "pass") if keep_serving else None
-        step = Step(_SERVER_CHECKS, partial(serve, prepared=setup.prepared, inputs=inputs, keep=keep))
->>>>>>> 3dd10752c41dfb6bb7e3aba7e348648d21bc957a
+        step = Step(_SERVER_CHECKS, partial(check_own, prepared=setup.prepared, inputs=inputs, keep=keep))
         run_steps(recorder, context, [step])

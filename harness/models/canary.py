@@ -8,11 +8,8 @@ import numpy as np
 
 from harness.models import canary_circuit
 from harness.models.canary_circuit import BLOCKS, HEADS, HIDDEN, ROPE_BASE, STATES, WIDTH, Matrix
+from harness.models.writer import Tensor, write_gguf
 from harness.schema.recipe import CANARY_NAME
-from harness.models.canary_circuit import BLOCKS, HEAD_WIDTH, HEADS, HIDDEN, ROPE_BASE, STATES, WIDTH, Matrix
-from harness.models.generated import Tensor, write_gguf
-from harness.models.gguf_file import CANARY_NAME
-
 
 _TABLE = [f"<|table{state}|>" for state in range(STATES)]
 _CONTROL = ["<s>", "</s>"]

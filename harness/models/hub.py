@@ -158,7 +158,11 @@ def _resolve(repository: str, revision: str, progress: Progress) -> str:
 
     what = f"{repository} at {revision}"
     if HF_HUB_OFFLINE:
-        notes = [path for path in (_note_of(repository, revision), _snapshot(repository, "").parent / "refs" / revision) if path.is_file()]
+        notes = [
+            path
+            for path in (_note_of(repository, revision), _snapshot(repository, "").parent / "refs" / revision)
+            if path.is_file()
+        ]
         if not notes:
             raise bad_model(f"HF_HUB_OFFLINE is set, and the hub's cache lacks {what}", _OFFLINE)
         commit = files.read_fact(max(notes, key=lambda path: path.stat().st_mtime))

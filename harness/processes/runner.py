@@ -16,10 +16,9 @@ from harness.processes.observe import about_trace, examine, observation
 from harness.programs import llama_cli, reply
 from harness.programs.flags.command_lines import cli_arguments
 from harness.programs.terminal import converse
-from harness.schema.build import SERVER
+from harness.schema.build import BINDING, SERVER
 from harness.schema.observation import Observation
 from harness.system import files, host
-
 
 _CRASHES = (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT, 127)  # with 127 the tracer says that a function is gone
 

@@ -85,7 +85,13 @@ class LiveServer:
 
 @contextmanager
 def serve(
-    context: Context, name: str, api_key: str | None = None, *, requests: str = "", is_once: bool = False, may_keep: bool = False
+    context: Context,
+    name: str,
+    api_key: str | None = None,
+    *,
+    requests: str = "",
+    is_once: bool = False,
+    may_keep: bool = False,
 ) -> Iterator[LiveServer]:
     """Yield a server that logs to NAME.log. With `is_once` it stands in for llama-cli, and logs as much."""
     recipe, folder, flags = context.recipe, context.folder, context.flags_of(SERVER)
@@ -97,7 +103,9 @@ def serve(
     noted = {"program": SERVER, "memory_bytes": host.usable_memory()}
     exchanges = folder.path(requests or f"{name}.requests.jsonl")
     with (
-        llama_server.serving(argv, port, context.box, folder.path(f"{name}.log"), folder.secrets if may_keep else None) as running,
+        llama_server.serving(
+            argv, port, context.box, folder.path(f"{name}.log"), folder.secrets if may_keep else None
+        ) as running,
         connect(url, context.box.env.get("LLAMA_API_KEY"), recipe.run.timeout, exchanges) as endpoint,
     ):
         yield LiveServer(context, name, argv, running, endpoint, noted)

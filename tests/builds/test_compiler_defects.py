@@ -34,7 +34,7 @@ def build(harness, project, tmp_path):
     target = "enable_language(CXX)\nadd_library(ggml-cpu SHARED ggml/src/ggml-cpu/amx/mmq.cpp)\n"
     target += "target_compile_options(ggml-cpu PRIVATE -mamx-tile)\nadd_dependencies(llama ggml-cpu)\n"
     (project.path / "ggml/src/ggml-cpu").mkdir(parents=True)
-    project.commit({"CMakeLists.txt": CMAKE + target, "ggml/src/ggml-cpu/amx/mmq.cpp": KERNEL})
+    project.commit({"CMakeLists.txt": CMAKE + target, "ggml/src/ggml-cpu/amx/mmq.cpp": KERNEL, "own.cmake": ""})
 
     def run(bytes_read, setting, code=0):
         (folder := tmp_path / "headers").mkdir(exist_ok=True)
@@ -56,3 +56,7 @@ def test_the_configuration_is_stored_and_a_correction_is_told(build, bytes_read,
 def test_a_defect_that_stays_fails_the_build(build):
     failure = build(8, "build.options.CMAKE_CXX_FLAGS=-I{}", code=1).failure
     assert (failure["class"], "could not correct" in failure["summary"]) == ("build-environment", True)
+
+
+def test_a_toolchain_file_may_be_named_from_the_source(build):
+    build(64, "build.options.CMAKE_TOOLCHAIN_FILE=own.cmake")

@@ -9,6 +9,7 @@ import pytest
 from harness import HarnessError, load_recipe
 from harness.checks.driver import judge_driver
 from harness.checks.ending import judge_crash
+from harness.checks.evidence import Process
 from harness.checks.operations import judge_operations
 from harness.checks.outcome import as_required, passed, unavailable, verdict_of
 from harness.checks.placement.check import expectations_of
@@ -16,6 +17,7 @@ from harness.features.arithmetic.checks.backend_ops import judge_backend_ops
 from harness.observers.gpu_memory import read_driver
 from harness.parsers.lines import Log
 from harness.parsers.scheduler_dump import last_graph
+from harness.schema.observation import Observation
 from harness.schema.offload import Device, Offload
 from tests.support.logs import facts_of
 
@@ -103,7 +105,7 @@ def test_a_containers_process_id_may_be_anothers_on_the_host(ask, nvml, tmp_path
 
 @pytest.mark.parametrize(("status", "class_"), [(-11, "crash"), (-6, "crash"), (-9, None), (1, None), (0, None)])
 def test_a_witness_run_that_crashes_fails(status, class_):
-    outcome = judge_crash("arithmetic", "llama-cli", status, facts_of(""))
+    outcome = judge_crash("arithmetic", Process(Observation(log_format="text", status=status), facts_of("")))
     assert (outcome and outcome.failure.class_) == class_
 
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from harness.analysis.plan import Design
 from harness.cli.main import app
+from harness.features.arithmetic.checks.plan import Design
+from harness.features.arithmetic.generated import write_generated
 from harness.models.canary import write_damaged_canary
-from harness.models.generated import write_generated
 from harness.system import files
 
 FILES = [

@@ -221,10 +221,26 @@ def test_several_archives_count_only_together(harness, archive):
     statuses(harness, 1)
     run = harness.folder(harness.verify("--bin-dir", shutil.copy(runtime, "b.tgz"), "--bin-dir", "llama.zip", code=0))
     statuses(harness, 0)
-    harness("audit", run, "--artifact", runtime, code=0)
+    assert "only with  llama.zip" in harness("audit", run, "--artifact", runtime, code=0).stdout
+    harness("audit", run, "--artifact", "m.yaml", "--artifact", runtime, code=1)
     libraries("cudart", "cudart-b1", "newer")
     statuses(harness, 1)
     harness("audit", run, "--artifact", runtime, code=1)
+
+
+def test_two_archives_of_one_name_and_a_folder_named_llama(harness, archive):
+    Path("other").mkdir()
+    twin = shutil.move(libraries("cudart", "llama/deep/lib"), "other/llama.zip")
+    record = harness.verify("--bin-dir", archive(), "--bin-dir", twin, code=0).json
+    assert len(record["artifact"]["parts"]) == 2
+    assert list(Path(record["build"]["bin_dir"]).glob("libcudart*"))
+
+
+def test_a_llama_that_does_not_start_fails_beside_programs_that_do(harness, stand_ins, tmp_path):
+    folder = shutil.copytree(stand_ins.bin_dir, tmp_path / "bin")
+    (folder / "llama").write_text("#!/bin/sh\n# Command-line interactive interface, HTTP API server\nexit 1\n")
+    (folder / "llama").chmod(0o755)
+    assert "llama does not start" in harness.verify("--bin-dir", folder, code=1).failure["summary"]
 
 
 def test_archives_that_do_not_go_together(harness, archive, stand_ins):

@@ -18,7 +18,6 @@ from harness.programs import terminal
 from harness.programs.clean_environment import Sandbox
 from harness.programs.llama_server import Running, serving
 from harness.redaction import Secrets
-from harness.steps.prepare_model import ModelPreparer
 from harness.system import files, process
 from harness.system.progress import SILENT
 from tests.support.command import COMMAND, need, wait_for

@@ -139,6 +139,14 @@ def test_a_backend_that_does_not_load_is_named(harness, server_only):
     harness.verify("cpu", "--bin-dir", server_only, code=0)
 
 
+def test_no_library_is_blamed_for_another_failure_or_for_being_left_over(harness, server_only):
+    assert (
+        harness.verify("--bin-dir", server_only, settings=["run.args=[--no-such]"], code=1).failure["class"] == "usage"
+    )
+    (server_only / "libggml-cpu.so.0.0.1").write_bytes(b"of an earlier build")
+    harness.verify("--bin-dir", server_only, code=0)
+
+
 def test_an_engine_in_a_virtual_machine_is_refused_at_once(harness, podman, server_only, tmp_path):
     podman.image("localhost/server", server_only)
     (engine := tmp_path / "engine").write_text(

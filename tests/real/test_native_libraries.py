@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from harness.analysis import plan
+from harness.features.arithmetic.checks import plan
+from harness.features.arithmetic.probe import Request
 from harness.observers.tracer import tracing
 from harness.observers.tracer_calls import listening, next_call
-from harness.programs.logits import Request
 from tests.support import models
 from tests.support.command import ROOT, need
 from tests.support.preloaded import (

@@ -99,6 +99,8 @@ def test_a_job_asks_for_cores_and_memory_that_a_node_has(slurm, model_gib, expec
         ({}, {"SBATCH_GRES": "gpu:a100:1"}, None),
         ({"args": ["--gres=gpu:a100:2"]}, {}, None),
         ({"args": ["--gres", "tmp:9G,gpu:2"], "gpus": 1}, {}, None),
+        ({"args": ["--gres=gpumem:20g"]}, {}, "gpumem:20g,gpu:1"),
+        ({"args": ["--gres=none"]}, {}, "gpu:1"),
         ({"args": ["-G2"]}, {}, None),
         ({"args": ["--gpus-per-node=2"]}, {}, None),
         ({"args": ["--gres=tmp:9G", "--gpu-bind=closest"]}, {}, "tmp:9G,gpu:1"),

@@ -4,8 +4,8 @@ import os
 import subprocess
 from pathlib import Path
 
-from harness.analysis.plan import Batch, Chunk
-from harness.programs import logits
+from harness.features.arithmetic import probe as logits
+from harness.features.arithmetic.checks.plan import Batch, Chunk
 from harness.system import native
 from tests.support.command import ROOT, need, need_linux
 

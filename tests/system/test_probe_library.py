@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.programs.logits import why_unusable
+from harness.features.arithmetic.probe import why_unusable
 from tests.support.preloaded import SMALL_LOGITS, SMALL_REQUEST, build_small_llama, run_with_probe
 
 TODAY = "0,0,1,"

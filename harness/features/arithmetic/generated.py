@@ -9,8 +9,7 @@ experts by wide margins, so that rounding cannot change the choice.
 
 import hashlib
 import math
-from collections.abc import Iterable, Iterator
-from contextlib import closing
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +19,9 @@ from numpy.typing import NDArray
 
 from harness.features.arithmetic.checks.plan import ATTENTION, FIRST_WORD, Design
 from harness.features.arithmetic.random_blocks import random_matrix
-from harness.system import cache, files
+from harness.models.writer import Tensor, write_gguf
+from harness.system import cache
 from harness.system.progress import SILENT
-
-Tensor = tuple[str, NDArray[Any], str]
-"""The name, the data as it is stored, and the type."""
 
 _WRITTEN = 0.25
 """The size of a block's result, beside embeddings of size 1."""
@@ -50,23 +47,6 @@ def write_generated(path: Path, design: Design) -> None:
     _add_vocabulary(writer, design)
     tensors = _tensors(design, np.random.default_rng(0))
     write_gguf(path, writer, ((f"{name}.weight", data, kind) for name, data, kind in tensors))
-
-
-def write_gguf(path: Path, writer: gguf.GGUFWriter, tensors: Iterable[Tensor]) -> None:
-    """Write the writer's metadata and the tensors. `path` appears only when it is complete."""
-    for name, data, kind in tensors:
-        writer.add_tensor(name, data.view(_CheckedArray), raw_dtype=gguf.GGMLQuantizationType[kind])
-    with files.replacing(path) as scratch, closing(writer):
-        writer.write_header_to_file(scratch)
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-
-
-class _CheckedArray(np.ndarray[Any, Any]):
-    """An array that Python writes. When NumPy's own write fails, as on a full disk, the error has no cause."""
-
-    def tofile(self, file: Any, *_: object, **__: object) -> None:
-        file.write(self.tobytes())
 
 
 def _tensors(design: Design, random: np.random.Generator) -> Iterator[Tensor]:

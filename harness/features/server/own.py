@@ -22,7 +22,9 @@ from harness.schema.server_observations import FailedRequest
 from harness.schema.server_settings import is_loopback
 
 
-def check_own(context: Context, prepared: PreparedModel, inputs: ServerInputs, keep: Callable[[], bool] | None) -> Parts:
+def check_own(
+    context: Context, prepared: PreparedModel, inputs: ServerInputs, keep: Callable[[], bool] | None
+) -> Parts:
     """`keep`, if given, is asked after the last request, and says whether to leave the server running."""
     recipe, folder, progress = context.recipe, context.folder, context.progress
     assert recipe.server
@@ -31,7 +33,9 @@ def check_own(context: Context, prepared: PreparedModel, inputs: ServerInputs, k
     run = folder.read(RUN, Observation)
     with (
         tracing(process.PROCESS, run.why_untraced if run and not run.lacks_trace else None) as tracer,
-        serve(_for_serving(context, tracer), process.PROCESS, inputs.api_key, requests=REQUESTS, may_keep=bool(keep)) as live,
+        serve(
+            _for_serving(context, tracer), process.PROCESS, inputs.api_key, requests=REQUESTS, may_keep=bool(keep)
+        ) as live,
     ):
         yield (server := Server(url=live.endpoint.url, argv=live.argv))
         session = Session(

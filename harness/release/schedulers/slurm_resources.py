@@ -54,5 +54,7 @@ def _gres(job: Job, env: Mapping[str, str]) -> str | None:
     gpus = int(job.needs_gpu and not _SETS_GPUS.search(given)) if slurm.gpus is None else slurm.gpus
     if not gpus or _SETS_GPUS.search(" ".join(slurm.args)):
         return None
-    others = (each for listed in _GRES.findall(given)[-1:] for each in listed.split(",") if not re.match(r"gpu\b|none$", each))
+    others = (
+        each for listed in _GRES.findall(given)[-1:] for each in listed.split(",") if not re.match(r"gpu\b|none$", each)
+    )
     return ",".join([*others, f"gpu:{gpus}"])
