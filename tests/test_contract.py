@@ -37,35 +37,84 @@ def test_a_record_of_format_1_opens_whole(name):
     assert holds(api.load_record(path).model_dump(mode="json"), json.loads(path.read_text()))
 
 
-def test_each_kind_of_record_of_format_1_opens_whole_and_is_sound(tmp_path):
-    records = {path: store.read(path) for path in unpack_samples(tmp_path).glob("*/record.json")}
-    assert {each.record.kind for each in records.values()} >= set(get_args(Kind)) - {"watch"}  # added later
-    for path, stored in records.items():
-        assert holds(stored.record.model_dump(mode="json"), json.loads(path.read_text()))
-        assert (path, audit(stored).result) == (path, "sound")
+@pytest.fixture(scope="module", params=[1, 2, 4], ids="format{}".format)
+def evidence_format(request):
+    """Each has samples that a release of that format wrote: see tests/support/samples.py."""
+    return request.param
 
 
-def test_a_signature_and_a_pack_of_format_1_are_accepted(harness, tmp_path):
-    unpack_samples(tmp_path)
-    harness("audit", "cell", "--trust", "key.pub", code=0)
-    built = read(tmp_path / "build")
-    taken = harness("build", "cpu", "--pin", built["source"]["commit"], "--bin-dir", "pack.tar.gz", "--json", code=0)
+@pytest.fixture(scope="module")
+def samples(evidence_format, tmp_path_factory):
+    return unpack_samples(tmp_path_factory.mktemp("samples"), evidence_format)
+
+
+@pytest.fixture
+def records(samples):
+    return {path.parent: read(path.parent) for path in sorted(samples.glob("*/record.json"))}
+
+
+@pytest.fixture
+def files(evidence_format):
+    return FIXTURES / f"format{evidence_format}"
+
+
+@pytest.fixture
+def loaded(files):
+    """What the release's own loader made of its recipes, pin and matrix."""
+    return json.loads((files / "loaded.json").read_text().replace("FOLDER", json.dumps(str(files))[1:-1]))
+
+
+def test_the_samples_have_each_kind_of_record(records, evidence_format):
+    added_later = {"watch"} if evidence_format == 1 else set()
+    assert {data["kind"] for data in records.values()} == set(get_args(Kind)) - added_later
+    assert {data["verdict"] for data in records.values()} == {"pass", "fail", "inconclusive"}
+    assert {data.get("evidence_format", 1) for data in records.values()} == {evidence_format}
+
+
+def test_stored_records_open_whole(records):
+    for run, data in records.items():
+        assert holds(api.load_record(run).model_dump(mode="json"), data), run.name
+
+
+def test_stored_records_are_sound(records):
+    audits = {run.name: audit(store.read(run)) for run in records}
+    assert {name: found.problems for name, found in audits.items() if found.result != "sound"} == {}
+
+
+def test_a_stored_record_gives_the_recipe_to_repeat_it(records):
+    recipes = {run: data["recipe"] for run, data in records.items() if data["recipe"]}
+    for run, stored in recipes.items():
+        recipe = api.load_recipe(run / "record.json", trust_record=True).model_dump(mode="json")
+        # A shipped pin's commit is fetched from that pin's places, and a pack is built again.
+        expected = stored | {"source": {"commit": stored["source"]["commit"]}}
+        if records[run]["source"]:
+            expected["artifact"] = None
+        assert holds(recipe, expected), run.name
+
+
+def test_a_stored_signature_is_trusted(harness, samples):
+    assert harness("audit", samples / "cell", "--trust", samples / "key.pub", "--json", code=0).json["signed_by"]
+    assert harness("audit", samples / "cpu", "--trust", samples / "key.pub", "--json").json["result"] == "untrusted"
+
+
+def test_a_stored_pack_is_accepted(harness, samples):
+    built, pack = read(samples / "build"), samples / "pack.tar.gz"
+    taken = harness("build", "cpu", "--pin", built["source"]["commit"], "--bin-dir", pack, "--json", code=0)
     assert taken.json["build"]["files"] == built["build"]["files"]
 
 
-def test_a_recipe_and_pin_of_format_1_open_whole():
-    recipe = api.load_recipe(FIXTURES / "format1/recipe.yaml")
-    assert (recipe.source.tag, recipe.source.from_[1].sdist) == ("v1", "llama-cpp-python==0.3.38")
-    assert (recipe.build.options, recipe.build.jobs) == ({"GGML_NATIVE": "OFF"}, 2)
-    assert (recipe.run.gpu_layers, recipe.run.args, recipe.expect.min_layers) == (3, ("-t", "2"), 2)
+def test_stored_recipes_and_pins_open_whole(files, loaded):
+    assert set(loaded["recipes"]) == {path.name for path in files.glob("recipe*.yaml")}
+    for name, expected in loaded["recipes"].items():
+        assert holds(api.load_recipe(files / name).model_dump(mode="json"), expected), name
 
 
-def test_a_matrix_of_format_1_opens_whole():
-    matrix = read_matrix(str(FIXTURES / "format1/matrix.yaml"))
-    cells = {cell.id.partition("+")[0]: cell for cell in cells_of(matrix, {"master": "a" * 40})}
-    assert len(cells) == 6
-    assert cells["cuda@master"].recipe.expect.device == "H100"
-    assert (matrix.matrix.rules[0].slurm.time, str(matrix.matrix.waivers[0].until)) == ("1:30:00", "2027-01-31")
+def test_a_stored_matrix_opens_whole(files, loaded):
+    matrix = read_matrix(str(files / "matrix.yaml"))
+    cells = {cell.id: cell for cell in cells_of(matrix, {"master": "a" * 40})}
+    assert holds(matrix.matrix.model_dump(mode="json"), loaded["matrix"])
+    assert list(cells) == loaded["cells"]
+    assert cells["cuda@master+canary"].recipe.expect.device == "H100"
 
 
 @pytest.mark.parametrize(("text", "said"), [('{"format": 2}', "newer"), ("{", "not JSON"), ("[]", "not a record")])

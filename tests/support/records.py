@@ -29,9 +29,9 @@ def captured(name, logs, *, hours_ago=1, change=lambda data: None):
     return folder
 
 
-def unpack_samples(folder):
-    """Every stored run of format 1. kinds.tar.xz also has a pack, a signature and its public key."""
-    for archive in FIXTURES.glob("format1/*.tar.xz"):
+def unpack_samples(folder, evidence_format=1):
+    """Every stored run of that format. kinds.tar.xz also has a pack, a signature and its public key."""
+    for archive in FIXTURES.glob(f"format{evidence_format}/*.tar.xz"):
         shutil.unpack_archive(archive, folder, **TAR_FILTER)
     return folder
 
