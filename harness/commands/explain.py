@@ -42,12 +42,13 @@ def explain_log(log: Log, expect: Expectations | None = None, backend: str | Non
     others = first_failure(filter(None, [warned, outcome, projector]))
     if failure := facts.failure or _driver_failure(facts, offload, backend) or others:
         return Explanation(offload=offload, failure=failure, verdict="fail")
-    if outcome.check.status == "pass" and not facts.unknown_errors:
+    if outcome.check.status == "pass" and not (facts.unknown_errors or facts.failed_requests):
         return Explanation(offload=offload, failure=None, verdict="pass")
     doubt = outcome.check.detail
-    if facts.unknown_errors:
-        quoted = "; ".join(f"line {each.number}: {each.cite().text}" for each in facts.unknown_errors)
-        doubt = f"the log has an error that the harness does not know, on {quoted}"
+    if errors := facts.failed_requests or facts.unknown_errors:
+        quoted = "; ".join(f"line {each.number}: {each.cite().text}" for each in errors)
+        what = "a request that failed" if facts.failed_requests else "an error that the harness does not know"
+        doubt = f"the log has {what}, on {quoted}"
     elif offload.placement == "unknown":
         doubt = _ONLY_A_BUILD if not _shows_a_run(facts) and is_of_a_build(head) else f"{doubt}. {ask_for_more(facts)}"
     if offload.placement == "unknown":

@@ -117,7 +117,10 @@ def _lines(
         text, from_logger = (unwrapped(raw, columns), True) if origin == "foreign" else _own(raw, origin)
         # A progress bar redraws itself with carriage returns, and the next message follows on its line.
         for part in text.split("\r") if origin == "foreign" else (text,):
-            if (kept := part[:MAX_LINE].rstrip(" \t\r\n\ufffd")) and not _is_quotation(kept):
+            kept = part[:MAX_LINE].rstrip(" \t\r\n\ufffd")
+            if "got exception" in kept:  # its cause matters, also if a chat is quoted after it
+                kept = CHAT.split(kept)[0]
+            if kept and not _is_quotation(kept):
                 yield Line(file, number, kept, from_logger)
     return number + block.count(b"\n", counted)
 

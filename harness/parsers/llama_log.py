@@ -7,7 +7,7 @@ from harness.parsers import build_failures, device_lines, extra_lines, run_failu
 from harness.parsers.line_formats import Formats, Match
 from harness.parsers.lines import Line, Log, Origin, Search, Sieve, any_of, scan
 from harness.parsers.log_facts import Buffer, Load, LogFacts, Number, Target
-from harness.parsers.troubles import TroubleReader
+from harness.parsers.troubles import Settings, TroubleReader
 from harness.parsers.wording import Program, program_in
 
 IMITATION = re.compile(
@@ -63,7 +63,7 @@ class _Reader:
         self.extras = extra_lines.ExtraReader()
         self.draft_reader: _Reader | None = None
         self.earlier_end = self.last_line = self.last_known_line = 0
-        self.troubles = TroubleReader(self.own)
+        self.troubles = TroubleReader(self.own, self._settings)
         self.origin = origin
         self.program: Program = "harness" if self.own else "llama.cpp"
         self.pinned: dict[str, None] = {}
@@ -96,7 +96,7 @@ class _Reader:
                     return
         if device_lines.NO_GPU.search(text):
             self.no_gpu = line
-        if self.troubles.read(line, self.load.is_real):
+        if self.troubles.read(line, self.load.is_real, self.servers.is_down):
             self.last_known_line = line.number
 
     def after_block(self, search: Search) -> None:
@@ -125,6 +125,8 @@ class _Reader:
             program=self.program,
             warnings=self.troubles.warnings_about(load, self.earlier_end),
             unknown_errors=self._unknown_errors(load),
+            failed_requests=self.troubles.failed_requests(),
+            failed_tries=self.troubles.failed_tries(self.program),
             pinned_buffers=tuple(self.pinned),
             draft=self.draft_reader.facts() if self.draft_reader else None,
             projector=tuple(self.extras.projector),
@@ -144,11 +146,20 @@ class _Reader:
     def _describe_load(self) -> Hashable:
         """Return what two loads must share to have the same placement."""
         load = self._judged_load()
-        weights = frozenset((name, buffer.bytes) for name, buffer in load.weights.items())
-        moved = hash(frozenset((name, target.name) for name, target in load.overridden.items()))
         devices = frozenset((name, each.description, each.is_cpu) for name, each in self.devices.items())
         counts = tuple(each and each.value for each in (load.claim, load.splits))
-        return load.path, weights, moved, frozenset(load.kv_cache), devices, counts, bool(load.foreign_tensors)
+        return _placement(load), frozenset(load.kv_cache), devices, counts, bool(load.foreign_tensors)
+
+    def _settings(self) -> Settings:
+        """Return all that tells two starts apart. It is empty if no weights were loaded."""
+        load, extras = self._judged_load(), self.extras
+        shown: dict[str, Hashable] = {"placement": _placement(load), **load.shape}
+        shown |= {name: buffer.bytes for name, buffer in load.kv_cache.items()}
+        if load.splits:
+            draft = self.draft_reader and self.draft_reader._settings()
+            projector = extras.projector[0].name if extras.projector else None
+            shown["the rest"] = (load.splits.value, draft, projector, *extras.adapters)
+        return frozenset(shown.items() if load.is_real else ())
 
     def _counts(self) -> bool:
         """Whether the current load is the model's. A vocabulary or a draft model says nothing of where the model is."""
@@ -159,6 +170,7 @@ class _Reader:
         if self.own and self.load.is_real:
             self.sealed = True
             return Load()
+        self.troubles.note_next_load()
         if self._counts() and self.load.weights:
             self.previous = self.load
         if self.load.is_real and not is_draft:  # another process, whose projector and draft model are its own
@@ -166,7 +178,6 @@ class _Reader:
             self.extras, self.draft_reader = extra_lines.ExtraReader(), None
         self.in_draft = self.in_draft and not self.load.is_real
         self.load = Load(start=line)
-        self.troubles.note_next_load()
         return self.load
 
     def _load_before_context(self, line: Line) -> Load:
@@ -213,6 +224,7 @@ class _Reader:
     @_on(": n_embd ", r"(?:print_info|llm_load_print_meta|llama_model_load_internal): (n_embd) += (\d{1,9})$")
     @_on(": n_layer ", r"(?:print_info|llm_load_print_meta|llama_model_load_internal): (n_layer) += (\d{1,9})$")
     @_on(": arch ", r"(?:print_info|llm_load_print_meta): (arch) += (\S+)$")
+    @_on("(?:context|model): (?:n_ctx|n_ubatch|flash_attn) ", r"llama_\w+: (n_ctx|n_ubatch|flash_attn) += (\w+)$")
     def shape(self, match: Match, line: Line) -> None:
         self.load.shape[match[1]] = match[2]
 
@@ -334,6 +346,11 @@ class _Reader:
         if self.program != "llama.cpp" or "_perf_" not in match[0]:
             self.troubles.note_answer()
         self.ran = line
+
+
+def _placement(load: Load) -> Hashable:
+    weights = frozenset((name, buffer.bytes) for name, buffer in load.weights.items())
+    return load.path, weights, hash(frozenset((name, target.name) for name, target in load.overridden.items()))
 
 
 def _bytes(match: Match) -> float:

@@ -49,7 +49,7 @@ class Load:
     start: Line | None = None
     path: str | None = None
     shape: dict[str, str] = field(default_factory=dict)
-    """n_vocab, n_embd, n_layer and arch."""
+    """The model's n_vocab, n_embd, n_layer and arch, and the context's n_ctx, n_ubatch and flash_attn."""
     file_bytes: float | None = None
     assigned: dict[int, Target] = field(default_factory=dict)
     overridden: dict[str, Target] = field(default_factory=dict)
@@ -138,6 +138,10 @@ class LogFacts:
     """What shows that llama.cpp went on with something else than was asked for."""
     unknown_errors: tuple[Line, ...] = ()
     """Error lines that no rule knows. After a load, only llama.cpp's own that no sign of life follows."""
+    failed_requests: tuple[Line, ...] = ()
+    """The first lines that show a failed decode or an HTTP 5xx under this load, also in an earlier start with it."""
+    failed_tries: tuple[Failure, ...] = ()
+    """How the latest earlier starts failed. Only a crash with the load that counts is a `failure` too."""
     pinned_buffers: tuple[str, ...] = ()
     """Host buffers that carry a backend's name, such as ROCm_Host."""
     draft: "LogFacts | None" = None

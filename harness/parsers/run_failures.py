@@ -4,7 +4,7 @@ from harness.parsers.rules import endings, model, starting, warnings
 from harness.parsers.rules.devices import COMPUTING, NO_DEVICE
 from harness.parsers.rules.downloads import DOWNLOADS
 from harness.parsers.rules.memory import MEMORY
-from harness.parsers.rules.requests import REQUESTS
+from harness.parsers.rules.requests import REQUESTS, SERVER_ERROR
 
 FATAL = (
     *(*starting.HOST, *starting.OPTIONS, *DOWNLOADS),
@@ -14,4 +14,4 @@ FATAL = (
 WARNINGS = (*warnings.BEFORE_A_LOAD, *warnings.OF_A_LOAD)
 ALL = (*FATAL, *NO_DEVICE, *WARNINGS)
 
-PATTERNS = tuple(rule.pattern for rule in ALL)
+PATTERNS = tuple(rule.pattern for rule in (*ALL, SERVER_ERROR))

@@ -76,6 +76,12 @@ class ServerReader:
         """Whether the server has finished loading, so that lines about a load can only be text that it repeats."""
         return self._server.ready is not None and self._server.sleep != "reloading"
 
+    @property
+    def is_down(self) -> bool:
+        """Whether the server is starting or has shut down, so that it is expected to refuse requests."""
+        server = self._server
+        return bool(server.shutdown or server.other_is_starting or (server.has_announced_load and not server.ready))
+
     @_on("verbosity = |build: ", r"\w: verbosity = \d+ \(adjust|\bbuild: \d+ \(\w+\) with ")
     def process_start(self, match: Match, line: Line) -> None:
         if self._server.first_line:

@@ -1,31 +1,37 @@
 """Collects what went wrong in a log: failures, warnings that matter, and errors that no rule knows."""
 
 import re
+from collections.abc import Callable, Hashable
 from functools import cache
 from itertools import islice
-from typing import Any
 
 from harness.parsers import build_failures, run_failures
 from harness.parsers.failure_rule import Finding, Rule, findings
 from harness.parsers.lines import Line, Search, Sieve, any_of
 from harness.parsers.log_facts import Load
 from harness.parsers.rules import warnings
-from harness.parsers.rules.devices import NO_DEVICE
+from harness.parsers.rules.devices import COMPUTING, NO_DEVICE
 from harness.parsers.rules.downloads import DOWNLOADS
-from harness.parsers.rules.endings import EXITED
+from harness.parsers.rules.endings import CRASHES, EXITED
 from harness.parsers.rules.memory import MEMORY
-from harness.parsers.rules.requests import REQUESTS
+from harness.parsers.rules.requests import BAD_REQUEST, REQUESTS, SERVER_ERROR
 from harness.parsers.wording import Program
 from harness.schema.results import Failure
 
-_RULES = Sieve((rule.pattern, rule) for rule in run_failures.ALL)
+Settings = frozenset[tuple[str, Hashable]]
+"""What a log shows of how a model was loaded. A load that was cut short shows a part of it."""
+
+_RULES = Sieve((rule.pattern, rule) for rule in (*run_failures.ALL, SERVER_ERROR))
+_CRASH_CLASSES = ("crash", "allocation", "device")
+_DEATHS = tuple(rule for rule in (*COMPUTING, *CRASHES) if rule.class_ in _CRASH_CLASSES)
+_ENDINGS = tuple(rule for rule in run_failures.FATAL if rule not in DOWNLOADS)  # a good start tries optional files
+_MOST_CITED, _MOST_STARTS = 3, 1000
+_search_for = cache(any_of)  # only a foreign log needs these searches
 _LOGGED_AS_ERROR = (
     *(r"\d\.\d{3} E ", r"(?m:^E )", r'\\?"level\\?": ?\\?"error\\?", ?\\?"(?:time|msg)', r"\bmain ?: (?:error|failed)"),
-    *(r": failed to eval", r"Exception caught at file"),  # without a level: 2023, and SYCL
+    r"Exception caught at file",  # SYCL, without a level
     *(r"level=ERROR ", r"\b(?:panic|fatal error): ", r"\bError: POST predict"),  # Ollama and Go
     *(r"[a-z]Error: ", r"Exception: ", r"\.exceptions\.\w+: ", r"(?m:[a-z]Error(?:\r?$|\\n))"),  # Python
-    r'got exception: .{0,20}code\\?":500',
-    r'(?:\[GIN\] [^|]*\||request: [A-Z]+ /\S* \S+|HTTP/[\d.]+\\?") +50[024]\b|\bstatus=50[024]\b',  # access logs
     r"(?:send|recv) failed \(bytes_",  # both ends of RPC say this, and it ends only the client
 )
 _WORDED_AS_ERROR = re.compile(
@@ -33,7 +39,7 @@ _WORDED_AS_ERROR = re.compile(
 )
 # A server refuses one bad request, or llama.cpp has another way.
 _HARMLESS = re.compile(
-    r'send_error|got exception(?!.{0,20}code\\?":500)|json\.exception|Failed to parse (?:messages|tools)'
+    r"send_error|json\.exception|Failed to parse (?:messages|tools)"
     r"|TypeError: 'NoneType' object is not callable|(?:Cancelled|BrokenPipe|ConnectionReset)Error"  # as Python exits
     r"|failed to launch slot|http client error|/proc/meminfo|pinned memory|failed to mlock"
     r"|(?:sequence state|session file|kv cache|state_\w+:)|fit params|to fit|failed to truncate"
@@ -44,18 +50,19 @@ _HARMLESS = re.compile(
 )
 
 
-@cache
-def _search_for(patterns: tuple[str, ...]) -> Any:
-    return any_of(patterns)
-
-
 class TroubleReader:
-    def __init__(self, is_own: bool) -> None:
-        self._is_own = is_own
+    """`settings` describes the load that is being read."""
+
+    def __init__(self, is_own: bool, settings: Callable[[], Settings]) -> None:
+        self._is_own, self._settings = is_own, settings
         self._fatal: dict[Rule, Finding] = {}
         self._are_old = False
         self._warnings: dict[Rule, Finding] = {}
         self._build = build_failures.BuildReader()
+        self._tries: dict[tuple[Settings, Rule], Finding] = {}
+        self._requests: list[Line] = []
+        self._earlier_requests: dict[Settings, list[Line]] = {}
+        self._bad_requests = 0
         self.no_device: dict[str, Finding] = {}
         self.logged_error: Line | None = None
         """The last line that llama.cpp logged as an error, and that no rule knows."""
@@ -64,9 +71,9 @@ class TroubleReader:
 
     @property
     def has_crashed(self) -> bool:
-        return any(rule.class_ in ("crash", "allocation", "device") for rule in self._fatal)
+        return any(rule.class_ in _CRASH_CLASSES for rule in self._fatal)
 
-    def read(self, line: Line, is_loaded: bool) -> bool:
+    def read(self, line: Line, is_loaded: bool, is_down: bool) -> bool:
         """Return whether the line shows a new failure. With `is_loaded`, the model's file is known to be there."""
         if not self._is_own:
             self._build.read(line)
@@ -75,7 +82,9 @@ class TroubleReader:
             return False
         known, is_new = () if self._are_old else self._fatal, False  # only a rule's first line is kept
         for finding in findings([rule for rule in suspects if rule not in known], line):
-            if finding.rule in NO_DEVICE:
+            if finding.rule is SERVER_ERROR:
+                self._note_server_error(line, finding.detail, is_down)
+            elif finding.rule in NO_DEVICE:
                 self.no_device[NO_DEVICE[finding.rule]] = finding
             elif finding.rule in run_failures.WARNINGS:
                 self._warnings[finding.rule] = finding
@@ -88,6 +97,17 @@ class TroubleReader:
                 self._fatal[finding.rule], is_new = finding, True
         return is_new
 
+    def _note_server_error(self, line: Line, status: str, is_down: bool) -> None:
+        """`status` is that of a line in an access log. Such a line follows the line with its cause."""
+        if not status and re.search(BAD_REQUEST, line.text):
+            self._bad_requests += 1
+        elif status == "500" and self._bad_requests:
+            self._bad_requests -= 1
+        elif (status not in ("", "500") and is_down) or (status == "503" and "POST" not in line.text):
+            return  # the usual answer while a server loads, and to a health check while it is busy
+        elif len(self._requests) < _MOST_CITED:
+            self._requests.append(line)
+
     def look_for_unknown(self, search: Search, has_weights: bool) -> None:
         """Search one block of a foreign log."""
         for line in filter(_is_unknown, search(_search_for(_LOGGED_AS_ERROR))):
@@ -99,10 +119,16 @@ class TroubleReader:
 
     def note_next_load(self) -> None:
         """The failures so far stand until this load succeeds, or fails in its own way."""
-        self._are_old = True
+        if not self._are_old and (ending := self._worst(_ENDINGS)) and len(self._tries) < _MOST_STARTS:
+            if ending.rule.class_ not in _CRASH_CLASSES:  # it may be the next start's, which logged no load
+                ending = self._worst(_DEATHS) or ending
+            self._tries[self._settings(), ending.rule] = ending
+        if self._requests and len(self._earlier_requests) < _MOST_STARTS:
+            self._earlier_requests.setdefault(self._settings(), self._requests)
+        self._are_old, self._requests, self._bad_requests = True, [], 0
 
     def note_recovery(self) -> None:
-        self._fatal, self._build = {}, build_failures.BuildReader()
+        self._fatal, self._requests, self._build = {}, [], build_failures.BuildReader()
 
     def note_context(self) -> None:
         """The context stands, so an allocation that failed on the way had a fallback."""
@@ -115,12 +141,34 @@ class TroubleReader:
         if self._fatal:
             self._fatal = {rule: each for rule, each in self._fatal.items() if rule not in rules}
 
+    def _worst(self, rules: tuple[Rule, ...]) -> Finding | None:
+        return next((self._fatal[rule] for rule in rules if rule in self._fatal), None) if self._fatal else None
+
     def failure(self, program: Program) -> Failure | None:
-        worst = next((self._fatal[rule] for rule in run_failures.FATAL if rule in self._fatal), None)
+        worst = self._worst(run_failures.FATAL)
         related = [each.line for each in self._fatal.values() if worst and each.rule.class_ == worst.rule.class_]
-        of_the_run = worst.failure("run", related[:3], program) if worst else None
+        of_the_run = worst.failure("run", related[:_MOST_CITED], program) if worst else self._crash_loop(program)
         # make also stops when a program that it ran fails.
         return (self._build.failure() if self._build.has_error or not of_the_run else None) or of_the_run
+
+    def _crash_loop(self, program: Program) -> Failure | None:
+        """A start that ran out of memory counts only with its whole load: it never logged the size that did not fit."""
+        last = self._settings()
+        for (earlier, rule), finding in self._tries.items():
+            is_same = earlier == last or (rule in _DEATHS and (earlier < last or last < earlier))
+            if earlier and last and is_same and rule.class_ in _CRASH_CLASSES:
+                found = finding.failure("run", (), program)
+                summary = f"an earlier start with the same load failed: {found.summary}"
+                hint = f"{found.hint} If the cause has been fixed since, give only the log of the starts after the fix."
+                return found.model_copy(update={"summary": summary, "hint": hint})
+        return None
+
+    def failed_tries(self, program: Program) -> tuple[Failure, ...]:
+        latest = sorted(self._tries.values(), key=lambda each: each.line.number)[-_MOST_CITED:]
+        return tuple(each.failure("run", (), program) for each in latest)
+
+    def failed_requests(self) -> tuple[Line, ...]:
+        return (*self._earlier_requests.get(self._settings(), ()), *self._requests)[:_MOST_CITED]
 
     def warnings_about(self, load: Load, earlier_end: int) -> tuple[Finding, ...]:
         """`earlier_end` is the last line of the weights of the load before `load`."""

@@ -251,7 +251,7 @@ def test_a_server_gets_over_a_request_that_is_too_long():
 def test_the_totals_at_a_tools_exit_are_no_answer():
     log = FULL + "llama_decode: failed to decode, ret = -1\nllama_perf_context_print: eval time = 0.00 ms / 1 runs\n"
     assert explained(log, expect="full").failure.class_ == "usage"
-    assert explained("Model metadata: {}\n" + log, expect="full").verdict == "pass"  # llama-cpp-python's next reply
+    assert explained("Model metadata: {}\n" + log, expect="full").failure is None  # llama-cpp-python's next reply
 
 
 @pytest.mark.parametrize(("splits", "verdict"), [(2, "pass"), (4, "pass"), (98, "inconclusive")])

@@ -245,7 +245,7 @@ RUN_SAMPLES = {
     ],
 }
 BUILD_SAMPLES = [
-    (f'{CMAKE}Target "ggml-cuda" links to:\n\n    CUDA::cuda_driver\n\n  but', "links to CUDA::cuda_driver"),
+    (f'{CMAKE}Target "ggml-cuda" links to:\n\n    CUDA::cuda_driver', "links to CUDA::cuda_driver"),
     ("nvcc fatal   : Unsupported gpu architecture 'compute_52'", "has dropped"),
     ("nvcc fatal   : Unsupported gpu architecture 'compute_'", "cannot build for"),
     ('mathcalls.h(79): error: exception specification is incompatible with that of previous function "cospi"', "glibc"),

@@ -1,4 +1,4 @@
-"""Why one request failed. A server carries on, so these count only if it answers no later request."""
+"""Why one request failed. A server carries on, so these fail a run only if it answers no later request."""
 
 from harness.parsers.failure_rule import Rule
 
@@ -89,3 +89,30 @@ REQUESTS = (
         "Send the roles in the order that the template wants, or give another template with --chat-template-file.",
     ),
 )
+
+SERVER_ERROR = Rule(
+    "output",
+    # A failed decode. Status 1 alone is none: the server tries again with a smaller batch.
+    r"Context size has been exceeded|the batch: KV cache is full|could not find a kv cache slot|: failed to eval"
+    r"|llama_decode returned -?1\b|failed to decode, ret = -1\b|failed to (?:encode|decode|process) (?:image|audio|mtmd)"
+    # llama-server logs the cause of each 500, and often no status.
+    r"|got exception: |send_error: .*error: (?:failed to |Unable to save|Invalid input batch|audio stream"
+    r"|.*(?:\(\)|TTS .*) failed|.*too large to process|.*larger than the max|.*context shift|.*logits computation)"
+    # The status in an access log.
+    r'|(?:\[GIN\] [^|]*\||request: [A-Z]+ /\S* \S+|HTTP/[\d.]+\\?") +(50[0234])\b|\bstatus=(50[0234])\b',
+    "{}",
+    "",
+    unless=r'code\\?":(?:4\d\d|50[13])',
+)
+"""A request that the server could not serve. A later answer does not make up for it."""
+
+BAD_REQUEST = (
+    r"^(?!.*(?:input at pos|Invalid diff|type_error\.316))"  # these quote the model's reply, which may hold any word
+    r".*(?:json\.exception|Failed to parse (?:messages|tools|tool call arguments)|Jinja Exception|this template"
+    r"|failed to apply (?:chat )?template|[Gg]rammar(?! stack)|JSON schema|json_schema"
+    r"| is required| must | requires --|Cannot (?:use|specify|have)|Only (?:no echo|one completion)|Missing |Expected "
+    r"|[Uu]nsupported (?:param|content)|Unknown reasoning format|Invalid (?:base64|url|tool_choice)"
+    r"|input is not supported|does not (?:support|logits)|Failed to (?:load image|download image|tokenize prompt)"
+    r"|too large to process|larger than the max|context shift)"
+)
+"""The mistakes of a client that llama-server answers with 500, and not with 400."""
