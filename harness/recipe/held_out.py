@@ -4,6 +4,7 @@ import csv
 import hashlib
 import io
 import json
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -189,10 +190,15 @@ def _json_row(number: int, line: str) -> _Row:
         return _Row(number, error=f"not JSON: {getattr(error, 'msg', 'too deep or too large')}")
     if not isinstance(data, dict):
         return _Row(number, error="not a JSON object")
-    cells = [(_column_name(name), value) for name, value in data.items()]
+    # pandas gives an empty cell as NaN.
+    cells = [(_column_name(name), None if _is_nan(value) else value) for name, value in data.items()]
     # Converting joined CSV files leaves their headers as rows.
     repeated = {name for name, value in cells if isinstance(value, str) and _column_name(value) == name}
     return _Row(number, cells, is_header=_can_be_header(repeated))
+
+
+def _is_nan(value: object) -> bool:
+    return isinstance(value, float) and math.isnan(value)
 
 
 def _csv_rows(lines: list[str], start: int, delimiter: str) -> Iterator[_Row]:
@@ -247,7 +253,11 @@ def _example(row: _Row, system_prompt: str | None) -> Example:
     example = Example(
         row.line, _with_system(messages, system, system_prompt), answer, read_tools(fields.get("tools")), calls
     )
-    json.dumps(vars(example), ensure_ascii=False).encode()  # a lone surrogate raises a ValueError
+    try:
+        text = json.dumps(vars(example), ensure_ascii=False, allow_nan=False)
+    except ValueError:
+        raise ValueError("`tools` or `messages` holds NaN or Infinity, which JSON cannot send") from None
+    text.encode()  # a lone surrogate raises a ValueError
     return example
 
 

@@ -299,3 +299,24 @@ def test_a_row_of_a_fine_tuning_file_with_tools(tmp_path):
     assert are_same_calls([{"name": "f", "arguments": '{"days":2,"city":"Oslo"}'}], example.calls)
     assert not are_same_calls([{"name": "f", "arguments": '{"days":3,"city":"Oslo"}'}], example.calls)
     assert not are_same_calls([{"name": "g", "arguments": '{"days":2,"city":"Oslo"}'}], example.calls)
+
+
+def test_an_empty_cell_of_pandas_is_empty():
+    row = dict.fromkeys(("system", "context", "messages", "tools", "id"), float("nan"))
+    parsed = parse_set(json.dumps({**row, "question": "NaN", "answer": "a"}), "set", None)
+    assert (gist(parsed.examples), parsed.notices) == ([(({"role": "user", "content": "NaN"},), "a")], ())
+    with pytest.raises(UsageError, match="set:1: no answer"):
+        parse_set('{"question": "q", "answer": NaN}', "set", None)
+
+
+@pytest.mark.parametrize("number", ["Infinity", "-Infinity", "NaN", "1e999"])
+def test_a_number_that_cannot_be_sent_is_an_error_with_its_line(number):
+    def forms(maximum):
+        tools = f'[{{"name": "f", "parameters": {{"maximum": {maximum}}}}}]'
+        yield f'\n{{"question": "q", "answer": "a", "tools": {tools}}}'
+        yield as_csv([("q", "a", tools)], ("question", "answer", "tools"))
+
+    for bad, good in zip(forms(number), forms("1e9"), strict=True):
+        assert parse_set(good, "set", None).examples[0].tools
+        with pytest.raises(UsageError, match=r"set:2: .*NaN or Infinity"):
+            parse_set(bad, "set", None)
