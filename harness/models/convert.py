@@ -10,12 +10,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from importlib import metadata
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from harness.errors import PrerequisiteError, StageError, bad_model
-from harness.models.derived import Made, made, need_room
+from harness.models.derived import PACKAGES, Made, installed_packages, made, need_room
 from harness.models.header import HeaderError, read_header
 from harness.models.repairs import describe, repair, repairs_for
 from harness.models.safetensors_folder import Weights
@@ -27,7 +26,6 @@ from harness.system.progress import Progress
 CONVERTER = "convert_hf_to_gguf.py"
 SECONDS = 12 * 3600
 
-_PACKAGES = ("torch", "transformers", "tokenizers", "sentencepiece", "protobuf", "numpy")
 _INSTALLER = "LLAMA_HARNESS_INSTALL_CONVERTER"  # the Makefile sets this to its install command
 _WITHHELD = ("NO_LOCAL_GGUF", "HF_TOKEN", "HF_TOKEN_PATH", "HUGGING_FACE_HUB_TOKEN")
 _LORA_CONVERTER = "convert_lora_to_gguf.py"
@@ -39,18 +37,15 @@ _TOO_NEW = re.compile(r"not supported|not recognized|unknown model architecture"
 
 def converter_packages(progress: Progress, log: Path) -> dict[str, str]:
     """Return the versions of the converter's packages. Under make, missing packages are installed first."""
-    if _missing_packages() and (command := os.environ.get(_INSTALLER)):
+    if len(installed_packages()) < len(PACKAGES) and (command := os.environ.get(_INSTALLER)):
         with progress.step("Installing the converter's packages"):
             process.run(shlex.split(command), timeout=SECONDS, log=log)
         importlib.invalidate_caches()
-    if missing := _missing_packages():
+    installed = installed_packages()
+    if missing := [name for name in PACKAGES if name not in installed]:
         hint = f"Install them: {installation.command_for_extra('convert')}"
         raise PrerequisiteError(f"reading safetensors models needs {', '.join(missing)}", hint)
-    return {name: metadata.version(name) for name in _PACKAGES}
-
-
-def _missing_packages() -> list[str]:
-    return [name for name in _PACKAGES if not any(metadata.distributions(name=name))]
+    return installed
 
 
 @contextmanager

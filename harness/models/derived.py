@@ -3,9 +3,10 @@
 import hashlib
 import json
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -14,6 +15,10 @@ from harness.errors import PrerequisiteError
 from harness.schema.model import LineageStep
 from harness.system import cache, files, locks
 from harness.system.progress import Progress
+
+_ONLY_FOR_CONVERTING = ("torch", "transformers", "tokenizers", "sentencepiece")
+PACKAGES = (*_ONLY_FOR_CONVERTING, "protobuf", "numpy")
+"""What the converter runs with, and whatever else reads original weights."""
 
 _STAMP, _FILES = "step.json", "files"
 _SPARE_BYTES = 64 << 20
@@ -73,30 +78,47 @@ def _make(folder: Path, step: LineageStep, make: Make, accept: Accept | None, pr
     return step.model_copy(update={"packages": packages, "outputs": outputs})
 
 
-def _proven(entry: Path, step: LineageStep, progress: Progress) -> LineageStep | None:
+def _read_stamp(entry: Path) -> LineageStep | None:
     with suppress(OSError, ValidationError):
-        done = LineageStep.model_validate_json((entry / _STAMP).read_bytes())
-        same_step = done.model_copy(update={"packages": {}, "outputs": {}}) == step
-        if same_step and done.outputs and hash_files(entry / _FILES, done.outputs, progress) == done.outputs:
-            return done
+        return LineageStep.model_validate_json((entry / _STAMP).read_bytes())
     return None
+
+
+def _proven(entry: Path, step: LineageStep, progress: Progress) -> LineageStep | None:
+    done = _read_stamp(entry)
+    if not (done and done.outputs and done.model_copy(update={"packages": {}, "outputs": {}}) == step):
+        return None
+    if done.packages and (changed := changed_packages(done.packages)):
+        progress.notice(f"{min(done.outputs)} was made with another version of {changed[0]}. Making it again.")
+        return None
+    with suppress(OSError):
+        return done if hash_files(entry / _FILES, done.outputs, progress) == done.outputs else None
+    return None
+
+
+def installed_packages() -> dict[str, str]:
+    found = {name: next(iter(metadata.distributions(name=name)), None) for name in PACKAGES}
+    return {name: each.version for name, each in found.items() if each}
+
+
+def changed_packages(used: Mapping[str, str]) -> list[str]:
+    """Return the installed packages that differ from those used. Without the converter's own, none has changed."""
+    installed = installed_packages()
+    if installed.keys().isdisjoint(_ONLY_FOR_CONVERTING):
+        return []
+    return [name for name, version in installed.items() if version != used.get(name)]
 
 
 def own_files(entry: Path) -> set[Path]:
     """Return the files that the harness wrote in a cache entry."""
-    own = {entry / _STAMP, *(entry / "unfinished").rglob("*")}
-    with suppress(OSError, ValidationError):
-        own |= {
-            entry / _FILES / name for name in LineageStep.model_validate_json((entry / _STAMP).read_bytes()).outputs
-        }
-    return own
+    outputs = step.outputs if (step := _read_stamp(entry)) else ()
+    return {entry / _STAMP, *(entry / "unfinished").rglob("*"), *(entry / _FILES / name for name in outputs)}
 
 
 def describe(entry: Path) -> str | None:
     """Return the name of a cache entry's model, for `clean`'s listing."""
-    with suppress(OSError, ValueError):
-        step = LineageStep.model_validate_json((entry / _STAMP).read_bytes())
-        return step.repository or min(step.inputs if step.step == "unpack" else step.outputs)
+    if step := _read_stamp(entry):
+        return step.repository or min(step.inputs if step.step == "unpack" else step.outputs, default=None)
     return None
 
 

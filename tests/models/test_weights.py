@@ -12,8 +12,10 @@ import pytest
 
 import harness as api
 from harness.checks.tokenizer import PROBES, overridden_key
-from harness.models import convert
+from harness.models import convert, derived
+from harness.models.remembered import remembered
 from harness.models.safetensors_folder import model_folder
+from harness.schema.model import Shard
 from harness.system import cache, files
 from tests.support.weights import ADAPTER, MODEL, Maker, StandIns, safetensors, under, write_folder, write_tar
 
@@ -70,6 +72,35 @@ def test_a_conversion_is_reused_only_on_proof(make, weights):
     (weights / "model.safetensors").write_bytes(safetensors(b"retuned!"))
     assert make(weights).path != first.path
     assert make.tools == ["convert"] * 3
+
+
+def upgrade(name, folder, monkeypatch):
+    write_folder(folder / name, {f"{name}-1.dist-info/METADATA": f"Name: {name}\nVersion: 1\n".encode()})
+    monkeypatch.syspath_prepend(folder / name)
+
+
+@pytest.mark.parametrize("package", ["transformers", "tokenizers"])
+def test_a_model_is_converted_again_with_another_package(make, weights, tmp_path, monkeypatch, package):
+    make(weights)
+    upgrade(package, tmp_path, monkeypatch)
+    assert [make(weights).lineage[0].packages[package] for _ in range(2)] == ["1", "1"]
+    assert make.tools == ["convert"] * 2
+
+
+def test_a_host_without_the_converter_reuses_a_conversion(make, weights, monkeypatch):
+    first = make(weights)
+    monkeypatch.setattr(derived, "installed_packages", lambda: {"numpy": "1"})  # the harness itself needs numpy
+    assert (make(weights), make.tools) == (first, ["convert"])
+
+
+@pytest.mark.parametrize("package", ["transformers", "gguf"])
+def test_a_remembered_result_is_computed_again_with_another_package(make, tmp_path, monkeypatch, package):
+    def result(fresh):
+        return remembered(Shard, "inputs", [], lambda: Shard(filename=fresh, bytes=0, sha256="")).filename
+
+    assert [result("first"), result("second")] == ["first", "first"]
+    upgrade(package, tmp_path, monkeypatch)
+    assert [result("third"), result("fourth")] == ["third", "third"]
 
 
 def test_a_model_tar_through_the_command_and_clean(make, harness, tmp_path):
@@ -234,7 +265,8 @@ def test_a_conversion_that_goes_wrong_leaves_nothing(make, weights, script, clas
 
 
 def test_missing_packages_are_a_prerequisite_that_make_installs(make, weights, tmp_path, monkeypatch):
-    monkeypatch.setattr(convert, "_PACKAGES", ("heavy",))
+    for module in (convert, derived):
+        monkeypatch.setattr(module, "PACKAGES", ("heavy",))
     monkeypatch.delenv("LLAMA_HARNESS_INSTALL_CONVERTER", raising=False)
     error = make.error(weights)
     assert (error.exit_code, "-m pip install" in error.hint) == (3, True)
