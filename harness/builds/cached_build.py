@@ -13,6 +13,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from harness.backends import is_on
+from harness.builds import outside_files
 from harness.builds.binaries import Binaries, hash_folder, is_program
 from harness.builds.cleanup import remove_but_models
 from harness.builds.cmake import Configured, Project
@@ -71,7 +72,11 @@ def built(
             proven = _proven_stamp(folder, key, progress)
             checking.result()
             project = Project(folder, recipe, toolchain, logs)
-            if proven and all(name in proven.files for name in extras if name in proven.programs):
+            if changed := outside_files.changed_since_build(folder):
+                progress.notice(f"{changed[0]} has changed since {folder.name} was built. Building it again.")
+                # ccache then compares preprocessed source: an entry that a sloppy ccache made lists no system header.
+                proven, project = None, project.with_variables(CCACHE_NODIRECT="1")
+            if proven and changed == [] and all(name in proven.files for name in extras if name in proven.programs):
                 stamp, is_reused = proven, True
             else:
                 with locks.share_host(progress):
@@ -159,7 +164,7 @@ def _build(
     will_run: bool,
     progress: Progress,
 ) -> Stamp:
-    """Build from scratch or, in a folder with a valid stamp, add the missing programs."""
+    """Build from scratch or, in a folder with a valid stamp, add the programs or the list that it lacks."""
     from harness.builds.host_needs import needs_of  # imports pyelftools
 
     folder, pin = project.folder, project.recipe.source
@@ -168,8 +173,8 @@ def _build(
         raise PrerequisiteError(summary, "Set LLAMA_HARNESS_CACHE to another folder.")
     with cache.using(tree_for(pin.commit)):
         tree = ensure_source(pin, progress, project.logs / "source.log")
-        (folder / _STAMP).unlink(missing_ok=True)
         if not proven:
+            (folder / _STAMP).unlink(missing_ok=True)
             preflight(project.recipe, project.toolchain, tree, project.logs / "probe.log", will_run, progress)
             remove_but_models(folder)
             folder.mkdir(exist_ok=True)
@@ -200,6 +205,7 @@ def _build(
         cpu_features=cpu_features(folder / "build", project.toolchain.env),
         corrections=corrections,
     )
+    outside_files.write_list(project)
     files.write_text(folder / _STAMP, stamp.model_dump_json(indent=2))
     return stamp
 
@@ -221,7 +227,8 @@ def _compile(
             needs = "It needs LLAMA_BUILD_TOOLS, LLAMA_BUILD_COMMON and LLAMA_BUILD_SERVER."
             hint = needs if name in (CLI, SERVER) else f"Check build.targets; {nearest(name, configured.programs)}"
             raise StageError("build-environment", "build", f"with these options there is no {name} to build", hint)
-    targets = list(dict.fromkeys([*own, *(name for name in extras if name in configured.programs)]))
+    further = [*extras, *(proven.files if proven else ())]  # the stamp will vouch for the earlier programs too
+    targets = list(dict.fromkeys([*own, *(name for name in further if name in configured.programs)]))
     with progress.step(f"Building {', '.join(targets)} for {recipe.backend}") as advance:
         project.compile(targets, advance)
     return configured, targets

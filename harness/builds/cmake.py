@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from harness.backends import BACKENDS, DEVICE_SWITCHES, is_on
@@ -45,6 +45,9 @@ class Project:
     def jobs(self) -> int:
         gib = max(backend.gib_per_job for backend in backends_of(self.recipe))
         return self.recipe.build.jobs or job_count(host.usable_cores(), host.usable_memory(), gib)
+
+    def with_variables(self, **variables: str) -> "Project":
+        return replace(self, toolchain=replace(self.toolchain, env={**self.toolchain.env, **variables}))
 
     def configure(self, options: Mapping[str, str]) -> Configured:
         source, log = self.folder / "source", self.logs / "configure.log"
@@ -114,6 +117,7 @@ class Project:
             # Vulkan's shader generator is a project of its own, which looks for Ninja on the PATH.
             "PATH": f"{self.toolchain.env.get('PATH', '')}:{self.toolchain.ninja.parent}",
             "CCACHE_BASEDIR": str(self.folder),
+            "CCACHE_SLOPPINESS": "",  # a user's setting may let ccache overlook a changed header
             "NINJA_STATUS": "[step %f/%t] ",
         }
         timeout = self.recipe.build.timeout

@@ -2,7 +2,6 @@
 
 import shutil
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 
 from harness.builds.cmake import Project
@@ -21,9 +20,8 @@ def corrected(project: Project, options: Mapping[str, str]) -> tuple[Project, tu
     if not any(project.folder.glob("source/ggml/src/**/*amx")) or _keeps_the_configuration(project, options):
         return project, ()
     # A variable reaches the compiler whatever flags the recipe sets, and also in the build of a wheel.
-    env = project.toolchain.env
-    folders = ":".join(filter(None, [str(_PROBE / "include"), env.get("CPLUS_INCLUDE_PATH")]))
-    project = replace(project, toolchain=replace(project.toolchain, env={**env, "CPLUS_INCLUDE_PATH": folders}))
+    folders = filter(None, [str(_PROBE / "include"), project.toolchain.env.get("CPLUS_INCLUDE_PATH")])
+    project = project.with_variables(CPLUS_INCLUDE_PATH=":".join(folders))
     if not _keeps_the_configuration(project, options):
         summary = "the compiler loses the AMX tile configuration, and the harness could not correct that"
         raise StageError("build-environment", "build", summary, "Name another compiler in CC and CXX.")
