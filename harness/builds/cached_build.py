@@ -18,11 +18,18 @@ from harness.builds.binaries import Binaries, hash_folder, is_program
 from harness.builds.cleanup import remove_but_models
 from harness.builds.cmake import Configured, Project
 from harness.builds.compiler_defects import corrected
-from harness.builds.cpu_features import cpu_features
 from harness.builds.options import cmake_options, targets_this_hosts_gpus
-from harness.builds.patches import ReadPatch, copy_and_patch, read_patches
-from harness.builds.preflight import preflight
-from harness.builds.source import check_tree, confirmed_tag, ensure_source, origin_of, tree_for
+from harness.builds.probe import preflight
+from harness.builds.source import (
+    ReadPatch,
+    check_tree,
+    confirmed_tag,
+    copy_and_patch,
+    ensure_source,
+    origin_of,
+    read_patches,
+    tree_for,
+)
 from harness.builds.toolchain import Toolchain, find_toolchain
 from harness.builds.wheel import build_wheel
 from harness.errors import PrerequisiteError, StageError
@@ -202,7 +209,7 @@ def _build(
         files=hashes,
         architectures=architectures(binaries.glob("*"), nvcc) if nvcc else None,
         needs=needs_of(binaries / name for name in hashes if not name.endswith(".whl")),
-        cpu_features=cpu_features(folder / "build", project.toolchain.env),
+        cpu_features=project.cpu_features(),
         corrections=corrections,
     )
     outside_files.write_list(project)

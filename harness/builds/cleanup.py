@@ -16,19 +16,12 @@ from harness.schema.cache import Entry, Kind
 from harness.system import cache
 
 # The cache may be a folder that holds other things too. Only entries with these names are listed or removed.
-_OUR_NAMES: dict[Kind, str] = {
-    "build": rf"({'|'.join(BACKENDS)})-[0-9a-f]{{12}}-[0-9a-f]{{12}}",
-    "source": r"[0-9a-f]{40}",
-    "derived": r"(download|unpack|convert|imatrix|quantize)-[0-9a-f]{24}",
-    "pack": r"pack-[0-9a-f]{12}",
-    "history": r"history-[0-9a-f]{12}",
-}
-_FOLDERS: dict[Kind, str] = {
-    "build": "builds",
-    "source": "sources",
-    "derived": "derived",
-    "history": "histories",
-    "pack": "packs",
+_FOLDERS_AND_NAMES: dict[Kind, tuple[str, str]] = {
+    "build": ("builds", rf"({'|'.join(BACKENDS)})-[0-9a-f]{{12}}-[0-9a-f]{{12}}"),
+    "source": ("sources", r"[0-9a-f]{40}"),
+    "derived": ("derived", r"(download|unpack|convert|imatrix|quantize)-[0-9a-f]{24}"),
+    "pack": ("packs", r"pack-[0-9a-f]{12}"),
+    "history": ("histories", r"history-[0-9a-f]{12}"),
 }
 _REMOVING = ".removing-"
 _MODEL_SUFFIXES = (".gguf", ".safetensors")
@@ -46,8 +39,8 @@ def entries(describe: Callable[[Path], str | None]) -> list[Entry]:
             modified=datetime.fromtimestamp(int(path.stat().st_mtime), UTC),
             model=describe(path) if kind == "derived" else None,
         )
-        for kind, pattern in _OUR_NAMES.items()
-        for path in sorted((cache.root() / _FOLDERS[kind]).glob("*"))
+        for kind, (folder, pattern) in _FOLDERS_AND_NAMES.items()
+        for path in sorted((cache.root() / folder).glob("*"))
         if re.fullmatch(pattern, path.name) and _is_folder(path)
     ]
 
@@ -80,7 +73,7 @@ def remove(entry: Entry, own_files: Callable[[Path], set[Path]]) -> Entry:
 
 def finish_removals() -> None:
     """Delete the entries that were renamed for removal, also by a `clean` that was killed."""
-    for folder in _FOLDERS.values():
+    for folder, _ in _FOLDERS_AND_NAMES.values():
         for path in (cache.root() / folder).glob(f"{_REMOVING}*"):
             _remove(path, keep=lambda _: False)
 

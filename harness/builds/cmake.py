@@ -1,17 +1,20 @@
 """Configure and compile, and read back the options that CMake used."""
 
 import difflib
+import json
 import re
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from harness.backends import BACKENDS, DEVICE_SWITCHES, is_on
-from harness.builds.git import build_environment
+from harness.builds.git import build_environment, watcher
 from harness.builds.options import further_switches
 from harness.builds.toolchain import Toolchain, backends_of
 from harness.errors import StageError
 from harness.parsers.build_failures import diagnose_build
+from harness.parsers.cpu_features import features_in_macros
 from harness.schema.build import APP, Compiler
 from harness.schema.recipe import Recipe
 from harness.schema.results import Citation
@@ -21,6 +24,7 @@ from harness.system.progress import Advance
 
 _APP_TARGET = "llama-app"  # the target `llama` is the library
 _STEERS_A_WHEEL = re.compile(r"CMAKE_ARGS$|SKBUILD_")
+_CPU_VARIANT = re.compile(r"/(ggml-cpu[\w.-]*)\.dir/.*ggml-cpu\.c\.o")
 _REPORTED = re.compile(r"(GGML|LLAMA)_|BUILD_SHARED_LIBS$|CMAKE_((C|CXX|CUDA|HIP)_(FLAGS(_RELEASE)?|ARCHITECTURES))$")
 
 
@@ -51,9 +55,8 @@ class Project:
 
     def configure(self, options: Mapping[str, str]) -> Configured:
         source, log = self.folder / "source", self.logs / "configure.log"
-        defines = [f"-D{name}={value}" for name, value in self.with_tools(options).items()]
         self.ask_for_reply()
-        self.run([self.toolchain.cmake, "-S", source, "-B", self.folder / "build", "-G", "Ninja", *defines], log)
+        self.run(self.toolchain.configure_command(source, self.folder / "build", self.with_tools(options)), log)
         return self.read_reply(options, log, source)
 
     def ask_for_reply(self) -> Path:
@@ -96,7 +99,7 @@ class Project:
     def compile(self, programs: Sequence[str], advance: Advance) -> None:
         targets = [_APP_TARGET if name == APP else name for name in programs]
         args = ["--build", str(self.folder / "build"), "--parallel", str(self.jobs), "--target", *targets]
-        self.run([self.toolchain.cmake, *args], self.logs / "build.log", watcher(advance))
+        self.run([self.toolchain.cmake, *args], self.logs / "build.log", advance)
 
     def with_tools(self, given: Mapping[str, str]) -> dict[str, str]:
         options = {"CMAKE_MAKE_PROGRAM": str(self.toolchain.ninja)}
@@ -106,9 +109,18 @@ class Project:
             }
         return {**options, **given}
 
-    def run(
-        self, argv: process.Argv, log: Path, watch: process.Watch | None = None, variables: Mapping[str, str] = {}
-    ) -> None:
+    def cpu_features(self) -> dict[str, tuple[str, ...]]:
+        """Ask the compiler which extensions each CPU variant uses. In a native build, CMake's options are all OFF."""
+        build, found = self.folder / "build", dict[str, tuple[str, ...]]()
+        for entry in json.loads(read_fact(build / "compile_commands.json") or "[]"):
+            if variant := _CPU_VARIANT.search(entry["command"]):
+                words = shlex.split(entry["command"])
+                argv = [*words[: min(words.index("-o"), words.index("-c"))], "-dM", "-E", "-x", "c", "/dev/null"]
+                done = process.run(argv, env=self.toolchain.env, cwd=build, timeout=60)
+                found |= {variant[1]: features_in_macros(done.output)} if done.ok else {}
+        return found
+
+    def run(self, argv: process.Argv, log: Path, advance: Advance | None = None, **variables: str) -> None:
         inherited = build_environment(self.toolchain.env, self.folder / "source")
         env = {
             **{name: value for name, value in inherited.items() if not _STEERS_A_WHEEL.match(name)},
@@ -120,23 +132,14 @@ class Project:
             "CCACHE_SLOPPINESS": "",  # a user's setting may let ccache overlook a changed header
             "NINJA_STATUS": "[step %f/%t] ",
         }
-        timeout = self.recipe.build.timeout
+        timeout, watch = self.recipe.build.timeout, watcher(r"(?m)^ *\[step (\d+)/(\d+)\]", advance)
         done = process.run(argv, env=env, cwd=self.folder, timeout=timeout, log=log, watch=watch)
         if done.stopped:
             raise StageError("timeout", "build", f"the build did not end within {timeout} s", "Raise build.timeout.")
         if not done.ok:
-            found = diagnose_build(logfile.from_file(log))
-            if found:
+            if found := diagnose_build(logfile.from_file(log)):
                 raise StageError.from_failure(found, "build")
             raise StageError("build-environment", "build", f"CMake failed: {done.last_line}", f"Read {log.name}.")
-
-
-def watcher(advance: Advance) -> process.Watch:
-    def watch(output: str) -> None:
-        for done, total in re.findall(r"^ *\[step (\d+)/(\d+)\]", output, re.MULTILINE)[-1:]:
-            advance(int(done), int(total))
-
-    return watch
 
 
 def job_count(cores: int, memory_bytes: int, gib_per_job: float) -> int:

@@ -29,13 +29,10 @@ def corrected(project: Project, options: Mapping[str, str]) -> tuple[Project, tu
 
 
 def _keeps_the_configuration(project: Project, options: Mapping[str, str]) -> bool:
-    folder, log, cmake = project.folder / "amx", project.logs / "compiler.log", project.toolchain.cmake
-    defines = {**options, "CMAKE_MAKE_PROGRAM": project.toolchain.ninja}
+    folder, log = project.folder / "amx", project.logs / "compiler.log"
     try:
-        project.run(
-            [cmake, "-S", _PROBE, "-B", folder, "-G", "Ninja", *(f"-D{k}={v}" for k, v in defines.items())], log
-        )
-        project.run([cmake, "--build", folder], log)
+        project.run(project.toolchain.configure_command(_PROBE, folder, options), log)
+        project.run([project.toolchain.cmake, "--build", folder], log)
         compiled = b"".join(path.read_bytes() for path in folder.glob("CMakeFiles/tiles.dir/tiles.cpp.o*"))
         return all(half in compiled for half in _STORED)
     finally:

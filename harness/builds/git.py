@@ -156,7 +156,7 @@ def _run(
     # The ceiling keeps git from finding a repository, and its config, in a folder above `cwd`.
     env = {**env, **_NO_PROMPTS, "LC_ALL": "C", "GIT_CEILING_DIRECTORIES": str(cwd.resolve().parent)}
     with tempfile.TemporaryFile() as stderr:
-        watch = _watcher(advance) if advance else None
+        watch = watcher(r"Receiving objects: +\d+% \((\d+)/(\d+)\)", advance)
         done = process.run(
             argv, env=env, cwd=cwd, timeout=timeout, log=log, watch=watch, stderr=None if watch else stderr
         )
@@ -179,9 +179,13 @@ def _first_error(text: str) -> str:
     return error[1].strip() if error else text.strip().rpartition("\n")[2]
 
 
-def _watcher(advance: Advance) -> process.Watch:
+def watcher(pattern: str, advance: Advance | None) -> process.Watch | None:
+    """Report a program's progress. `pattern` finds the count that is done, and the total."""
+    if advance is None:
+        return None
+
     def watch(output: str) -> None:
-        for done, total in re.findall(r"Receiving objects: +\d+% \((\d+)/(\d+)\)", output)[-1:]:
+        for done, total in re.findall(pattern, output)[-1:]:
             advance(int(done), int(total))
 
     return watch

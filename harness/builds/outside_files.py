@@ -1,6 +1,6 @@
 """The headers and libraries that a build read from outside its folder and its source.
 
-Ninja alone would miss their upgrade, because a package manager leaves a file with a time that is older than the objects.
+Ninja alone would miss their upgrade, because a package manager leaves a file with a time before that of the objects.
 """
 
 import json

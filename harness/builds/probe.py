@@ -9,7 +9,7 @@ from harness.backends import BACKENDS, Backend, Need, is_on
 from harness.builds.options import cmake_options, named_architectures, targets_this_hosts_gpus
 from harness.builds.toolchain import Toolchain
 from harness.checks.placement.expectations import only_software
-from harness.errors import Reason
+from harness.errors import PrerequisiteError, Reason, StageError
 from harness.parsers.build_failures import diagnose_build
 from harness.schema.doctor import Finding
 from harness.schema.recipe import Recipe
@@ -17,6 +17,7 @@ from harness.schema.results import FailureClass
 from harness.schema.run_settings import RunSettings
 from harness.system import environment, host, logfile, process
 from harness.system.files import read_fact
+from harness.system.progress import Progress
 from harness.toolkits.table import toolkit_for
 
 _PROJECT = Path(__file__).parent / "probes"
@@ -37,10 +38,9 @@ def probe(recipe: Recipe, toolchain: Toolchain, tree: Path | None, log: Path | N
         folder = Path(name)
         log = log or folder / "probe.log"
         (folder / "needs.cmake").write_text("".join(f"{need.test}\nreport({n})\n" for n, need in enumerate(needs)))
-        defines = {**options, "PROBE_BACKEND": backend.name, "CMAKE_MAKE_PROGRAM": str(toolchain.ninja)}
-        defines = _with_architectures(defines, backend, native, no_gpu)
-        configure = ["-S", str(_PROJECT), "-B", name, "-G", "Ninja", *(f"-D{k}={v}" for k, v in defines.items())]
-        said = process.run([toolchain.cmake, *configure], env=toolchain.env, timeout=_SECONDS, log=log).output
+        defines = _with_architectures({**options, "PROBE_BACKEND": backend.name}, backend, native, no_gpu)
+        configure = toolchain.configure_command(_PROJECT, folder, defines)
+        said = process.run(configure, env=toolchain.env, timeout=_SECONDS, log=log).output
         findings = list(_tool_findings(said, needs, toolchain, log))
         if no_gpu:
             findings.append(_no_gpu(backend))
@@ -54,6 +54,31 @@ def probe(recipe: Recipe, toolchain: Toolchain, tree: Path | None, log: Path | N
                 findings.append(_from_log(_ARCHITECTURES, log, Reason.NO_ARCHITECTURE))
         detail = "the program that lists devices could not be built"
         return [*findings, Finding(name="device", needed_to="run", status="unknown", detail=detail)]
+
+
+def preflight(recipe: Recipe, toolchain: Toolchain, tree: Path, log: Path, will_run: bool, progress: Progress) -> None:
+    """Make the checks of `doctor` before a cold build."""
+    backend = BACKENDS[recipe.backend]
+    if not (backend.needs and recipe.build.probe):
+        return
+    with progress.step("Checking the prerequisites"):
+        findings = probe(recipe, toolchain, tree, log)
+    gaps = [each for each in findings if each.status == "missing"]
+    to_build = [gap for gap in gaps if gap.needed_to == "build"]
+    to_run = [gap for gap in gaps if gap.needed_to == "run"] if will_run and recipe.expected_offload != "none" else []
+    if to_build and to_build[0].name == COMPILERS:
+        raise StageError("build-environment", "build", to_build[0].detail, to_build[0].hint)
+
+    # CUDA and HIP builds are long, and their probe has tried a kernel. For the others the run gives the evidence.
+    no_device = to_run and not any(each.needed_to == "run" and each.status == "ok" for each in findings)
+    if no_device and backend.architecture_options and all(gap.reason is Reason.NO_ARCHITECTURE for gap in to_build):
+        hint = f"{to_run[0].hint} To build here for another host, use `llama-harness build`."
+        raise StageError(failure_class(to_run[0]), "build", f"{to_run[0].name}: {to_run[0].detail}", hint)
+    if to_build:
+        summary = "; ".join(f"{gap.name}: {gap.detail}" for gap in to_build)
+        raise PrerequisiteError(summary, "; ".join(dict.fromkeys(gap.hint for gap in to_build)))
+    for gap in to_run:
+        progress.notice(f"The run is likely to fail: {gap.detail}.")
 
 
 def failure_class(finding: Finding) -> FailureClass:

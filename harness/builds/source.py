@@ -1,9 +1,13 @@
-"""A clean checkout of the pinned commit, in the cache. The pin's places are only read."""
+"""A clean checkout of the pinned commit, in the cache, and its patched copies. The pin's places are only read."""
 
+import codecs
+import hashlib
 import shutil
 import tempfile
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from harness.builds import sdist
 from harness.builds.git import UnavailableError, check_reachable, fetch, find_ref, git, git_as_user
@@ -11,6 +15,7 @@ from harness.builds.tree_changes import changed_files
 from harness.errors import StageError
 from harness.recipe.pins import is_url
 from harness.redaction import hide_logins
+from harness.schema.build import Patch
 from harness.schema.recipe import Pin, Place, Sdist
 from harness.system import cache
 from harness.system.files import read_fact
@@ -62,12 +67,9 @@ def check_tree(tree: Path, commit: str) -> None:
 
 
 def moved_tag(tag: str, pinned: str, found: str, place: str) -> StageError:
-    return StageError(
-        "source",
-        "source",
-        f"the tag {tag} has moved: it is pinned at {pinned}, and {hide_logins(place)} has it at {found}",
-        "Find out why. If the new commit is right, delete the pin and run `llama-harness pin` again.",
-    )
+    summary = f"the tag {tag} has moved: it is pinned at {pinned}, and {hide_logins(place)} has it at {found}"
+    hint = "Find out why. If the new commit is right, delete the pin and run `llama-harness pin` again."
+    return StageError("source", "source", summary, hint)
 
 
 def _fetch_from_any(pin: Pin, tree: Path, progress: Progress, log: Path | None) -> None:
@@ -87,12 +89,9 @@ def _fetch_from_any(pin: Pin, tree: Path, progress: Progress, log: Path | None) 
         if _has_uncommitted_changes(place):
             progress.notice(f"{place} has uncommitted changes. They are not built: only the commit is.")
         return
-    raise StageError(
-        "source",
-        "source",
-        f"could not fetch commit {pin.commit}. {'; '.join(reasons) or 'The pin lists no place.'}",
-        "Check the hash, or give a URL, clone or bundle that holds it with --source.",
-    )
+    summary = f"could not fetch commit {pin.commit}. {'; '.join(reasons) or 'The pin lists no place.'}"
+    hint = "Check the hash, or give a URL, clone or bundle that holds it with --source."
+    raise StageError("source", "source", summary, hint)
 
 
 def _checkout(pin: Pin, place: Place, scratch: Path, log: Path | None, advance: Advance) -> Path:
@@ -153,3 +152,38 @@ def _has_uncommitted_changes(place: Place) -> bool:
         if isinstance(place, str) and (Path(place) / ".git").exists():
             return bool(git_as_user("status", "--porcelain", "--untracked-files=no", cwd=Path(place), timeout=30))
     return False
+
+
+class ReadPatch(NamedTuple):
+    """A patch is read once, so that what is applied is what was hashed."""
+
+    named: Patch
+    content: bytes
+
+
+def read_patches(pin: Pin) -> list[ReadPatch]:
+    try:
+        contents = [(path.name, path.read_bytes()) for path in map(Path, pin.patches)]
+    except OSError as error:
+        raise StageError("source", "source", f"{error.filename}: {error.strerror}", "Check source.patches.") from None
+    return [ReadPatch(Patch(name=name, sha256=hashlib.sha256(data).hexdigest()), data) for name, data in contents]
+
+
+def copy_and_patch(tree: Path, patches: Sequence[ReadPatch], copy: Path, log: Path) -> None:
+    """The vocabulary files are left out: no build reads them, and `clean` would keep them as a user's models."""
+    shutil.rmtree(copy, ignore_errors=True)
+    shutil.copytree(tree, copy, symlinks=True, ignore=shutil.ignore_patterns("*.gguf"))
+    for named, content in patches:
+        with tempfile.NamedTemporaryFile(prefix="llama-harness-") as file:
+            Path(file.name).write_bytes(_as_git_wrote_it(content))
+            try:
+                git("apply", "--whitespace=nowarn", file.name, cwd=copy, log=log)
+            except UnavailableError as error:
+                hint = "Make the patch with `git diff` or `git format-patch`, against this commit and earlier patches."
+                raise StageError("source", "source", f"{named.name} does not apply: {error}", hint) from None
+
+
+def _as_git_wrote_it(content: bytes) -> bytes:
+    """Undo what an editor on Windows does. git's own header lines never end in a carriage return."""
+    content = content.removeprefix(codecs.BOM_UTF8)
+    return content.replace(b"\r\n", b"\n") if content.partition(b"\n")[0].endswith(b"\r") else content

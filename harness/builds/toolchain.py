@@ -41,6 +41,10 @@ class Toolchain:
     identity: Mapping[str, str]
     """The tool versions and variables that affect the result. They are part of a cached build's key."""
 
+    def configure_command(self, source: Path, build: Path, options: Mapping[str, str]) -> process.Argv:
+        defines = (f"-D{name}={value}" for name, value in {"CMAKE_MAKE_PROGRAM": self.ninja, **options}.items())
+        return [self.cmake, "-S", source, "-B", build, "-G", "Ninja", *defines]
+
 
 def backends_of(recipe: Recipe) -> list[Backend]:
     """Return the backends that are built. The recipe's own is last, so that its choices win."""

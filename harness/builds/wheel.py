@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from harness.builds import sdist
-from harness.builds.cmake import Configured, Project, watcher
+from harness.builds.cmake import Configured, Project
 from harness.builds.git import UnavailableError
 from harness.errors import StageError
 from harness.schema.recipe import Sdist
@@ -38,7 +38,7 @@ def build_wheel(project: Project, options: Mapping[str, str], progress: Progress
     }
     project.ask_for_reply()
     with progress.step(f"Building a wheel of {place.sdist} for {project.recipe.backend}") as advance:
-        project.run(argv, log, watcher(advance), env)
+        project.run(argv, log, advance, **env)
     return project.read_reply(options, log, folder / "binding")
 
 

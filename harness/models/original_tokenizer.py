@@ -20,14 +20,8 @@ def read_original(weights: Weights, log: Path, progress: Progress) -> Original:
     def read() -> Original:
         converter_packages(progress, log)
         with progress.step("Reading the original tokenizer"), staged(weights, weights.small_files) as (folder, env):
-            argv: process.Argv = [
-                sys.executable,
-                "-P",
-                _SCRIPT,
-                folder,
-                json.dumps(texts),
-                result := folder.parent.parent / "out",
-            ]
+            result = folder.parent.parent / "out"
+            argv: process.Argv = [sys.executable, "-P", _SCRIPT, folder, json.dumps(texts), result]
             check_tool(process.run(argv, env=env, cwd=folder.parent, timeout=600, log=log), "transformers", log)
             return Original.model_validate_json(result.read_bytes())
 

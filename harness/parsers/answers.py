@@ -1,8 +1,13 @@
-"""A held-out answer or a reply, read as JSON."""
+"""A held-out answer or a reply, read as JSON or as tool calls in OpenAI's form."""
 
 import json
 import re
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from typing import Any
+
+Call = dict[str, str]
+"""A function's `name`, and its `arguments` as JSON text."""
 
 _FENCE = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 
@@ -16,3 +21,19 @@ def as_json(text: str) -> str | None:
         )
         return json.dumps(value, sort_keys=True)
     return None
+
+
+def read_call(call: Mapping[str, Any]) -> Call:
+    """Raises `TypeError`, `KeyError` or `AttributeError` for another shape. Arguments may be text or an object."""
+    function = call.get("function") or call
+    arguments = function.get("arguments") or "{}"
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    return {"name": function["name"].strip(), "arguments": text}
+
+
+def are_same_calls(made: Iterable[Call], wanted: Iterable[Call]) -> bool:
+    """Compare names and parsed arguments. Calls that are made together may come in any order."""
+    ours, theirs = (
+        sorted((each["name"], as_json(each["arguments"]) or "") for each in calls) for calls in (made, wanted)
+    )
+    return ours == theirs

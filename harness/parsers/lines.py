@@ -75,6 +75,32 @@ class Sieve(Generic[T]):
         return [self._items[index] for index in sorted(found)] if found else []
 
 
+Match = re.Match[str]
+Handler = Callable[[Any, Match, Line], None]
+
+
+class Format(NamedTuple):
+    """One kind of line."""
+
+    clue: str
+    """A short RE2 pattern that finds every such line, and few others."""
+    regex: re.Pattern[str]
+    handler: Handler
+
+
+class Formats(list[Format]):
+    """The formats of one reader class, in the order in which they are tried."""
+
+    def on(self, clue: str, pattern: str) -> Callable[[Handler], Handler]:
+        """Register a method for the lines that match `pattern`."""
+
+        def register(handler: Handler) -> Handler:
+            self.append(Format(clue, re.compile(pattern), handler))
+            return handler
+
+        return register
+
+
 Search = Callable[[Any], Iterator[Line]]
 """Finds lines in one block of a log, given a pattern made by `any_of`."""
 

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Hashable, Iterable, Iterator
 
-from harness.parsers import build_failures, device_lines, extra_lines, run_failures, server_log
-from harness.parsers.line_formats import Formats, Match
-from harness.parsers.lines import Line, Log, Origin, Search, Sieve, any_of, scan
+from harness.parsers import build_failures, device_lines, server_log
+from harness.parsers.device_lines import NO_GPU, DeviceReader, ExtraReader
+from harness.parsers.lines import Formats, Line, Log, Match, Origin, Search, Sieve, any_of, scan
 from harness.parsers.log_facts import Buffer, Load, LogFacts, Number, Target
-from harness.parsers.troubles import Settings, TroubleReader
+from harness.parsers.troubles import RUN_PATTERNS, Settings, TroubleReader
 from harness.parsers.wording import Program, program_in
 
 IMITATION = re.compile(
@@ -56,11 +56,11 @@ class _Reader:
         self.previous = Load()
         self.sealed = False
         self.in_draft = False
-        self.device_reader = device_lines.DeviceReader()
+        self.device_reader = DeviceReader()
         self.devices = self.device_reader.devices
         """The load's devices. A copy once the load is closed, because later lines may be about the next server."""
         self.servers = server_log.ServerReader(self._describe_load)
-        self.extras = extra_lines.ExtraReader()
+        self.extras = ExtraReader()
         self.draft_reader: _Reader | None = None
         self.earlier_end = self.last_line = self.last_known_line = 0
         self.troubles = TroubleReader(self.own, self._settings)
@@ -94,7 +94,7 @@ class _Reader:
                     self.last_known_line = line.number
                     handler(getattr(self, reader) if reader else self, match, line)
                     return
-        if device_lines.NO_GPU.search(text):
+        if NO_GPU.search(text):
             self.no_gpu = line
         if self.troubles.read(line, self.load.is_real, self.servers.is_down):
             self.last_known_line = line.number
@@ -175,7 +175,7 @@ class _Reader:
             self.previous = self.load
         if self.load.is_real and not is_draft:  # another process, whose projector and draft model are its own
             self.earlier_end, self.may_be_a_draft = self.load.last_weights_line, False
-            self.extras, self.draft_reader = extra_lines.ExtraReader(), None
+            self.extras, self.draft_reader = ExtraReader(), None
         self.in_draft = self.in_draft and not self.load.is_real
         self.load = Load(start=line)
         return self.load
@@ -369,17 +369,11 @@ _TABLES = {
     "": _FORMATS,
     "device_reader": device_lines.FORMATS,
     "servers": server_log.FORMATS,
-    "extras": extra_lines.FORMATS,
+    "extras": device_lines.EXTRAS,
 }
 """The formats of each reader, by the attribute that holds that reader."""
 _ENTRIES = [(reader, each) for reader, formats in _TABLES.items() for each in formats]
-_KEEP_A_LOAD = (
-    _Reader.start,
-    _Reader.loaded,
-    _Reader.result,
-    _Reader.timing,
-    extra_lines.ExtraReader.projector_fallback,
-)
+_KEEP_A_LOAD = (_Reader.start, _Reader.loaded, _Reader.result, _Reader.timing, ExtraReader.projector_fallback)
 """The methods that leave a closed load as it is. With --no-warmup, a projector warns only at its first image."""
 _ALL_FORMATS = Sieve((each.clue, (reader, each)) for reader, each in _ENTRIES)
 _AFTER_LOAD = Sieve(
@@ -394,4 +388,4 @@ _AFTER_OWN_LOAD = Sieve(
 )
 _PAST_WEIGHTS = any_of(_AFTER_WEIGHTS)
 _CLUES = sorted({each.clue for _, each in _ENTRIES})
-_WANTED = any_of((*_CLUES, *run_failures.PATTERNS, *build_failures.PATTERNS, device_lines.NO_GPU.pattern))
+_WANTED = any_of((*_CLUES, *RUN_PATTERNS, *build_failures.PATTERNS, NO_GPU.pattern))

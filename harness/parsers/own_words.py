@@ -6,9 +6,9 @@ Hiding secrets leaves these words alone, because the checks read them. A secret 
 from collections.abc import Iterator
 
 from harness.linear_regex import compile_for_bytes
-from harness.parsers import run_failures
 from harness.parsers.device_lines import NO_GPU
 from harness.parsers.lines import Sieve
+from harness.parsers.troubles import RUN_PATTERNS
 from harness.redaction import Keep
 
 _SIZE = r"[\d.,]+ [KMG]?i?B"
@@ -50,8 +50,8 @@ _FACTS = (
     r'"(?:n_\w+|\w+_[nt]s)": ?[\[\d., \]]+|"(?:[cg]pu_info|backends|build_commit)": ?"[^"\r\n]*"',
 )
 _FACT = compile_for_bytes("|".join(_FACTS))
-_FAILURES = Sieve((pattern, pattern) for pattern in run_failures.PATTERNS)
-_ANY = compile_for_bytes("|".join(f"(?m:{pattern})" for pattern in (*_FACTS, *run_failures.PATTERNS, r"^\{")))
+_FAILURES = Sieve((pattern, pattern) for pattern in RUN_PATTERNS)
+_ANY = compile_for_bytes("|".join(f"(?m:{pattern})" for pattern in (*_FACTS, *RUN_PATTERNS, r"^\{")))
 _CONTEXT_BYTES = 2000
 
 

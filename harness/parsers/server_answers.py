@@ -10,8 +10,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from harness.parsers.answers import Call, read_call
 from harness.parsers.lines import Log
-from harness.parsers.tool_calls import Call, read_call
 from harness.schema.server_observations import Choice, Continuation
 
 CHAT, COMPLETION, METRICS = "/v1/chat/completions", "/completion", "/metrics"

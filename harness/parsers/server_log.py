@@ -9,8 +9,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from harness.parsers.line_formats import Formats, Match
-from harness.parsers.lines import Line, Log, any_of, scan
+from harness.parsers.lines import Formats, Line, Log, Match, any_of, scan
 from harness.parsers.log_facts import Address, EarlierLoads, ServerFacts, Timing
 
 TIMING_CLUE = "eval time"

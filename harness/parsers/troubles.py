@@ -5,14 +5,13 @@ from collections.abc import Callable, Hashable
 from functools import cache
 from itertools import islice
 
-from harness.parsers import build_failures, run_failures
+from harness.parsers import build_failures
 from harness.parsers.failure_rule import Finding, Rule, findings
 from harness.parsers.lines import Line, Search, Sieve, any_of
 from harness.parsers.log_facts import Load
-from harness.parsers.rules import warnings
+from harness.parsers.rules import endings, model, starting, warnings
 from harness.parsers.rules.devices import COMPUTING, NO_DEVICE
 from harness.parsers.rules.downloads import DOWNLOADS
-from harness.parsers.rules.endings import CRASHES, EXITED
 from harness.parsers.rules.memory import MEMORY
 from harness.parsers.rules.requests import BAD_REQUEST, REQUESTS, SERVER_ERROR
 from harness.parsers.wording import Program
@@ -21,10 +20,20 @@ from harness.schema.results import Failure
 Settings = frozenset[tuple[str, Hashable]]
 """What a log shows of how a model was loaded. A load that was cut short shows a part of it."""
 
-_RULES = Sieve((rule.pattern, rule) for rule in (*run_failures.ALL, SERVER_ERROR))
+FATAL = (
+    *(*starting.HOST, *starting.OPTIONS, *DOWNLOADS),
+    *(*model.PROJECTOR, *model.ADAPTERS, *model.MODEL),
+    *(*MEMORY, *COMPUTING, *endings.CRASHES, *REQUESTS, *endings.UNEXPLAINED, endings.EXITED),
+)
+"""llama.cpp exits 1 for every error, so the text decides why a run failed. An earlier rule wins."""
+WARNINGS = (*warnings.BEFORE_A_LOAD, *warnings.OF_A_LOAD)
+RUN_RULES = (*FATAL, *NO_DEVICE, *WARNINGS)
+RUN_PATTERNS = tuple(rule.pattern for rule in (*RUN_RULES, SERVER_ERROR))
+
+_RULES = Sieve((rule.pattern, rule) for rule in (*RUN_RULES, SERVER_ERROR))
 _CRASH_CLASSES = ("crash", "allocation", "device")
-_DEATHS = tuple(rule for rule in (*COMPUTING, *CRASHES) if rule.class_ in _CRASH_CLASSES)
-_ENDINGS = tuple(rule for rule in run_failures.FATAL if rule not in DOWNLOADS)  # a good start tries optional files
+_DEATHS = tuple(rule for rule in (*COMPUTING, *endings.CRASHES) if rule.class_ in _CRASH_CLASSES)
+_ENDINGS = tuple(rule for rule in FATAL if rule not in DOWNLOADS)  # a good start tries optional files
 _MOST_CITED, _MOST_STARTS = 3, 1000
 _search_for = cache(any_of)  # only a foreign log needs these searches
 _LOGGED_AS_ERROR = (
@@ -86,9 +95,9 @@ class TroubleReader:
                 self._note_server_error(line, finding.detail, is_down)
             elif finding.rule in NO_DEVICE:
                 self.no_device[NO_DEVICE[finding.rule]] = finding
-            elif finding.rule in run_failures.WARNINGS:
+            elif finding.rule in WARNINGS:
                 self._warnings[finding.rule] = finding
-            elif finding.rule not in (DOWNLOADS if is_loaded else (EXITED,)):
+            elif finding.rule not in (DOWNLOADS if is_loaded else (endings.EXITED,)):
                 if self._are_old:
                     # A load without a file is only the result of the download that failed before it.
                     causes = DOWNLOADS if finding.rule in DOWNLOADS else ()
@@ -145,7 +154,7 @@ class TroubleReader:
         return next((self._fatal[rule] for rule in rules if rule in self._fatal), None) if self._fatal else None
 
     def failure(self, program: Program) -> Failure | None:
-        worst = self._worst(run_failures.FATAL)
+        worst = self._worst(FATAL)
         related = [each.line for each in self._fatal.values() if worst and each.rule.class_ == worst.rule.class_]
         of_the_run = worst.failure("run", related[:_MOST_CITED], program) if worst else self._crash_loop(program)
         # make also stops when a program that it ran fails.
@@ -173,7 +182,7 @@ class TroubleReader:
     def warnings_about(self, load: Load, earlier_end: int) -> tuple[Finding, ...]:
         """`earlier_end` is the last line of the weights of the load before `load`."""
         since = load.start.number if load.start else 0
-        found = (self._warnings[rule] for rule in run_failures.WARNINGS if rule in self._warnings)
+        found = (self._warnings[rule] for rule in WARNINGS if rule in self._warnings)
         return tuple(
             each
             for each in found

@@ -15,7 +15,7 @@ from typing import Any
 import webencodings
 
 from harness.errors import UsageError
-from harness.parsers.tool_calls import Call
+from harness.parsers.answers import Call
 from harness.recipe.messages import KEYS, listed, read_messages, read_tools, text_of
 from harness.schema.server import Message
 
@@ -54,13 +54,6 @@ class HeldOutSet:
 
 
 @dataclass(frozen=True)
-class ParsedSet:
-    examples: tuple[Example, ...]
-    titles: tuple[int, ...]
-    notices: tuple[str, ...]
-
-
-@dataclass(frozen=True)
 class _Row:
     line: int
     cells: Sequence[tuple[str, Any]] = ()
@@ -80,12 +73,10 @@ def read_set(path: Path, system_prompt: str | None = None) -> HeldOutSet:
         raise UsageError(f"{path}: {error.strerror}", "server.held_out.path is relative to the recipe.") from None
     except UnicodeError:
         raise UsageError(f"{path}: not UTF-8 or UTF-16 text", 'Save it as JSONL, or as "CSV UTF-8".') from None
-    parsed = parse_set(text, str(path), system_prompt)
-    notices = tuple(f"{path.name}: {notice}" for notice in parsed.notices)
-    return HeldOutSet(path.name, hashlib.sha256(data).hexdigest(), parsed.examples, parsed.titles, notices)
+    return parse_set(text, str(path), system_prompt, hashlib.sha256(data).hexdigest())
 
 
-def parse_set(text: str, name: str, system_prompt: str | None) -> ParsedSet:
+def parse_set(text: str, name: str, system_prompt: str | None, sha256: str = "") -> HeldOutSet:
     lines = _split_lines(text, name)
     start, rows = _find_rows(lines, name)
     examples, broken, headers = [], [], []
@@ -106,7 +97,8 @@ def parse_set(text: str, name: str, system_prompt: str | None) -> ParsedSet:
     if not examples:
         raise UsageError(f"{name}: the set is empty", _SHAPE)
     titles = tuple(number for number, line in enumerate(lines[:start], 1) if not _is_blank(line))
-    return ParsedSet(tuple(examples), titles, tuple(_notices(headers, list(unused))))
+    notices = tuple(f"{Path(name).name}: {notice}" for notice in _notices(headers, list(unused)))
+    return HeldOutSet(Path(name).name, sha256, tuple(examples), titles, notices)
 
 
 def _split_lines(text: str, name: str) -> list[str]:

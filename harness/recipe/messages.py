@@ -3,8 +3,7 @@
 import json
 from typing import Any
 
-from harness.parsers.answers import as_json
-from harness.parsers.tool_calls import read_call
+from harness.parsers.answers import as_json, read_call
 from harness.schema.server import Message
 
 KEYS = ("role", "content", "tool_calls", "tool_call_id", "name")

@@ -9,9 +9,10 @@ from typing import get_args
 import pytest
 
 from harness import explain
-from harness.parsers import build_failures, run_failures
+from harness.parsers import build_failures
 from harness.parsers.lines import Log, any_of, scan
 from harness.parsers.rules.downloads import DOWNLOADS
+from harness.parsers.troubles import RUN_RULES
 from harness.parsers.wording import Program, worded
 from tests.support.failure_lines import NO_DRAFTING, SAMPLES, STOP, WARNING_SAMPLES
 from tests.support.logs import WRAPPINGS, explained, load_log
@@ -50,7 +51,7 @@ def test_a_sample(class_, line, words):
 def test_every_rule_decides_a_sample():
     failures = [explained(line).failure for _, line, _ in SAMPLES]
     failures += [explained(after_a_load(class_, line), expect="full").failure for class_, line in WARNING_SAMPLES]
-    for rule in (*run_failures.ALL, *build_failures._CAUSES, build_failures._UNKNOWN_CAUSE):
+    for rule in (*RUN_RULES, *build_failures._CAUSES, build_failures._UNKNOWN_CAUSE):
         start, hints = rule.summary.partition("{}")[0], [worded(rule.hint, each) for each in get_args(Program)]
         assert any(each.hint in hints and each.summary.startswith(start) for each in failures), rule.summary
 

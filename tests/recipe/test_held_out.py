@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from harness.checks.server.score import MATCHES, judge_score, score_of, wilson
 from harness.errors import StageError, UsageError
-from harness.parsers.tool_calls import are_same_calls
+from harness.parsers.answers import are_same_calls
 from harness.programs.user_scripts import ClientError, Program, runnable
 from harness.recipe.expectations import load_recipe_for_server
 from harness.recipe.held_out import Example, parse_set, read_set

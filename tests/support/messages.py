@@ -6,7 +6,7 @@ import re
 import sys
 from pathlib import Path
 
-from harness.parsers import run_failures
+from harness.parsers.troubles import RUN_RULES
 from tests.support.command import FIXTURES
 
 ACCEPTED = FIXTURES / "unmatched_messages.txt"
@@ -33,7 +33,7 @@ def messages_in(tree):
 
 def unmatched_in(tree):
     found = messages_in(tree).items()
-    return {text: path for text, path in found if not any(rule.regex.search(text) for rule in run_failures.ALL)}
+    return {text: path for text, path in found if not any(rule.regex.search(text) for rule in RUN_RULES)}
 
 
 def digest(text):

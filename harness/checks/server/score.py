@@ -9,9 +9,8 @@ from typing import Any
 from harness.checks.evidence import Evidence, recipe_of
 from harness.checks.outcome import Outcome, failed, passed, undecided
 from harness.checks.server.template import check_template
-from harness.parsers.answers import as_json
+from harness.parsers.answers import are_same_calls, as_json
 from harness.parsers.server_answers import json_lines
-from harness.parsers.tool_calls import are_same_calls
 from harness.schema.server import Score
 from harness.schema.server_observations import ScoredSet
 from harness.schema.server_settings import HeldOut

@@ -94,7 +94,8 @@ SERVER_ERROR = Rule(
     "output",
     # A failed decode. Status 1 alone is none: the server tries again with a smaller batch.
     r"Context size has been exceeded|the batch: KV cache is full|could not find a kv cache slot|: failed to eval"
-    r"|llama_decode returned -?1\b|failed to decode, ret = -1\b|failed to (?:encode|decode|process) (?:image|audio|mtmd)"
+    r"|llama_decode returned -?1\b|failed to decode, ret = -1\b"
+    r"|failed to (?:encode|decode|process) (?:image|audio|mtmd)"
     # llama-server logs the cause of each 500, and often no status.
     r"|got exception: |send_error: .*error: (?:failed to |Unable to save|Invalid input batch|audio stream"
     r"|.*(?:\(\)|TTS .*) failed|.*too large to process|.*larger than the max|.*context shift|.*logits computation)"

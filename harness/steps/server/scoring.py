@@ -9,8 +9,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from harness.checks.server import client, score
+from harness.parsers.answers import are_same_calls
 from harness.parsers.server_answers import Completion, RequestError
-from harness.parsers.tool_calls import are_same_calls
 from harness.programs.user_scripts import ClientError, Program, runnable, scripts_of
 from harness.recipe.held_out import Example
 from harness.schema.server import Client, Message
