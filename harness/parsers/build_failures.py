@@ -44,7 +44,7 @@ _NO_PACKAGE = _cause(
     unless="-- Could",  # an optional package
 )
 _NO_TARGET = _cause(
-    r"(?m:    (\w+::[\w:-]+)\r?$)",
+    r"(?m:    (\w+::[\w:-]+)(?:\r?$|\\[rn]))",
     "the build links to {}, which CMake did not find",
     "Install that library's development package. CUDA::cuda_driver is libcuda.so, whose stub is in cuda-driver-dev.",
 )

@@ -37,8 +37,9 @@ def build(harness, project, tmp_path):
     project.commit({"CMakeLists.txt": CMAKE + target, "ggml/src/ggml-cpu/amx/mmq.cpp": KERNEL})
 
     def run(bytes_read, setting, code=0):
-        (folder := tmp_path / "headers").mkdir(exist_ok=True)
-        (folder / "amxtileintrin.h").write_text(HEADER % bytes_read)
+        if not (folder := tmp_path / f"headers-{bytes_read}").exists():  # a header that is written again is an upgrade
+            folder.mkdir()
+            (folder / "amxtileintrin.h").write_text(HEADER % bytes_read)
         return harness("build", "cpu", *project.flags, f"--set={setting.format(folder)}", "--json", code=code)
 
     return run
