@@ -2,7 +2,6 @@
 
 import shutil
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 
 from harness.builds.cmake import Project
@@ -22,9 +21,8 @@ def corrected(project: Project, options: Mapping[str, str]) -> tuple[Project, tu
     if not any(project.folder.glob("source/ggml/src/**/*amx")) or _keeps_the_configuration(project, options):
         return project, ()
     # A variable reaches the compiler whatever flags the recipe sets, and also in the build of a wheel.
-    env = project.toolchain.env
-    folders = ":".join(filter(None, [str(_PROBE / "include"), env.get("CPLUS_INCLUDE_PATH")]))
-    project = replace(project, toolchain=replace(project.toolchain, env={**env, "CPLUS_INCLUDE_PATH": folders}))
+    folders = filter(None, [str(_PROBE / "include"), project.toolchain.env.get("CPLUS_INCLUDE_PATH")])
+    project = project.with_variables(CPLUS_INCLUDE_PATH=":".join(folders))
     if not _keeps_the_configuration(project, options):
         summary = "the compiler loses the AMX tile configuration, and the harness could not correct that"
         raise StageError("build-environment", "build", summary, "Name another compiler in CC and CXX.")
@@ -32,15 +30,13 @@ def corrected(project: Project, options: Mapping[str, str]) -> tuple[Project, tu
 
 
 def _keeps_the_configuration(project: Project, options: Mapping[str, str]) -> bool:
-    folder, log, cmake = project.folder / "amx", project.logs / "compiler.log", project.toolchain.cmake
-    defines = {**options, "CMAKE_MAKE_PROGRAM": project.toolchain.ninja}
+    folder, log = project.folder / "amx", project.logs / "compiler.log"
     if name := options.get(_TOOLCHAIN) or project.toolchain.env.get(_TOOLCHAIN):
-        defines[_TOOLCHAIN] = project.folder / "source" / name  # CMake looks for a relative one in the source
+        # CMake looks for a relative one in the source.
+        options = {**options, _TOOLCHAIN: str(project.folder / "source" / name)}
     try:
-        project.run(
-            [cmake, "-S", _PROBE, "-B", folder, "-G", "Ninja", *(f"-D{k}={v}" for k, v in defines.items())], log
-        )
-        project.run([cmake, "--build", folder], log)
+        project.run(project.toolchain.configure_command(_PROBE, folder, options), log)
+        project.run([project.toolchain.cmake, "--build", folder], log)
         compiled = b"".join(path.read_bytes() for path in folder.glob("CMakeFiles/tiles.dir/tiles.cpp.o*"))
         return all(half in compiled for half in _STORED)
     finally:

@@ -78,8 +78,12 @@ def _judge_ending(process: Process, wanted: Wanted) -> Outcome:
 
 
 def _judge_errors(process: Process, _: Wanted) -> Outcome | None:
-    quoted = "; ".join(f"line {each.number}: {each.cite().text}" for each in process.log.unknown_errors)
-    return undecided(RUN, f"the log has an error that the harness does not know, on {quoted}") if quoted else None
+    facts = process.log
+    what = "a request that failed" if facts.failed_requests else "an error that the harness does not know"
+    quoted = "; ".join(
+        f"line {each.number}: {each.cite().text}" for each in facts.failed_requests or facts.unknown_errors
+    )
+    return undecided(RUN, f"the log has {what}, on {quoted}") if quoted else None
 
 
 def _judge_libraries(process: Process, wanted: Wanted) -> Outcome:
@@ -94,7 +98,9 @@ def _judge_model(process: Process, _: Wanted) -> Outcome:
 
 def _judge_placement(process: Process, wanted: Wanted) -> Outcome:
     offload, outcome = check_placement(process, wanted.expect, wanted.backend)
-    return judge_no_device(process, wanted.expect, wanted.backend, offload) or outcome
+    # A log is brought to find what went wrong, so there a driver that failed counts even if no device was wanted.
+    needs_none = wanted.expect.offload == "none" and wanted.role != "log"
+    return (None if needs_none else judge_no_device(process, wanted.expect, wanted.backend, offload)) or outcome
 
 
 def _judge_warnings(process: Process, wanted: Wanted) -> Outcome | None:

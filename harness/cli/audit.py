@@ -12,7 +12,6 @@ from harness.cli import options
 from harness.cli.options import RUN_HELP
 from harness.cli.output import print_json, print_screen, reporting_errors
 from harness.errors import HarnessError, UsageError
-from harness.schema.results import Reason
 
 if TYPE_CHECKING:
     from securesystemslib.signer import Key
@@ -59,6 +58,7 @@ def audit(
 def read_for_audit(run: Path) -> Stored:
     """Read a record. A damaged one fails the audit; a wrong path or a newer format is a usage error."""
     from harness.records import store
+    from harness.schema.results import Reason
 
     try:
         return store.read(run)

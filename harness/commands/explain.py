@@ -36,10 +36,12 @@ def explain_log(log: Log, expect: Expectations | None = None, backend: str | Non
     found, offload = judge_process(process, wanted), offload_of(process)
     # A warning names a cause, where the placement may be only its effect.
     against = worst([found[RUN], found.get("warnings"), *found.values()])
-    if against is None or against.failure:
+    if against is None:
         return Explanation(
-            offload=offload, failure=against.failure if against else None, verdict=verdict_of([*found.values()])
+            offload=offload, failure=None, verdict=verdict_of([*found.values()]), failed_tries=facts.failed_tries
         )
+    if against.failure:
+        return Explanation(offload=offload, failure=against.failure, verdict="fail")
     doubt = against.check.detail
     if offload.placement == "unknown":
         if against.check.name != RUN:

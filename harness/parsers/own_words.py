@@ -6,9 +6,9 @@ Hiding secrets leaves these words alone, because the checks read them. A secret 
 from collections.abc import Iterator
 
 from harness.linear_regex import compile_for_bytes
-from harness.parsers import run_failures
 from harness.parsers.device_lines import NO_GPU
 from harness.parsers.lines import Sieve
+from harness.parsers.troubles import RUN_PATTERNS
 from harness.redaction import Keep
 
 _SIZE = r"[\d.,]+ [KMG]?i?B"
@@ -28,7 +28,8 @@ _FACTS = (
     rf"\w+: +(?:{_NAME} )?(?:buffer size|self size|mem required|system memory used|VRAM used) *[:=] +{_SIZE}",
     rf"ggml_metal_add_buffer: allocated '\w+ *' buffer, size = +{_SIZE}|(?:\w+: +)?(?:total )?VRAM used: {_SIZE}",
     rf'level=DEBUG|msg=\\?"(?:model weights|kv cache|compute graph)\\?" \w+=\S+ size=\\?"{_SIZE}|llama runner started',
-    r"\w+: graph[\w ()=,:/]* splits = [\d/, ]+(?:\(with bs=\d+\)[\d, ]*)*|llama_\w+: (?:constructing|n_ctx )|\.{10,}",
+    r"\w+: graph[\w ()=,:/]* splits = [\d/, ]+(?:\(with bs=\d+\)[\d, ]*)*|\.{10,}",
+    r"llama_\w+: (?:constructing|n_ctx |(?:n_ubatch|flash_attn) +=)",
     r"## SPLIT #\d+: \S+|node # *\d+ \( *\w+\): [^\]\r\n]*\](?: use=\d+,c=\d)?",
     r"(?:CLIP )?using \S+ backend|\w+: loading lora adapter from|adding speculative implementation \S+",
     r"\w+: (?:WARNING: the \w+ graph uses unsupported operators|flash attention is not supported by [\w ;]+)",
@@ -49,8 +50,8 @@ _FACTS = (
     r'"(?:n_\w+|\w+_[nt]s)": ?[\[\d., \]]+|"(?:[cg]pu_info|backends|build_commit)": ?"[^"\r\n]*"',
 )
 _FACT = compile_for_bytes("|".join(_FACTS))
-_FAILURES = Sieve((pattern, pattern) for pattern in run_failures.PATTERNS)
-_ANY = compile_for_bytes("|".join(f"(?m:{pattern})" for pattern in (*_FACTS, *run_failures.PATTERNS, r"^\{")))
+_FAILURES = Sieve((pattern, pattern) for pattern in RUN_PATTERNS)
+_ANY = compile_for_bytes("|".join(f"(?m:{pattern})" for pattern in (*_FACTS, *RUN_PATTERNS, r"^\{")))
 _CONTEXT_BYTES = 2000
 
 

@@ -9,8 +9,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from harness.parsers.line_formats import Formats, Match
-from harness.parsers.lines import Line, Log, any_of, scan
+from harness.parsers.lines import Formats, Line, Log, Match, any_of, scan
 from harness.parsers.log_facts import Address, EarlierLoads, ServerFacts, Timing
 
 TIMING_CLUE = "eval time"
@@ -75,6 +74,12 @@ class ServerReader:
     def load_is_closed(self) -> bool:
         """Whether the server has finished loading, so that lines about a load can only be text that it repeats."""
         return self._server.ready is not None and self._server.sleep != "reloading"
+
+    @property
+    def is_down(self) -> bool:
+        """Whether the server is starting or has shut down, so that it is expected to refuse requests."""
+        server = self._server
+        return bool(server.shutdown or server.other_is_starting or (server.has_announced_load and not server.ready))
 
     @_on("verbosity = |build: ", r"\w: verbosity = \d+ \(adjust|\bbuild: \d+ \(\w+\) with ")
     def process_start(self, match: Match, line: Line) -> None:

@@ -4,6 +4,7 @@ import csv
 import hashlib
 import io
 import json
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from typing import Any
 import webencodings
 
 from harness.errors import UsageError
-from harness.parsers.tool_calls import Call
+from harness.parsers.answers import Call
 from harness.recipe.messages import KEYS, listed, read_messages, read_tools, text_of
 from harness.schema.server import Message
 
@@ -53,13 +54,6 @@ class HeldOutSet:
 
 
 @dataclass(frozen=True)
-class ParsedSet:
-    examples: tuple[Example, ...]
-    titles: tuple[int, ...]
-    notices: tuple[str, ...]
-
-
-@dataclass(frozen=True)
 class _Row:
     line: int
     cells: Sequence[tuple[str, Any]] = ()
@@ -79,12 +73,10 @@ def read_set(path: Path, system_prompt: str | None = None) -> HeldOutSet:
         raise UsageError(f"{path}: {error.strerror}", "server.held_out.path is relative to the recipe.") from None
     except UnicodeError:
         raise UsageError(f"{path}: not UTF-8 or UTF-16 text", 'Save it as JSONL, or as "CSV UTF-8".') from None
-    parsed = parse_set(text, str(path), system_prompt)
-    notices = tuple(f"{path.name}: {notice}" for notice in parsed.notices)
-    return HeldOutSet(path.name, hashlib.sha256(data).hexdigest(), parsed.examples, parsed.titles, notices)
+    return parse_set(text, str(path), system_prompt, hashlib.sha256(data).hexdigest())
 
 
-def parse_set(text: str, name: str, system_prompt: str | None) -> ParsedSet:
+def parse_set(text: str, name: str, system_prompt: str | None, sha256: str = "") -> HeldOutSet:
     lines = _split_lines(text, name)
     start, rows = _find_rows(lines, name)
     examples, broken, headers = [], [], []
@@ -105,7 +97,8 @@ def parse_set(text: str, name: str, system_prompt: str | None) -> ParsedSet:
     if not examples:
         raise UsageError(f"{name}: the set is empty", _SHAPE)
     titles = tuple(number for number, line in enumerate(lines[:start], 1) if not _is_blank(line))
-    return ParsedSet(tuple(examples), titles, tuple(_notices(headers, list(unused))))
+    notices = tuple(f"{Path(name).name}: {notice}" for notice in _notices(headers, list(unused)))
+    return HeldOutSet(Path(name).name, sha256, tuple(examples), titles, notices)
 
 
 def _split_lines(text: str, name: str) -> list[str]:
@@ -189,10 +182,15 @@ def _json_row(number: int, line: str) -> _Row:
         return _Row(number, error=f"not JSON: {getattr(error, 'msg', 'too deep or too large')}")
     if not isinstance(data, dict):
         return _Row(number, error="not a JSON object")
-    cells = [(_column_name(name), value) for name, value in data.items()]
+    # pandas gives an empty cell as NaN.
+    cells = [(_column_name(name), None if _is_nan(value) else value) for name, value in data.items()]
     # Converting joined CSV files leaves their headers as rows.
     repeated = {name for name, value in cells if isinstance(value, str) and _column_name(value) == name}
     return _Row(number, cells, is_header=_can_be_header(repeated))
+
+
+def _is_nan(value: object) -> bool:
+    return isinstance(value, float) and math.isnan(value)
 
 
 def _csv_rows(lines: list[str], start: int, delimiter: str) -> Iterator[_Row]:
@@ -247,7 +245,11 @@ def _example(row: _Row, system_prompt: str | None) -> Example:
     example = Example(
         row.line, _with_system(messages, system, system_prompt), answer, read_tools(fields.get("tools")), calls
     )
-    json.dumps(vars(example), ensure_ascii=False).encode()  # a lone surrogate raises a ValueError
+    try:
+        text = json.dumps(vars(example), ensure_ascii=False, allow_nan=False)
+    except ValueError:
+        raise ValueError("`tools` or `messages` holds NaN or Infinity, which JSON cannot send") from None
+    text.encode()  # a lone surrogate raises a ValueError
     return example
 
 

@@ -27,7 +27,7 @@ _MOST_MISTAKES = 10_000
 _HINT = f"Give a run's folder or its {RECORD}."
 _JUDGING = (
     *("*.py", "schema/*.py", "parsers/**/*.py", "checks/**/*.py", "features/*/checks.py", "features/*/checks/*.py"),
-    *("verdicts/judge.py", "verdicts/findings.py"),
+    *("verdicts/judge.py", "verdicts/findings.py", "verdicts/controls.py"),
 )
 
 

@@ -13,3 +13,5 @@ class Explanation(Frozen):
     verdict: Verdict = Field(exclude=True)
     doubt: str | None = Field(default=None, exclude=True)
     """Why the verdict is inconclusive."""
+    failed_tries: tuple[Failure, ...] = ()
+    """For a pass, the latest of the earlier starts that failed with other settings."""

@@ -70,14 +70,14 @@ def test_the_interval_is_wilcoxons():
     [
         (row(91), "pass", "91%"),
         (row(89), "fail", "89%"),
-        (row(10, threads="2"), "unavailable", "threads is 2 here, not 4"),
+        (row(10, threads="2"), "inconclusive", "threads is 2 here, not 4"),
         (row(10, hardware="NVIDIA A10"), "unavailable", "this is NVIDIA A10"),
-        (row(10, cache_type_k="q8_0"), "unavailable", "does not give its cache_type_k"),
-        (row(200, flash_attention="on"), "unavailable", "does not give its flash_attention"),
-        (row(200, args="-sm row"), "unavailable", "does not give its args"),
-        (row(200, **{"env.GGML_X": "1"}), "unavailable", "does not give its env.GGML_X"),
-        (row(200, device_count="2"), "unavailable", "does not give its device_count"),
-        (row(200, build_backend="cuda"), "unavailable", "does not give its build_backend"),
+        (row(10, cache_type_k="q8_0"), "inconclusive", "does not give its cache_type_k"),
+        (row(200, flash_attention="on"), "inconclusive", "does not give its flash_attention"),
+        (row(200, args="-sm row"), "inconclusive", "does not give its args"),
+        (row(200, **{"env.GGML_X": "1"}), "inconclusive", "does not give its env.GGML_X"),
+        (row(200, device_count="2"), "inconclusive", "does not give its device_count"),
+        (row(200, build_backend="cuda"), "inconclusive", "does not give its build_backend"),
         (row(micro_batch="512", poll="default", **{"env.CUDA_VISIBLE_DEVICES": "3"}), "pass", "100%"),
     ],
 )
@@ -96,7 +96,7 @@ def test_a_written_reference_keeps_what_was_set():
     reference = reference_for(row(**given))
     assert status_of(reference, row(**given)) == "pass"
     for name in given:
-        assert status_of(reference, row(**given | {name: "other"})) == "unavailable"
+        assert status_of(reference, row(**given | {name: "other"})) == "inconclusive"
 
 
 def test_a_references_host_must_match_every_device():

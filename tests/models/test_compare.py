@@ -10,6 +10,7 @@ from harness.features.originals.compare import compare_weights
 from harness.features.originals.scan import scan_weights
 from harness.models.gguf_file import open_model
 from harness.models.header import read_header
+from harness.schema.recipe import ModelSettings
 from harness.schema.weights import ExaminedWeights, Outputs
 from harness.system.progress import SILENT
 
@@ -41,7 +42,7 @@ def judged(path, original=None):
     if original:
         compared = compare_weights(model, open_model(str(original), SILENT), lambda done, total: None)
         found = found.model_copy(update={"comparison": compared})
-    return judge_weights(ExaminedWeights(files=(found,))).check
+    return judge_weights(ExaminedWeights(files=(found,)), ModelSettings(), [model.identity]).check
 
 
 def overwrite(path, name, data, at=0):
@@ -90,9 +91,9 @@ def test_without_an_original_a_weight_must_be_a_number(tmp_path, kind, data):
     assert f"NaN or infinity in {NAMES[5]}" in judged(overwrite(path, NAMES[5], data)).detail
 
 
-def test_without_an_original_zeroes_get_a_warning(original):
+def test_without_an_original_zeroes_are_in_doubt(original):
     check = judged(overwrite(original, NAMES[2], bytes(400_000)))
-    assert (check.status, "long runs of zeroes" in check.detail) == ("pass", True)
+    assert (check.status, "MiB of zeroes" in check.detail) == ("inconclusive", True)
 
 
 def test_the_limits_of_the_outputs_follow_the_quantization():

@@ -9,9 +9,10 @@ from typing import get_args
 import pytest
 
 from harness import explain
-from harness.parsers import build_failures, run_failures
+from harness.parsers import build_failures
 from harness.parsers.lines import Log, any_of, scan
 from harness.parsers.rules.downloads import DOWNLOADS
+from harness.parsers.troubles import RUN_RULES
 from harness.parsers.wording import Program, worded
 from tests.support.failure_lines import NO_DRAFTING, SAMPLES, STOP, WARNING_SAMPLES
 from tests.support.logs import WRAPPINGS, explained, load_log
@@ -50,7 +51,7 @@ def test_a_sample(class_, line, words):
 def test_every_rule_decides_a_sample():
     failures = [explained(line).failure for _, line, _ in SAMPLES]
     failures += [explained(after_a_load(class_, line), expect="full").failure for class_, line in WARNING_SAMPLES]
-    for rule in (*run_failures.ALL, *build_failures._CAUSES, build_failures._UNKNOWN_CAUSE):
+    for rule in (*RUN_RULES, *build_failures._CAUSES, build_failures._UNKNOWN_CAUSE):
         start, hints = rule.summary.partition("{}")[0], [worded(rule.hint, each) for each in get_args(Program)]
         assert any(each.hint in hints and each.summary.startswith(start) for each in failures), rule.summary
 
@@ -251,7 +252,7 @@ def test_a_server_gets_over_a_request_that_is_too_long():
 def test_the_totals_at_a_tools_exit_are_no_answer():
     log = FULL + "llama_decode: failed to decode, ret = -1\nllama_perf_context_print: eval time = 0.00 ms / 1 runs\n"
     assert explained(log, expect="full").failure.class_ == "usage"
-    assert explained("Model metadata: {}\n" + log, expect="full").verdict == "pass"  # llama-cpp-python's next reply
+    assert explained("Model metadata: {}\n" + log, expect="full").failure is None  # llama-cpp-python's next reply
 
 
 @pytest.mark.parametrize(("splits", "verdict"), [(2, "pass"), (4, "pass"), (98, "inconclusive")])

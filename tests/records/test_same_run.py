@@ -115,12 +115,12 @@ def test_a_pass_is_of_the_content_of_each_input(recipe, run, decider, tmp_path, 
     assert found.needs_another_run(cell)
 
 
-def test_a_file_that_is_gone_is_matched_by_name_but_not_resumed(recipe, run, decider, tmp_path):
+def test_a_file_that_is_gone_is_not_matched_by_its_name(recipe, run, decider, tmp_path):
     (tmp_path / "t.jinja").write_text("first")
     record = run(recipe("server: {template: t.jinja}"), 5).name
     (tmp_path / "t.jinja").unlink()
     found, (cell,) = decider()
-    assert (found.decide(cell).status, found.is_current(cell, record)) == ("pass", False)
+    assert (found.decide(cell).status, found.is_current(cell, record)) == ("missing", False)
 
 
 def test_outputs_and_bad_paths_have_no_digest(recipe, tmp_path):

@@ -6,6 +6,7 @@ import re
 import shlex
 import subprocess
 import sys
+import tomllib
 import tracemalloc
 from pathlib import Path
 from urllib.parse import quote, quote_plus
@@ -248,10 +249,10 @@ def test_a_newer_format_has_its_reason():
 
 def test_the_judges_hash_covers_the_pure_layers():
     package = Path(harness.__file__).parent
-    wanted = [package / f"{name}.py" for name in ("backends", "errors", "ggml_types", "redaction")]
-    for layer in ("checks", "parsers", "analysis", "schema"):
-        wanted += [package / layer / "__init__.py", *(package / layer).rglob("*.py")]
-    assert set(wanted) <= set(store.judging_sources())
+    contract = tomllib.loads((package.parent / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"][-1]
+    names = [name.removeprefix("harness.").replace(".", "/") for name in contract["source_modules"]]
+    wanted = [path for name in names for pattern in (f"{name}.py", f"{name}/**/*.py") for path in package.glob(pattern)]
+    assert {*wanted, package / "features/run/checks/canary.py"} <= set(store.judging_sources())
 
 
 def test_a_comparison_keeps_the_ids_by_which_the_gate_finds_its_sides():

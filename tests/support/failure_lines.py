@@ -50,7 +50,7 @@ RUN_SAMPLES = {
         ("image input is not supported", "media"),
         ("Failed to load image or audio file", "cannot be read"),
         ("This server does not support embeddings.", "kind of request"),
-        ("error: invalid argument: --n-parallel", "the option --n-parallel"),
+        ("error: invalid argument: --n-slots", "the option --n-slots"),
         ('error while handling argument "-fa": expected value for argument', 'rejected "-fa"'),
         ('error while handling argument "-dev": invalid device: CPU', 'rejected "-dev"'),
     ],
@@ -245,7 +245,7 @@ RUN_SAMPLES = {
     ],
 }
 BUILD_SAMPLES = [
-    (f'{CMAKE}Target "ggml-cuda" links to:\n\n    CUDA::cuda_driver\n\n  but', "links to CUDA::cuda_driver"),
+    (f'{CMAKE}Target "ggml-cuda" links to:\n\n    CUDA::cuda_driver', "links to CUDA::cuda_driver"),
     ("nvcc fatal   : Unsupported gpu architecture 'compute_52'", "has dropped"),
     ("nvcc fatal   : Unsupported gpu architecture 'compute_'", "cannot build for"),
     ('mathcalls.h(79): error: exception specification is incompatible with that of previous function "cospi"', "glibc"),

@@ -36,6 +36,9 @@ def _add_later_checks(folder, data):
     first, name = "canary" if "canary.log" in data["files"] else "run", "canary.no_flash_attention"
     added = {f"{name}.{end}": (folder / f"{first}.{end}").read_text() for end in ("log", "observed.json")}
     data["checks"].append({"name": name, "status": "pass", "detail": ""})
+    if first == "canary":
+        added["weights.observed.json"] = json.dumps({"files": []})
+        data["checks"].append({"name": "weights", "status": "pass", "detail": ""})
     if data["offload"]["devices"]:
         added["arithmetic.quick.observed.json"] = json.dumps({"cases": [{"name": "quick", "method": None}]})
         data["checks"].append({"name": "arithmetic.quick", "status": "unavailable", "detail": ""})

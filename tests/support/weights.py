@@ -67,7 +67,7 @@ import json
 from pathlib import Path
 
 class PreTrainedTokenizerFast:
-    chat_template = bos_token = eos_token = None
+    chat_template = bos_token = eos_token = bos_token_id = eos_token_id = cls_token_id = sep_token_id = None
 
     def __init__(self, tokenizer_file):
         self.shift = json.loads(Path(tokenizer_file).read_text())["shift"]

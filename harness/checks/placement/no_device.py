@@ -25,7 +25,7 @@ def judge_no_device(process: Process, expect: Expectations, backend: str | None,
         is_listed = any(device_names.backend_of(*device) == backend for device in seen.listed_devices.items())
         return None if is_listed else _not_listed(process, backend, offload)
     # A build with several backends may lack one driver and run on another.
-    if expect.offload == "none" or (backend in str(offload.backend).split("+") if backend else offload.devices):
+    if backend in str(offload.backend).split("+") if backend else offload.devices:
         return None
     logged = facts.device_failures.get(backend) if backend else next(iter(facts.device_failures.values()), None)
     return failed_with("placement", logged) if logged else None

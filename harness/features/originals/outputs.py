@@ -25,6 +25,7 @@ _TOKEN_TYPES = "the document's token type, which llama.cpp leaves out, so that i
 _CODE = (
     "features/originals/outputs.py",
     "features/arithmetic/distances.py",
+    "features/originals/original_outputs.py",
     "checks/retrieval.py",
     "models/scripts/run_original.py",
 )

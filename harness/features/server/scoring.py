@@ -11,8 +11,8 @@ from typing import Any
 from harness.checks.requests import is_too_long
 from harness.features.server.checks import client, score
 from harness.features.server.session import Session
+from harness.parsers.answers import are_same_calls
 from harness.parsers.server_answers import Completion, RequestError
-from harness.parsers.tool_calls import are_same_calls
 from harness.programs.user_scripts import ClientError, Program, runnable, scripts_of
 from harness.recipe.held_out import Example
 from harness.schema.server import Client, Message

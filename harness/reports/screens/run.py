@@ -40,6 +40,8 @@ def of_explanation(found: Explanation, expected: bool) -> Screen:
         headline = f"{found.failure.class_}: {found.failure.summary}"
         return Screen("FAIL", headline, (*rows, *failure_rows(found.failure)))
     rows += evidence_rows(offload.evidence)
+    for each in found.failed_tries:
+        rows += [("earlier", f"a start with other settings failed: {each.summary}"), *evidence_rows(each.evidence[:1])]
     if found.doubt:
         return Screen("INCONCLUSIVE", found.doubt, tuple(rows))
     return Screen("PASS" if expected else "", f"placement {offload.placement}; the log shows no failure", tuple(rows))
