@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 from harness.features.arithmetic.checks.plan import WEIGHT_TYPES, Design
-from harness.features.arithmetic.generated import write_generated
-from harness.features.arithmetic.random_blocks import random_matrix
+from harness.features.arithmetic.generated import random_matrix, write_generated
 
 
 @pytest.mark.parametrize("kind", WEIGHT_TYPES)

@@ -1,5 +1,6 @@
 """Real cases that need downloads or further builds."""
 
+import platform
 from contextlib import suppress
 from pathlib import Path
 
@@ -73,3 +74,12 @@ def test_binaries_of_other_eras(harness, conda_forge, build, tmp_path):
     # These builds cannot log JSON, so a model that imitates their log leaves open which file was loaded.
     forged = harness.verify("cpu", "--bin-dir", bin_dir, "--model", models.forger(tmp_path / "forger.gguf"), code=4)
     assert (forged.json["offload"]["placement"], forged.check("model")["status"]) == ("none", "inconclusive")
+
+
+def test_llama_cpps_own_tile_configuration_is_stored(harness):
+    """Any x86-64 host can build for AMX. With GCC 12.2 uncorrected, the rows of the tiles are in no instruction."""
+    if platform.machine() != "x86_64":
+        pytest.skip("AMX is of x86-64")
+    switches = ["NATIVE=OFF", *(f"{name}=ON" for name in ("AVX512", "AVX512_VNNI", "AMX_TILE", "AMX_INT8"))]
+    built = harness("build", "cpu", *(f"--set=build.options.GGML_{each}" for each in switches), "--json", code=0)
+    assert bytes([8, 8, 16, 16, 16, 16, 16, 16]) in Path(built.json["build"]["bin_dir"], "libggml-cpu.so").read_bytes()

@@ -39,6 +39,8 @@ def _add_later_checks(folder, data):
     if first == "canary":
         added["weights.observed.json"] = json.dumps({"files": []})
         data["checks"].append({"name": "weights", "status": "pass", "detail": ""})
+    if data["server"]:
+        added["server.adapters.observed.json"] = json.dumps({"loaded": [], "named": {}})
     if data["offload"]["devices"]:
         added["arithmetic.quick.observed.json"] = json.dumps({"cases": [{"name": "quick", "method": None}]})
         data["checks"].append({"name": "arithmetic.quick", "status": "unavailable", "detail": ""})

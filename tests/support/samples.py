@@ -49,7 +49,7 @@ cd bin && ln -s ../lib/libggml*.so.0 ../lib/libllama*.so.0 ../lib/libmtmd.so.0 .
 LOAD = """\
 import json, pathlib, sys, yaml
 from harness import load_recipe
-from harness.recipe.cells import cells_of, read_matrix
+from harness.release.cells import cells_of, read_matrix
 
 def typed(path, loaded):
     keys = set(yaml.safe_load(path.read_text()))

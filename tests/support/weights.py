@@ -76,7 +76,10 @@ class PreTrainedTokenizerFast:
         return {"<end>": 256}
 
     def encode(self, text, add_special_tokens):
-        return [] if self.shift is None else [byte + self.shift * (byte > 127) for byte in text.encode()]
+        return [1] * add_special_tokens + ([] if self.shift is None else self.shifted(text))
+
+    def shifted(self, text):
+        return [byte + self.shift * (byte > 127) for byte in text.encode()]
 
 class AutoTokenizer:
     def from_pretrained(folder, trust_remote_code):

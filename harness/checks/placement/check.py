@@ -2,7 +2,6 @@
 
 from harness.checks.evidence import Process
 from harness.checks.outcome import Outcome, failed, undecided
-from harness.checks.placement.advice import advice_for
 from harness.checks.placement.buffer_sizes import may_hide_host_kv_cache
 from harness.checks.placement.expectations import judge_expectations
 from harness.checks.placement.from_log import offload_from_log
@@ -25,7 +24,7 @@ def check_placement(process: Process, expect: Expectations, backend: str | None)
         return offload, undecided(NAME, offload.summary)
     if wrong_file := check_loaded_file(process):
         return offload, wrong_file.named(NAME)
-    outcome = judge_expectations(offload, expect, backend, advice_for(offload, process.log))
+    outcome = judge_expectations(offload, expect, backend, _advice_for(offload, process.log))
     if not outcome.failure and (disagreement := disagreement_of(process)):
         return offload, undecided(NAME, disagreement)
     wants_kv_cache = expect.offload == "full" and not expect.host_kv_cache
@@ -116,3 +115,30 @@ def _kv_cache_is_unknown(process: Process, offload: Offload) -> bool:
     if table and table.has_kv_cache:
         return offload.kv_cache == "unknown"
     return may_hide_host_kv_cache(process.log.load)
+
+
+def _advice_for(offload: Offload, facts: LogFacts) -> str:
+    choose = {"none": _for_none, "partial": _for_partial}.get(offload.placement)
+    return worded(choose(facts) if choose else "Expect `full`, or offload fewer layers ({layers}).", facts.program)
+
+
+def _for_none(facts: LogFacts) -> str:
+    names = (*facts.devices, *(name.removesuffix("_Host") for name in facts.pinned_buffers))
+    shows_the_start = facts.load.start or facts.no_gpu
+    if facts.program != "harness" and shows_the_start and all(map(device_names.is_host, names)):
+        if facts.program != "llama.cpp" or facts.no_gpu:
+            return "The log names no GPU, so the build has no GPU backend, or that backend found none. {gpu_build}."
+        return "The log names no GPU. {no_devices}. Otherwise the build has no GPU backend. {gpu_build}."
+    return "{no_devices}."
+
+
+def _for_partial(facts: LogFacts) -> str:
+    load = facts.load
+    if load.overridden:
+        return "Drop the tensor overrides ({overrides}), or expect `partial`."
+    if load.claim and load.total and load.claim.value < load.total:
+        return "Set {all_layers}. If that does not fit, use a smaller model or context, or expect `partial`."
+    return (
+        "Every layer was asked for, and some tensors stayed on the host. Drop any tensor overrides ({overrides}). "
+        "Without those, the backend lacks a kernel for their type: use another quantization, such as Q8_0 or Q4_0."
+    )

@@ -18,7 +18,7 @@ def allowed_settings(folder: Path, tokenizer: Any, encoder: Any) -> dict[str, li
     adds: dict[str, set[int]] = {"bos": set(), "eos": set()}
     for each in (tokenizer, encoder):
         plain, whole = (each.encode("a", add_special_tokens=is_on) for is_on in (False, True))
-        start = whole.index(plain[0]) if plain else 0
+        start = whole.index(plain[0]) if plain else len(whole)
         for name, added in (("bos", whole[:start]), ("eos", whole[start + len(plain) :])):
             ids[name] |= set(added)
             adds[name] |= {0, 1} if len(added) > 1 else {len(added)}
