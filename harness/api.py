@@ -31,9 +31,8 @@ def verify(
 
     if bin_dir is not None and isinstance(recipe, Recipe):
         recipe = with_bin_dir(recipe, bin_dir)
-    return run_verify(
-        recipe, Path(logs), SILENT, load=partial(load_recipe, overrides=artifact_overrides(bin_dir=bin_dir))
-    )
+    load = partial(load_recipe, overrides=artifact_overrides(bin_dir=bin_dir))
+    return run_verify(recipe, Path(logs), SILENT, load=load)
 
 
 def explain(

@@ -5,6 +5,8 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable
+from functools import wraps
+from inspect import Signature, signature
 from itertools import chain
 from typing import Annotated, Any
 
@@ -12,41 +14,19 @@ import typer
 from typer.core import TyperGroup
 
 from harness import __version__
-from harness.cli import (
-    attest,
-    audit,
-    bench,
-    bisect,
-    build,
-    bundle,
-    check_server,
-    clean,
-    compare,
-    diff,
-    doctor,
-    explain,
-    gate,
-    matrix,
-    model,
-    pin,
-    report,
-    self_test,
-    tune,
-    verify,
-    watch,
-)
-from harness.cli.output import print_error
-from harness.cli.streams import guard_streams
-from harness.errors import Exit, PrerequisiteError, host_error
+from harness.cli import find_cause, measure, release, set_up, verify
+from harness.cli.options import RecipeFlags
+from harness.cli.output import guard_streams, print_error, print_json
+from harness.errors import Exit, HarnessError, PrerequisiteError, StageError, as_harness_error, host_error
 from harness.redaction import hide_logins
 from harness.system import interrupts
 
 _JOBS: dict[str, tuple[Callable[..., None], ...]] = {
-    "Set up": (doctor.doctor, pin.pin, model.model, build.build, bundle.bundle, clean.clean),
-    "Verify": (verify.verify, self_test.self_test, check_server.check_server, watch.watch),
-    "Find a cause": (explain.explain, diff.diff, bisect.bisect),
-    "Measure": (bench.bench, tune.tune, compare.compare),
-    "Run every night, and release": (matrix.matrix, report.report, gate.gate, audit.audit, attest.attest),
+    "Set up": (set_up.doctor, set_up.pin, set_up.model, set_up.build, set_up.bundle, set_up.clean),
+    "Verify": (verify.verify, verify.self_test, verify.check_server, verify.watch),
+    "Find a cause": (find_cause.explain, find_cause.diff, find_cause.bisect),
+    "Measure": (measure.bench, measure.tune, measure.compare),
+    "Run every night, and release": (release.matrix, release.report, release.gate, release.audit, release.attest),
 }
 
 
@@ -61,10 +41,33 @@ class _ByJob(TyperGroup):
                 formatter.write_dl([(name.ljust(width), self.commands[name].get_short_help_str(200)) for name in names])
 
 
+def _for_typer(command: Callable[..., None]) -> Callable[..., None]:
+    """Spell out `flags` as the fields of `RecipeFlags`, and turn an error into its message and its exit code."""
+    own, shared = signature(command).parameters, signature(RecipeFlags).parameters
+
+    @wraps(command)
+    def call(**given: Any) -> None:
+        if "flags" in own:
+            given["flags"] = RecipeFlags(**{name: given.pop(name) for name in shared})
+        try:
+            command(**given)
+        except (HarnessError, OSError) as caught:
+            error = as_harness_error(caught)
+            print_error(error)
+            if given["as_json"]:
+                class_ = error.class_ if isinstance(error, StageError) else None
+                print_json({"error": {"class": class_, "summary": hide_logins(error.summary), "hint": error.hint}})
+            raise typer.Exit(error.exit_code) from None
+
+    spelt = chain.from_iterable(shared.values() if name == "flags" else [own[name]] for name in own)
+    call.__signature__ = Signature([each.replace(kind=each.KEYWORD_ONLY) for each in spelt])  # type: ignore[attr-defined]
+    return call
+
+
 app = typer.Typer(cls=_ByJob, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 for command in chain.from_iterable(_JOBS.values()):
     # All that follows the name of a watched program is that program's.
-    app.command(context_settings={"allow_interspersed_args": command is not watch.watch})(command)
+    app.command(context_settings={"allow_interspersed_args": command is not verify.watch})(_for_typer(command))
 
 
 def _print_version(asked: bool) -> None:

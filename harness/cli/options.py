@@ -1,13 +1,21 @@
 """Arguments and options that several commands share."""
 
 import os
+from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
 from harness.recipe import shipped
+
+if TYPE_CHECKING:
+    from harness.schema.recipe import Recipe
+
+RUN_HELP = "A run's folder, or its record.json."
+LOOKS = (10, 30, 100)
 
 
 def _recipe_names() -> list[str]:
@@ -65,37 +73,44 @@ TrustRecord = Annotated[bool, Option("--trust-record", help="Repeat even a recor
 Logs = Annotated[Path, Option("--logs", metavar="DIR", help="Where each run gets its folder.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document on stdout, and all else on stderr.")]
 Csv = Annotated[Path | None, output("--csv", "Copy the results here, as CSV.")]
-RecordFolders = Annotated[
-    list[Path] | None,
-    Option("--logs", metavar="DIR", help="Where records lie, at any depth. Repeatable; ./logs by default."),
-]
-Trust = Annotated[
-    list[Path] | None, Option(metavar="KEY", help="Demand a signature by this public key, or by another given.")
-]
-
-
-RUN_HELP = "A run's folder, or its record.json."
-
-
-LOOKS = (10, 30, 100)
-
 Rounds = Annotated[
     int | None,
     Option(metavar="N", min=6, max=100, help="Processes for each side and workload. By default 10, 30 or 100."),
 ]
 Threshold = Annotated[float, Option(metavar="PERCENT", min=0, max=50, help="The least change of speed that counts.")]
+Placement = StrEnum("Placement", ["full", "partial", "none"])
+Expect = Annotated[Placement | None, Option(case_sensitive=False, help="Fail on any other placement.")]
 
 
-class Placement(StrEnum):
-    full = "full"
-    partial = "partial"
-    none = "none"
+@dataclass(frozen=True)
+class RecipeFlags:
+    """The flags that change a recipe. A command with a parameter named `flags` gets them all, in that place."""
 
+    model: Model = None
+    pin: Pin = None
+    source: Source = None
+    bin_dir: BinDir = None
+    image: Image = None
+    wheel: Wheel = None
+    python: Python = None
+    overrides: Overrides = None
 
-Callers = Annotated[int | None, Option(metavar="N", min=1, max=256, help="The most callers at once. The default is 4.")]
+    def changes(self) -> list[str]:
+        from harness.recipe.load import artifact_overrides
 
+        named = artifact_overrides(bin_dir=self.bin_dir, image=self.image, wheel=self.wheel, python=self.python)
+        return [*named, *(self.overrides or ())]
 
-MatrixName = Annotated[str | None, Argument(metavar="[FILE]", help="A matrix. By default, the one named `default`.")]
-MatrixPin = Annotated[str | None, Option("--pin", metavar="NAME|COMMIT", help="This pin in place of all the matrix's.")]
-At = Annotated[str, Option(metavar="BRANCH=COMMIT,...", help="Where the matrix's branches were.", show_default=False)]
-MaxAge = Annotated[float | None, Option(metavar="DAYS", min=0, max=36500, help="In place of max_age_days.")]
+    def load(self, name: str | os.PathLike[str], first: Sequence[str] = (), **more: Any) -> "Recipe":
+        """`first` are overrides that these flags may change again."""
+        from harness.recipe.load import load_recipe
+
+        changes = [*first, *self.changes()]
+        return load_recipe(name, model=self.model, pin=self.pin, source=self.source, overrides=changes, **more)
+
+    def load_for_measuring(self, name: str, last: Sequence[str] = (), **more: Any) -> "Recipe":
+        """`last` are overrides that win over these flags."""
+        from harness.recipe.for_bench import load_for_measuring
+
+        changes = [*self.changes(), *last]
+        return load_for_measuring(name, model=self.model, pin=self.pin, source=self.source, overrides=changes, **more)

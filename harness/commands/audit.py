@@ -2,20 +2,34 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from harness.errors import Exit, UsageError
+from harness.errors import Exit, HarnessError, UsageError
+from harness.records import store
 from harness.records.fingerprint import hash_file
 from harness.records.store import Stored
 from harness.schema.audit import Audit
 from harness.schema.record import Record
+from harness.schema.results import Reason
 from harness.verdicts.audit import EXITS, audit
 
-if TYPE_CHECKING:
-    from securesystemslib.signer import Key
+
+def read_for_audit(run: Path) -> Stored:
+    """Read a record. A damaged one fails the audit; a wrong path or a newer format is a usage error."""
+    try:
+        return store.read(run)
+    except UsageError as error:
+        is_there = (run / store.RECORD).exists() or (run.name == store.RECORD and run.exists())
+        if is_there and error.reason != Reason.NEWER_FORMAT:
+            raise HarnessError(error.summary, "The record is damaged. Fetch it again, or run again.") from None
+        raise
 
 
-def audit_runs(records: Sequence[Stored], trusted: Sequence["Key"], artifact: Sequence[Path]) -> list[Audit]:
+def audit_runs(records: Sequence[Stored], trust: Sequence[Path], artifact: Sequence[Path]) -> list[Audit]:
+    trusted = []
+    if trust:
+        from harness.records.attest import load_trusted  # imports cryptography
+
+        trusted = [load_trusted(path) for path in trust]
     if not artifact:
         return [audit(each, trusted) for each in records]
     digests = {path: hash_file(path) for path in artifact}

@@ -8,15 +8,8 @@ from pathlib import Path
 
 import yaml
 
-from harness.commands.pipeline import (
-    Setup,
-    check_config_and_secrets,
-    model_steps,
-    programs_to_measure,
-    recorder_for,
-    run_steps,
-    set_up,
-)
+from harness.commands import pipeline
+from harness.commands.pipeline import Setup
 from harness.features.artifacts.choose import subject_for
 from harness.features.speed.checks import BENCH
 from harness.features.speed.checks.reference_speeds import reference_for
@@ -36,13 +29,13 @@ _BUSY_CORES = 0.5
 
 
 def bench(recipe: Recipe, logs: Path, progress: Progress) -> Record:
-    secrets, subject = check_config_and_secrets(recipe), subject_for(recipe)
-    recorder = recorder_for("bench", recipe, subject, logs, progress, secrets=secrets)
+    secrets, subject = pipeline.check_config_and_secrets(recipe), subject_for(recipe)
+    recorder = pipeline.recorder_for("bench", recipe, subject, logs, progress, secrets=secrets)
 
     def work() -> None:
         with ExitStack() as held:
-            if setup := set_up(recorder, recipe, subject, held, programs_to_measure(recipe.bench)):
-                run_steps(recorder, setup.context, model_steps(recipe))
+            if setup := pipeline.set_up(recorder, recipe, subject, held, pipeline.programs_to_measure(recipe.bench)):
+                pipeline.run_steps(recorder, setup.context, pipeline.model_steps(recipe))
                 if not recorder.judge().failure:
                     measure_all(recorder, setup)
 

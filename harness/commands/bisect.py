@@ -3,7 +3,7 @@
 import hashlib
 import json
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -18,15 +18,7 @@ from harness.commands.pipeline import check_config_and_secrets
 from harness.commands.verify import verify
 from harness.errors import PrerequisiteError, UsageError
 from harness.features.artifacts.source import SourceBuild
-from harness.features.speed.checks.bisection import (
-    NAME,
-    answer_to,
-    is_no_slower,
-    is_the_hosts_fault,
-    next_to_try,
-    question_of,
-    suspects,
-)
+from harness.features.speed.checks import bisection
 from harness.recipe import pins
 from harness.recipe.for_bench import names_a_pin
 from harness.recipe.server_inputs import read_inputs
@@ -40,30 +32,24 @@ from harness.system.progress import Progress
 from harness.verdicts.recorder import Recorder
 
 
-@dataclass(frozen=True)
-class Range:
-    good: str
-    bad: str
-    question: Question | None
-    """None to take it from how the bad commit fails."""
-
-
 class _NoBaselineError(Exception):
     """The good end gives no speed, which says nothing of the commit that it was to be compared with."""
 
 
-def bisect(recipe: Recipe, logs: Path, progress: Progress, asked: Range, settings: CompareSettings) -> Record:
+def bisect(
+    recipe: Recipe, logs: Path, progress: Progress, refs: list[str], on: Question | None, settings: CompareSettings
+) -> Record:
+    """`refs` are the good and the bad end. Without `on`, the question is taken from how the bad commit fails."""
     assert recipe.bench
-    if asked.question == "score" and not (recipe.server and recipe.server.held_out):
+    if on == "score" and not (recipe.server and recipe.server.held_out):
         raise UsageError("--on score needs a held-out set", "Give the recipe a server.held_out section.")
     if recipe.artifact or recipe.build.wheel:
-        raise UsageError(
-            "bisect builds llama.cpp's programs from source", "Use a recipe without artifact or build.wheel."
-        )
-    if asked.question in (None, "speed"):
+        hint = "Use a recipe without artifact or build.wheel."
+        raise UsageError("bisect builds llama.cpp's programs from source", hint)
+    if on in (None, "speed"):
         settings.check(recipe)
     secrets = check_config_and_secrets(recipe, read_inputs(recipe).api_key)
-    ends = [pins.find(name, Path.cwd()).commit if names_a_pin(name) else name for name in (asked.good, asked.bad)]
+    ends = [pins.find(name, Path.cwd()).commit if names_a_pin(name) else name for name in refs]
     place = next((each for each in recipe.source.from_ if isinstance(each, str)), UPSTREAM)
     recorder = Recorder("bisect", recipe, logs, progress, secrets=secrets)
     warn_about_unused(recorder, recipe.bench)
@@ -73,7 +59,7 @@ def bisect(recipe: Recipe, logs: Path, progress: Progress, asked: Range, setting
             held.enter_context(cache.using(clone_for(place)))
             history = history_between(place, ends[0], ends[1], recorder.progress)
             good, *_, bad = history.subjects
-            state = Bisection(good=good, bad=bad, question=asked.question, threshold=settings.threshold)
+            state = Bisection(good=good, bad=bad, question=on, threshold=settings.threshold)
             saved = _state_file(recorder, recipe, state, settings)
             _Bisector(recorder, recipe, logs, progress, history, state, saved, settings, held).run()
 
@@ -101,19 +87,19 @@ class _Bisector:
     saved: Path
     settings: CompareSettings
     held: ExitStack
-    _baseline: list[Side] = field(default_factory=list)
+    _baseline: Side | None = None
 
     def run(self) -> None:
         with suppress(FileNotFoundError, ValidationError):
             self.state = Bisection.model_validate_json(self.saved.read_bytes())
             self.recorder.progress.notice(f"Resuming after the {len(self.state.steps)} steps of a stopped bisection.")
-        self.recorder.folder.write(NAME, Commits(commits=tuple(self.history.subjects)))
+        self.recorder.folder.write(bisection.NAME, Commits(commits=tuple(self.history.subjects)))
         self._keep()
         try:
             if self._answer(self.state.bad) == "bad" and self._answer(self.state.good) == "good":
                 self._search()
         except _NoBaselineError as error:
-            self.recorder.stop(undecided(NAME, f"--good {self.state.good[:12]} cannot be measured: {error}"))
+            self.recorder.stop(undecided(bisection.NAME, f"--good {self.state.good[:12]} cannot be measured: {error}"))
         else:
             self.saved.unlink(missing_ok=True)
 
@@ -124,8 +110,8 @@ class _Bisector:
         with self.recorder.progress.step(f"Bisecting {len(self.history.subjects) - 1} commits") as advance:
             while True:
                 answers = {step.commit: step.answer for step in self.state.steps}
-                left = suspects(list(self.history.subjects), answers)
-                if not (middle := next_to_try(left, answers)):
+                left = bisection.suspects(list(self.history.subjects), answers)
+                if not (middle := bisection.next_to_try(left, answers)):
                     break
                 advance(len(answers) - 2, len(answers) - 2 + (len(left) - 1).bit_length())
                 self._step(middle)
@@ -135,12 +121,12 @@ class _Bisector:
         question = self.state.question
         record = self._timed(commit) if question == "speed" else self._tried(commit)
         if question is None:
-            question = question_of(record.failure, record.checks) if record.failure else "speed"
+            question = bisection.question_of(record.failure, record.checks) if record.failure else "speed"
             self._keep(question=question)
             record = self._timed(commit) if question == "speed" else record
-        answer = answer_to(question, record.failure, record.checks) if question else "skipped"
+        answer = bisection.answer_to(question, record.failure, record.checks) if question else "skipped"
         if question == "speed" and answer == "skipped":
-            answer = "good" if commit == self.state.good or is_no_slower(record.comparison) else answer
+            answer = "good" if commit == self.state.good or bisection.is_no_slower(record.comparison) else answer
         if commit == self.state.bad and answer == "bad" and record.comparison:
             loss = 1 - min(each.interval[1] for each in record.comparison.ratios if each.interval)
             self._keep(threshold=max(self.state.threshold, round(loss / 2, 3)))
@@ -152,10 +138,8 @@ class _Bisector:
         return step
 
     def _at(self, commit: str) -> Recipe:
-        pin = Pin.model_validate(
-            {"commit": commit, "from": [str(self.history.clone)], "patches": self.recipe.source.patches}
-        )
-        return self.recipe.model_copy(update={"source": pin, "bench": None})
+        source = {"commit": commit, "from": [str(self.history.clone)], "patches": self.recipe.source.patches}
+        return self.recipe.model_copy(update={"source": Pin.model_validate(source), "bench": None})
 
     def _tried(self, commit: str) -> Record:
         command = build if self.state.question == "build" else verify
@@ -167,9 +151,7 @@ class _Bisector:
 
     def _timed(self, commit: str) -> Record:
         """Compare with the good commit, which is measured again each time, since a host's speed drifts."""
-        if not self._baseline:
-            self._baseline.append(self._verified(self.state.good, self.held))
-        good = self._baseline[0]
+        good = self._baseline = self._baseline or self._verified(self.state.good, self.held)
         if not good.context:
             raise _NoBaselineError(_describe(_unless_the_host_failed(good.record)))
         if commit == self.state.good:
@@ -183,7 +165,7 @@ class _Bisector:
                 recorder = Recorder("compare", recipe, self.logs, self.progress, subject="source", secrets=secrets)
                 record = _unless_the_host_failed(recorder.run(partial(compare_sides, recorder, good, side, settings)))
                 _check_baseline(record)
-                if record.failure or is_no_slower(record.comparison):
+                if record.failure or bisection.is_no_slower(record.comparison):
                     break
         return record
 
@@ -198,7 +180,7 @@ class _Bisector:
 def _unless_the_host_failed(record: Record) -> Record:
     """Raise if the host was at fault. The step is then not saved, so the same command tries this commit again."""
     check_prerequisites(record)
-    if (failure := record.failure) and is_the_hosts_fault(failure):
+    if (failure := record.failure) and bisection.is_the_hosts_fault(failure):
         summary = f"{failure.summary}, for which no commit is blamed"
         raise PrerequisiteError(summary, f"{failure.hint} See {record.id}. The same command then resumes.")
     return record

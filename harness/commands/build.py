@@ -21,12 +21,7 @@ from harness.verdicts.recorder import Recorder
 
 
 def build(
-    recipe: Recipe,
-    logs: Path,
-    progress: Progress,
-    *,
-    export: Path | None = None,
-    cell: CellMark | None = None,
+    recipe: Recipe, logs: Path, progress: Progress, *, export: Path | None = None, cell: CellMark | None = None
 ) -> Record:
     if export and (recipe.artifact or (export.is_dir() and not recipe.build.wheel)):
         raise UsageError("--export packs a build from source into a file", "Name a file, and leave out --bin-dir.")

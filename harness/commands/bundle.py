@@ -3,7 +3,7 @@
 import re
 import tempfile
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -36,12 +36,7 @@ _SMALL_FILES = (("server", "held_out", "path"), ("server", "template"), ("bench"
 
 
 def write_bundle(
-    recipes: Sequence[Recipe],
-    output: Path,
-    target: Target,
-    installed: Mapping[str, str],
-    with_models: bool,
-    progress: Progress,
+    recipes: list[Recipe], output: Path, target: Target, have: Mapping[str, str], with_models: bool, progress: Progress
 ) -> Bundle:
     names = [re.sub(r"[^\w.-]+", "-", recipe.name) for recipe in recipes]
     if len({name.lower() for name in names}) < len(names):
@@ -53,7 +48,7 @@ def write_bundle(
         for name, recipe in zip(names, recipes, strict=True):
             parts.add_recipe(name, recipe, with_models)
         with progress.step(f"Downloading wheels for {target.platform}, Python {target.python}"):
-            parts.paths |= {f"wheels/{each.name}": each for each in wheels_for(target, installed, scratch / "wheels")}
+            parts.paths |= {f"wheels/{each.name}": each for each in wheels_for(target, have, scratch / "wheels")}
         parts.paths |= {f"harness/{name}": path for name, path in installation.source_files().items()}
         hashes = {name: hash_shown(path, progress) for name, path in sorted(parts.paths.items())}
         manifest = Manifest(platform=target.platform, python=target.python, recipes=tuple(names), files=hashes)

@@ -85,17 +85,16 @@ def _check(recorder: Recorder, recipe: Recipe, subject: Subject, url: str, input
         given = _prepare(recorder, recipe, subject, held) if has_model else None
         model, original, beside = (given.model, given.original, given.beside) if given else (None, None, None)
         check_commands(recipe.server, beside)
-        session = Session(
-            recipe, folder, progress, endpoint, inputs, model, original, beside, extras=given.extras if given else ()
-        )
+        extras = given.extras if given else ()
+        session = Session(recipe, folder, progress, endpoint, inputs, model, original, beside, extras=extras)
         if not recorder.judge().failure:
             record_parts(recorder, check_running(session, asked.log))
 
 
 def _prepare(recorder: Recorder, recipe: Recipe, subject: Subject, held: ExitStack) -> PreparedModel:
     # No llama-cli runs here, so the server's own arguments name extra models too.
-    run = recipe.run.model_copy(update={"args": (*recipe.run.args, *(recipe.server.args if recipe.server else ()))})
-    preparer = ModelPreparer(recipe.model_copy(update={"run": run}), recorder.folder.root, recorder.progress, held)
+    served = recipe.with_run(args=(*recipe.run.args, *(recipe.server.args if recipe.server else ())))
+    preparer = ModelPreparer(served, recorder.folder.root, recorder.progress, held)
     prepared = preparer.quantize_if_needed(preparer.prepare(), subject)
     recorder.add(prepared.model.identity)
     enforce(recipe.model, prepared.model.identity)

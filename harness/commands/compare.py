@@ -8,15 +8,8 @@ from itertools import pairwise
 from pathlib import Path
 
 from harness.checks.outcome import Outcome, failed_with, undecided
+from harness.commands import pipeline
 from harness.commands.bench import measuring, record_row, warn_about_unused
-from harness.commands.pipeline import (
-    check_config_and_secrets,
-    model_steps,
-    programs_to_measure,
-    recorder_for,
-    run_steps,
-    set_up,
-)
 from harness.errors import Exit, PrerequisiteError, UsageError
 from harness.features.artifacts.base import Subject
 from harness.features.artifacts.choose import subject_for
@@ -60,20 +53,15 @@ class Side:
     """None unless the record is a pass. Its recipe has the `bench` section to measure."""
 
 
-def compare(
-    recipes: Sequence[Recipe],
-    logs: Path,
-    progress: Progress,
-    settings: CompareSettings,
-) -> Record:
+def compare(recipes: Sequence[Recipe], logs: Path, progress: Progress, settings: CompareSettings) -> Record:
     """Compare B with A. A's `bench` section says what is measured on both sides."""
     a, b = recipes
     bench = a.bench
     assert bench
     settings.check(a)
-    secrets = check_config_and_secrets(a) | check_config_and_secrets(b)
+    secrets = pipeline.check_config_and_secrets(a) | pipeline.check_config_and_secrets(b)
     subjects = [subject_for(each) for each in recipes]
-    recorder = recorder_for("compare", a, subjects[0], logs, progress, secrets=secrets)
+    recorder = pipeline.recorder_for("compare", a, subjects[0], logs, progress, secrets=secrets)
     if b.bench not in (None, bench):
         recorder.progress.notice("B is measured with the speed tests of A's bench section, not with its own.")
     warn_about_unused(recorder, bench)
@@ -95,15 +83,14 @@ def verify_side(
 ) -> Side:
     """Verify one side, in a record of its own. The speed of a build that is not shown to work means nothing."""
     plain = recipe.model_copy(update={"bench": None, "server": None})
-    recorder = recorder_for("verify", plain, subject, logs, progress, secrets=check_config_and_secrets(recipe))
-    contexts = []
+    secrets = pipeline.check_config_and_secrets(recipe)
+    recorder = pipeline.recorder_for("verify", plain, subject, logs, progress, secrets=secrets)
+    programs, contexts = pipeline.programs_to_measure(bench.model_copy(update={"quants": ()})), []
 
     def work() -> None:
-        if setup := set_up(
-            recorder, plain, subject, held, programs_to_measure(bench.model_copy(update={"quants": ()}))
-        ):
+        if setup := pipeline.set_up(recorder, plain, subject, held, programs):
             contexts.append(setup.context.changed(recipe=recipe.model_copy(update={"bench": bench})))
-            run_steps(recorder, setup.context, model_steps(plain))
+            pipeline.run_steps(recorder, setup.context, pipeline.model_steps(plain))
 
     record = recorder.run(work)
     check_prerequisites(record)
@@ -131,9 +118,8 @@ def compare_sides(recorder: Recorder, a: Side, b: Side, settings: CompareSetting
         started = time.monotonic()
         for look, (start, end) in enumerate(pairwise((0, *settings.looks))):
             if look >= _CERTAIN_LOOKS and (time.monotonic() - started) * end / start > _MOST_SECONDS:
-                recorder.progress.notice(
-                    f"{end} rounds would take over {duration(_MOST_SECONDS)}. --rounds asks for them."
-                )
+                limit = duration(_MOST_SECONDS)
+                recorder.progress.notice(f"{end} rounds would take over {limit}. --rounds asks for them.")
                 break
             if not _measure_rounds(recorder, runners, range(start, end)):
                 break

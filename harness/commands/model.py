@@ -52,25 +52,23 @@ def make_model(recipe: Recipe, output: Path | None, progress: Progress) -> Model
     return identity
 
 
-def make_models(recipes: Sequence[Recipe], folder: Path | None, progress: Progress) -> list[ModelIdentity]:
-    """Make several quantizations. They are copied into `folder` under their own names."""
-    if folder and (folder.is_file() or folder.suffix.lower() == ".gguf"):
-        raise UsageError(f"--output {folder} is for one file, and there are several types", "Give a folder.")
-    if folder:
-        folder.mkdir(parents=True, exist_ok=True)
-    return [make_model(each, folder, progress) for each in recipes]
+def make_models(recipes: Sequence[Recipe], output: Path | None, progress: Progress) -> list[ModelIdentity]:
+    """Several quantizations are copied into the folder `output`, under their own names."""
+    if output and len(recipes) > 1:
+        if output.is_file() or output.suffix.lower() == ".gguf":
+            raise UsageError(f"--output {output} is for one file, and there are several types", "Give a folder.")
+        output.mkdir(parents=True, exist_ok=True)
+    return [make_model(each, output, progress) for each in recipes]
 
 
 def _make_model(preparer: ModelPreparer, subject: Subject, output: Path | None) -> ModelIdentity:
-    recipe, prepared, outcomes = preparer.recipe, preparer.prepare(), []
+    recipe, progress, prepared, outcomes = preparer.recipe, preparer.progress, preparer.prepare(), []
     if prepared.programs:
         binaries = preparer.binaries(subject, prepared.programs)
         prepared = preparer.finish(prepared, binaries)
         if original := prepared.original:
             with sandbox(recipe.backend, {}, binaries.launcher, binaries.library_path) as box:
-                compared = compare_tokenizer(
-                    original, prepared.model.path, binaries, box, preparer.logs, preparer.progress
-                )
+                compared = compare_tokenizer(original, prepared.model.path, binaries, box, preparer.logs, progress)
             outcomes.append(judge_tokenizer(NAME, compared, recipe.model.accept_probes))
     enforce(recipe.model, identity := prepared.model.identity)
     if recipe.model.original and prepared.original:
@@ -79,18 +77,16 @@ def _make_model(preparer: ModelPreparer, subject: Subject, output: Path | None) 
         outcomes.append(judge_settings(compare_settings(prepared.original, prepared.model), recipe))
     outcomes += filter(None, [judge_named_hash(recipe.model, identity)])
     # The file is written even if a check fails: the user may judge the difference harmless.
-    written = [_copy(prepared.model, output / identity.filename if output.is_dir() else output)] if output else []
+    written = output and _copy(prepared.model, output / identity.filename if output.is_dir() else output)
     for extra in prepared.extras:
         if extra.model.identity.lineage:
-            copied = _copy(extra.model, written[0].with_name(extra.model.path.name)) if written else extra.model.path
-            preparer.progress.notice(f"The {extra.role} is {copied}.")
+            copied = _copy(extra.model, written.with_name(extra.model.path.name)) if written else extra.model.path
+            progress.notice(f"The {extra.role} is {copied}.")
     for outcome in sorted(outcomes, key=lambda each: not each.failure):
-        _require(outcome, f" {written[0]} was written all the same." if written else "", preparer.progress)
-    return (
-        identity.model_copy(update={"filename": written[0].name, "path": str(written[0].absolute())})
-        if written
-        else identity
-    )
+        _require(outcome, f" {written} was written all the same." if written else "", progress)
+    if not written:
+        return identity
+    return identity.model_copy(update={"filename": written.name, "path": str(written.absolute())})
 
 
 def _copy(model: Model, target: Path) -> Path:
@@ -109,8 +105,6 @@ def _require(outcome: Outcome, note: str, progress: Progress) -> None:
     if failure := outcome.failure:
         raise StageError(failure.class_, "model", failure.summary, failure.hint + note)
     if outcome.check.status != "pass":
-        raise UndecidedError(
-            f"the check `{outcome.check.name}` is undecided: {outcome.check.detail}",
-            f"Do as it says, or check the original's files.{note}",
-        )
+        summary = f"the check `{outcome.check.name}` is undecided: {outcome.check.detail}"
+        raise UndecidedError(summary, f"Do as it says, or check the original's files.{note}")
     progress.notice(outcome.check.detail)

@@ -2,7 +2,6 @@
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from harness.builds.git import UnavailableError, find_ref, git_as_user
@@ -15,13 +14,7 @@ from harness.system import cache
 from harness.system.progress import Progress
 
 
-@dataclass(frozen=True)
-class Pinned:
-    pin: Pin
-    path: Path
-
-
-def write_pin(ref: str, source: str | None, output: Path | None, progress: Progress) -> Pinned:
+def write_pin(ref: str, source: str | None, output: Path | None, progress: Progress) -> tuple[Pin, Path]:
     if not re.fullmatch(r"\w[\w./+-]*", ref):
         raise UsageError(f"{ref!r} is not the name of a tag, branch or commit", "Give one such as v0.7.0 or master.")
     place = str(pins.anchored(source or UPSTREAM, Path.cwd()))
@@ -40,7 +33,7 @@ def write_pin(ref: str, source: str | None, output: Path | None, progress: Progr
         if known.commit != pin.commit:
             progress.notice(f"{path} was at {known.commit}.")
     pins.write(pin, path)
-    return Pinned(pin, path)
+    return pin, path
 
 
 def resolve(ref: str, place: str, progress: Progress) -> Pin:
@@ -53,17 +46,12 @@ def resolve(ref: str, place: str, progress: Progress) -> Pin:
     try:
         found = find_ref(place, [f"refs/tags/{ref}", ref if ref == "HEAD" else f"refs/heads/{ref}"])
     except UnavailableError as error:
-        raise StageError(
-            "source", "source", hide_logins(f"{place}: {error}"), "Give a URL, clone or bundle with --source."
-        ) from None
+        hint = "Give a URL, clone or bundle with --source."
+        raise StageError("source", "source", hide_logins(f"{place}: {error}"), hint) from None
     if found:
         return Pin(commit=found[1], tag=ref if found[0] == f"refs/tags/{ref}" else None)
     if Path(place).is_dir():
         with suppress(UnavailableError):
             return Pin(commit=git_as_user("rev-parse", "--verify", f"{ref}^{{commit}}", cwd=Path(place)).strip())
-    raise StageError(
-        "source",
-        "source",
-        f"{hide_logins(place)} has no tag or branch named {ref}",
-        "Check the spelling. A commit needs all 40 digits, unless --source is a local clone.",
-    )
+    hint = "Check the spelling. A commit needs all 40 digits, unless --source is a local clone."
+    raise StageError("source", "source", f"{hide_logins(place)} has no tag or branch named {ref}", hint)

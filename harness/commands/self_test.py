@@ -23,13 +23,7 @@ from harness.verdicts import controls
 from harness.verdicts.controls import CONTROLS, RECIPE
 
 
-def self_test(
-    recipe: Recipe,
-    logs: Path,
-    progress: Progress,
-    *,
-    keep_serving: bool = False,
-) -> SelfTest:
+def self_test(recipe: Recipe, logs: Path, progress: Progress, *, keep_serving: bool = False) -> SelfTest:
     if keep_serving and recipe.server is None:
         recipe = recipe.model_copy(update={"server": ServerSettings()})
 

@@ -9,16 +9,9 @@ from pathlib import Path
 import yaml
 
 from harness.checks.outcome import first_failure
+from harness.commands import pipeline
 from harness.commands.bench import measuring, record_row, warn_about_unused
 from harness.commands.compare import in_turn
-from harness.commands.pipeline import (
-    check_config_and_secrets,
-    model_steps,
-    programs_to_measure,
-    recorder_for,
-    run_steps,
-    set_up,
-)
 from harness.errors import StageError, UsageError
 from harness.features.artifacts.choose import subject_for
 from harness.features.run.checks import check_run, vouched_splits
@@ -53,13 +46,14 @@ def tune(recipe: Recipe, logs: Path, progress: Progress, *, aim: Phase, budget: 
     assert recipe.bench
     if all(each.test != aim for each in speed_tests(recipe.bench)):
         raise UsageError(f"the recipe's bench.{aim} has no depth to measure", "Give it one, such as [0].")
-    secrets, subject = check_config_and_secrets(recipe), subject_for(recipe)
-    recorder = recorder_for("tune", recipe, subject, logs, progress, secrets=secrets)
+    secrets, subject = pipeline.check_config_and_secrets(recipe), subject_for(recipe)
+    recorder = pipeline.recorder_for("tune", recipe, subject, logs, progress, secrets=secrets)
     warn_about_unused(recorder, recipe.bench)
+    programs = [SERVER, *pipeline.programs_to_measure(recipe.bench)]
 
     def work() -> None:
         with ExitStack() as held:
-            if setup := set_up(recorder, recipe, subject, held, [SERVER, *programs_to_measure(recipe.bench)]):
+            if setup := pipeline.set_up(recorder, recipe, subject, held, programs):
                 _tune(recorder, setup.context, aim, budget)
 
     return recorder.run(work)
@@ -78,7 +72,7 @@ def _tune(recorder: Recorder, context: Context, aim: Phase, budget: int) -> None
             return
     tuned = runner.recipe_with(found.settings)
     recorder.add(tuned)
-    run_steps(recorder, context.changed(recipe=tuned), model_steps(tuned))
+    pipeline.run_steps(recorder, context.changed(recipe=tuned), pipeline.model_steps(tuned))
     if not recorder.judge().failure:
         _publish(recorder, context.changed(recipe=tuned), work, found)
         recorder.folder.write(TUNE, SearchEnding(ending="no winner" if tuner.best is None else "winner"))
@@ -146,9 +140,8 @@ class _Tuner:
         name = f"fit-{len(list(folder.root.glob('fit-*.log'))) + 1:02}"
         run(self.runner.context.changed(recipe=recipe), name)
         failure = first_failure(outcomes := check_run(folder, name, recipe))
-        self.runner = replace(
-            self.runner, vouched_splits=max(self.runner.vouched_splits, vouched_splits(folder, outcomes, name))
-        )
+        splits = max(self.runner.vouched_splits, vouched_splits(folder, outcomes, name))
+        self.runner = replace(self.runner, vouched_splits=splits)
         if failure and failure.class_ != "allocation":
             raise StageError.from_failure(failure, failure.stage)
         return failure is None
@@ -158,9 +151,8 @@ class _Tuner:
         # A last trial that is merely slow must not look like one that hangs.
         allowed = max(1, 3 * self.trial_seconds, self.started + self.budget - started)
         recipe = runner.context.recipe
-        rows = runner.changed(recipe=recipe.with_run(timeout=min(recipe.run.timeout, math.ceil(allowed)))).rows(
-            [self.work], point, 1 if self.work.test == "prefill" else 2
-        )
+        limited = runner.changed(recipe=recipe.with_run(timeout=min(recipe.run.timeout, math.ceil(allowed))))
+        rows = limited.rows([self.work], point, 1 if self.work.test == "prefill" else 2)
         (row,) = (record_row(self.recorder, each) for each in rows)
         self.trial_seconds = self.trial_seconds or time.monotonic() - started
         self.advance(min(round(time.monotonic() - self.started), self.budget), self.budget)
@@ -176,9 +168,7 @@ class _Tuner:
         for number in range(_MOST_ROUNDS):
             if not self._has_time(self.trial_seconds) or (gain and gain.change != "inconclusive"):
                 break
-            rows = [
-                self._trial(runner, defaults if runner is runners[0] else best) for runner in in_turn(runners, number)
-            ]
+            rows = [self._trial(each, defaults if each is runners[0] else best) for each in in_turn(runners, number)]
             if any(row.verdict != "pass" for row in rows):
                 return None
             speeds = [speeds_of(self.recorder.rows, side) for side in ("defaults", "tuned")]

@@ -7,7 +7,7 @@ from pathlib import PurePath
 
 from harness.errors import Exit
 from harness.release.cells import Cell
-from harness.reports.screens.base import Screen
+from harness.reports.screens import Screen
 from harness.reports.screens.speed import listed, of_differences
 from harness.reports.text import size
 from harness.schema.audit import Audit

@@ -28,12 +28,8 @@ def _flat(row: Row) -> dict[str, object]:
 
 
 def of_ratios(ratios: Sequence[Ratio]) -> str:
-    return _sheet(
-        [
-            each.model_dump(exclude={"interval"}) | dict(zip(("low", "high"), each.interval or (), strict=False))
-            for each in ratios
-        ]
-    )
+    bounds = (dict(zip(("low", "high"), each.interval or (), strict=False)) for each in ratios)
+    return _sheet([each.model_dump(exclude={"interval"}) | ends for each, ends in zip(ratios, bounds, strict=True)])
 
 
 def of_steps(steps: Sequence[BisectStep]) -> str:

@@ -94,9 +94,8 @@ def of_trials(rows: Sequence[Row], winner: Mapping[str, str], path: Path) -> Non
 
 
 def of_ratios(ratios: Sequence[Ratio], threshold: float, path: Path) -> None:
-    with _panels(path, "Dots are rounds, bars are intervals, and the band is the threshold", 1, len(ratios)) as (
-        panel,
-    ):
+    title = "Dots are rounds, bars are intervals, and the band is the threshold"
+    with _panels(path, title, 1, len(ratios)) as (panel,):
         panel.figure.set_figheight(1.5 + 0.6 * len(ratios))  # type: ignore[union-attr]
         panel.set_yticks(range(len(ratios)), [f"{each.label}\n{each.ratio:.3f}, {each.change}" for each in ratios])
         panel.set_xlabel("B's speed over A's")

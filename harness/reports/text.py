@@ -12,10 +12,9 @@ _WORKFLOW_COMMAND = re.compile(r"(?<=:)(?<!\w:)(?=:[\w-])|(?<=\\n:)(?=:)|(?<=#)(
 def inert(text: str) -> str:
     """One line that cannot steer a terminal or a CI runner."""
     text = hide_logins(text)
-    visible = (
-        text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-    )
-    return _WORKFLOW_COMMAND.sub(" ", visible)
+    if not text.isprintable():
+        text = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    return _WORKFLOW_COMMAND.sub(" ", text)
 
 
 def size(count: int) -> str:

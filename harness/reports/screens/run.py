@@ -7,8 +7,7 @@ from harness.checks.evidence import RUN
 from harness.errors import Exit
 from harness.features.server.checks.score import describe
 from harness.features.speed.checks import reference_speeds
-from harness.reports.screens import speed
-from harness.reports.screens.base import Row, Screen
+from harness.reports.screens import Row, Screen, speed
 from harness.reports.text import size
 from harness.schema.explanation import Explanation
 from harness.schema.model import LineageStep, ModelIdentity
@@ -24,8 +23,11 @@ _MOST_EVIDENCE = 6
 
 
 def of_record(record: Record, path: Path) -> Screen:
-    has_placement = record.run or record.kind == "check-server"
-    rows = [*_build_rows(record), *(offload_rows(record.offload) if has_placement else ()), *_run_rows(record)]
+    rows: list[Row] = []
+    if record.recipe and record.kind not in ("check-server", "compare", "bisect"):
+        rows += [*_subject_rows(record, record.recipe), *_binary_rows(record, record.recipe)]
+    rows += offload_rows(record.offload) if record.run or record.kind == "check-server" else ()
+    rows += _run_rows(record)
     rows += failure_rows(record.failure) if record.failure else ()
     word, headline = _headline(record)
     if word == "PASS" and record.not_checked:
@@ -82,15 +84,8 @@ def _headline(record: Record) -> tuple[str, str]:
     return ("BUILT", f"{name}: nothing was run") if record.kind == "build" else ("PASS", name)
 
 
-def _build_rows(record: Record) -> Iterator[Row]:
-    if record.recipe and record.kind not in ("check-server", "compare", "bisect"):
-        yield from _subject_rows(record, record.recipe)
-        yield from _binary_rows(record, record.recipe)
-
-
 def _subject_rows(record: Record, recipe: Recipe) -> Iterator[Row]:
-    source, build = record.source, record.build
-    artifact = record.artifact
+    source, build, artifact = record.source, record.build, record.artifact
     if artifact:
         yield artifact.kind, f"{artifact.name}, sha256 {artifact.sha256}"
     if artifact and artifact.image and artifact.kind != "image":
@@ -109,10 +104,9 @@ def _subject_rows(record: Record, recipe: Recipe) -> Iterator[Row]:
 
 def _binary_rows(record: Record, recipe: Recipe) -> Iterator[Row]:
     build, artifact = record.build, record.artifact
-    compiler = build.compilers.get("CXX") if build else None
-    how = (
-        f", {compiler.id} {compiler.version}, {'reused' if build.reused else 'built now'}" if build and compiler else ""
-    )
+    how = ""
+    if build and (compiler := build.compilers.get("CXX")):
+        how = f", {compiler.id} {compiler.version}, {'reused' if build.reused else 'built now'}"
     yield "backend", f"{recipe.backend}{how}"
     if build and record.kind == "build":
         yield "binaries", build.bin_dir
@@ -190,10 +184,8 @@ def _answer_rows(record: Record) -> Iterator[Row]:
     if "reply" in passed and record.verdict == "pass" and not (is_known or passed.keys() & {"outputs", "server.score"}):
         needed = "--deep" if "tokenizer" in passed else "model.original and --deep"
         was_tried = any(each.name == "outputs" for each in record.checks)
-        yield (
-            "",
-            "The reply was NOT JUDGED." + ("" if was_tried else f" To judge it, add {needed}, or set expect.reply."),
-        )
+        advice = "" if was_tried else f" To judge it, add {needed}, or set expect.reply."
+        yield "", f"The reply was NOT JUDGED.{advice}"
 
 
 def _describe_model(model: ModelIdentity) -> str:
@@ -237,15 +229,11 @@ def check_rows(checks: Sequence[Check]) -> Iterator[Row]:
         elif check.status in ("confirmed", "contradicted", "unavailable"):
             yield check.name, check.status if check.status == "contradicted" else f"{check.status}: {check.detail}"
     against = {check.name for check in checks if check.status in ("fail", "inconclusive")}
-    if passed := list(
-        dict.fromkeys(each.name for each in checks if each.status == "pass" and each.name not in against)
-    ):
-        of_server = [name.removeprefix("server.") for name in passed if name.startswith("server.")]
-        groups = (
-            ", ".join(passed[: len(passed) - len(of_server)]),
-            of_server and f"the server's {', '.join(of_server)}",
-        )
-        yield "passed", "; ".join(group for group in groups if isinstance(group, str) and group)
+    passed = list(dict.fromkeys(each.name for each in checks if each.status == "pass" and each.name not in against))
+    of_server = [name.removeprefix("server.") for name in passed if name.startswith("server.")]
+    own = ", ".join(passed[: len(passed) - len(of_server)])
+    if passed:
+        yield "passed", "; ".join(filter(None, [own, f"the server's {', '.join(of_server)}" if of_server else ""]))
 
 
 def failure_rows(failure: Failure) -> Iterator[Row]:

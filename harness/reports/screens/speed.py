@@ -33,10 +33,8 @@ def lines_of(record: Record) -> Iterator[tuple[str, str]]:
     if record.bench and record.bench.rows and not record.comparison:
         conditions = record.bench.rows[0].conditions
         shown = [name for name in _SHOWN if all(row.conditions[name] == conditions[name] for row in record.bench.rows)]
-        yield (
-            "measured",
-            ", ".join([f"on {hardware_of(record.bench.rows)}", *(f"{name} {conditions[name]}" for name in shown)]),
-        )
+        settings = (f"{name} {conditions[name]}" for name in shown)
+        yield "measured", ", ".join([f"on {hardware_of(record.bench.rows)}", *settings])
     if comparison := record.comparison:
         yield from (("A", comparison.a), ("B", comparison.b))
         differing = [
@@ -79,7 +77,7 @@ def _brief(text: str | None, other: str | None) -> str:
 
 
 def _of_row(row: Row) -> Cells:
-    usage, layers, speed = row.usage, row.offload.layers, row.tokens_per_second
+    usage, layers, speed, loss = row.usage, row.offload.layers, row.tokens_per_second, row.loss
     cells = {
         **row.varied,
         "test": row.label,
@@ -91,9 +89,7 @@ def _of_row(row: Row) -> Cells:
         cells |= {f"{name}, ms p50/90/99": f"{times.p50:.0f}/{times.p90:.0f}/{times.p99:.0f}"} if times else {}
     if "quantization" in row.varied:
         cells["size"] = size(int(row.conditions["model_bytes"]))
-        cells["KL divergence"] = (
-            f"{row.loss.kl_divergence:.4f} +-{row.loss.standard_error:.4f}" if row.loss else "source"
-        )
+        cells["KL divergence"] = f"{loss.kl_divergence:.4f} +-{loss.standard_error:.4f}" if loss else "source"
     cells |= {"memory": size(usage.peak_memory_bytes)} if usage.peak_memory_bytes else {}
     cells |= {"GPU memory": size(usage.gpu_memory_bytes)} if usage.gpu_memory_bytes else {}
     return cells | ({} if usage.gpu_utilisation is None else {"GPU busy": f"{usage.gpu_utilisation}%"})

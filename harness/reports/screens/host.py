@@ -1,9 +1,34 @@
-"""What `self-test` found, as one table."""
+"""What `doctor` and `self-test` found about this host."""
 
-from harness.reports.screens.base import Screen
+from collections.abc import Iterator
+
+from harness.reports.screens import Row, Screen
+from harness.reports.text import size
+from harness.schema.doctor import Diagnosis, Readiness
 from harness.schema.self_test import Distance, SelfTest, Trial
 
 _LONGEST = 140
+
+
+def of_diagnosis(diagnosis: Diagnosis, in_full: bool) -> Iterator[Screen]:
+    host = diagnosis.host
+    gpus = [("gpu", f"{gpu.name}, driver {gpu.driver}") for gpu in host.gpus] or [("gpu", "none found")]
+    cpu = f"{host.cpu}, {host.usable_cores} usable cores, {size(host.memory_bytes)}"
+    yield Screen("", f"{host.os}, {host.machine}", (("cpu", cpu), *gpus))
+    for each in diagnosis.recipes:
+        builds = "can build" if each.can_build else "cannot build"
+        runs = {True: "can run", False: "cannot run", None: "not known whether it can run"}[each.can_run]
+        word = "READY" if each.can_build and each.can_run else "NOT READY"
+        yield Screen(word, f"{each.recipe}: {builds}, {runs}", tuple(_rows(each, in_full)))
+
+
+def _rows(readiness: Readiness, in_full: bool) -> Iterator[Row]:
+    hints = []
+    for finding in readiness.findings:
+        if in_full or finding.status == "missing" or (finding.status == "ok" and finding.needed_to == "run"):
+            yield finding.status, f"{finding.name}: {finding.detail}" if finding.detail else finding.name
+            hints += [finding.hint] if finding.hint else []
+    yield from (("try", hint) for hint in dict.fromkeys(hints))
 
 
 def of_self_test(found: SelfTest) -> Screen:

@@ -1,0 +1,93 @@
+"""The commands that find a cause: in a log, between two runs, or among commits."""
+
+import sys
+from enum import StrEnum
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from harness.cli import options
+from harness.cli.options import LOOKS, RUN_HELP, RecipeFlags, Rounds, Threshold
+from harness.cli.output import conclude, finish, print_result
+from harness.errors import VERDICT_EXITS
+
+
+class On(StrEnum):
+    build = "build"
+    placement = "placement"
+    output = "output"
+    score = "score"
+    speed = "speed"
+
+
+def explain(
+    log: Annotated[str, Argument(metavar="LOG", help="A log of a run or a build, or - for standard input.")],
+    expect: options.Expect = None,
+    backend: Annotated[str | None, Option(metavar="NAME", help="The backend that must hold the weights.")] = None,
+    overrides: Annotated[
+        list[str] | None,
+        Option("--set", metavar="expect.KEY=VALUE", help="A further expectation, as in a recipe. Repeatable."),
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Give the placement and any failure from a log that someone else made.
+
+    Example: docker logs llama 2>&1 | llama-harness explain - --expect full --set expect.device=H100
+    """
+    from harness import api
+    from harness.reports.screens.run import of_explanation
+
+    source = sys.stdin.buffer if log == "-" else log
+    found = api.explain(source, expect=expect and expect.value, backend=backend, overrides=overrides or ())
+    screen = of_explanation(found, expected=bool(expect or backend or overrides))
+    finish(found, [screen], as_json, VERDICT_EXITS[found.verdict])
+
+
+def diff(
+    a: Annotated[Path, Argument(metavar="A", help=RUN_HELP)],
+    b: Annotated[Path, Argument(metavar="B", help="Another.")],
+    as_json: options.Json = False,
+) -> None:
+    """Say what changed between two runs, the important things first.
+
+    Example: llama-harness diff logs/last-week logs/today
+    """
+    from harness.records.diff import diff
+    from harness.records.store import load_record
+    from harness.release.screens import of_diff
+
+    first, second = load_record(a), load_record(b)
+    found = diff(first, second)
+    print_result({"a": first.id, "b": second.id, "differences": found}, [of_diff(first.id, second.id, found)], as_json)
+
+
+def bisect(
+    good: Annotated[str, Option(metavar="REF", help="An older commit, tag, branch or pin that works.")],
+    bad: Annotated[str, Option(metavar="REF", help="A later one that does not.")],
+    recipe: options.RecipeName = "cpu",
+    on: Annotated[On | None, Option(case_sensitive=False, help="By default, whatever is wrong with --bad.")] = None,
+    rounds: Rounds = None,
+    threshold: Threshold = 5,
+    model: options.Model = None,
+    source: options.Source = None,
+    overrides: options.Overrides = None,
+    trust_record: options.TrustRecord = False,
+    csv: options.Csv = None,
+    logs: options.Logs = Path("logs"),
+    as_json: options.Json = False,
+) -> None:
+    """Find the first commit at which a recipe fails or slows down. After a stop, the same command goes on.
+
+    Example: llama-harness bisect vulkan --good v0.7.0 --bad master --on placement --source ~/src/llama.cpp
+    """
+    from harness.commands.bisect import bisect
+    from harness.commands.compare import CompareSettings
+    from harness.recipe.for_bench import BRIEF
+
+    flags = RecipeFlags(model, source=source, overrides=overrides)
+    loaded = flags.load_for_measuring(recipe, defaults=BRIEF, trust_record=trust_record)
+    settings = CompareSettings((rounds or LOOKS[0],), threshold / 100)
+    command = partial(bisect, loaded, refs=[good, bad], on=on.value if on else None, settings=settings)
+    conclude(command, logs, as_json, {"bisect.csv": csv})
