@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from harness.commands.explain import explain_log
 from harness.errors import UsageError
-from harness.recipe.expectations import load_expectations
+from harness.recipe.for_commands import load_expectations
 from harness.recipe.load import StrPath, artifact_overrides, load_recipe, with_bin_dir
 from harness.schema.explanation import Explanation
 from harness.schema.model import ModelIdentity

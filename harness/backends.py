@@ -68,8 +68,6 @@ _HOST_COMPILERS = (
 @dataclass(frozen=True, kw_only=True)
 class Backend:
     name: BackendName
-    switch: str
-    """The CMake option that turns the backend on."""
     has_devices: bool = True
     """Whether the backend computes on devices other than the host's CPU."""
     names_software_device: str | None = None
@@ -108,18 +106,22 @@ class Backend:
     """Memory for one compiler process. The largest of a CPU build takes 1.9 GB."""
     no_device_hint: str = ""
 
+    @property
+    def switch(self) -> str:
+        """The CMake option that turns the backend on."""
+        return f"GGML_{self.name.upper()}"
 
-def _packages(debian: str, fedora: str, arch: str, macos: str, otherwise: str) -> Advice:
+
+def _vulkan_part(debian: str, fedora: str, arch: str, macos: str) -> Advice:
     return {
         "debian": f"sudo apt-get install {debian}",
         "fedora": f"sudo dnf install {fedora}",
         "arch": f"sudo pacman -S {arch}",
         "macos": f"brew install {macos}",
-        "any": otherwise,
+        "any": "Install the Vulkan SDK and set VULKAN_SDK",
     }
 
 
-_VULKAN_SDK = "Install the Vulkan SDK and set VULKAN_SDK"
 _CUDA = {
     "debian": "Install the whole toolkit (cuda-toolkit, from NVIDIA's apt repository), or set CUDA_PATH to one",
     "fedora": "Install the whole toolkit (cuda-toolkit, from NVIDIA's dnf repository), or set CUDA_PATH to one",
@@ -134,10 +136,9 @@ _ROCM = {
 _ONEAPI = {"any": "Install Intel's oneAPI Base Toolkit. Outside /opt/intel/oneapi, set ONEAPI_ROOT"}
 
 _ROWS = (
-    Backend(name="cpu", switch="GGML_CPU", has_devices=False, driver_variables=("OMP_NUM_THREADS", "OMP_PROC_BIND")),
+    Backend(name="cpu", has_devices=False, driver_variables=("OMP_NUM_THREADS", "OMP_PROC_BIND")),
     Backend(
         name="metal",
-        switch="GGML_METAL",
         systems=("Darwin",),
         options={"GGML_BLAS": "ON", "GGML_METAL_EMBED_LIBRARY": "ON"},
         needs=(Need("the Metal frameworks", "find_library(found MetalKit NO_CACHE)", _CXX_ADVICE),),
@@ -150,7 +151,6 @@ _ROWS = (
     ),
     Backend(
         name="cuda",
-        switch="GGML_CUDA",
         has_drm_figures=False,
         systems=("Linux",),
         compilers=(
@@ -193,25 +193,22 @@ _ROWS = (
     ),
     Backend(
         name="vulkan",
-        switch="GGML_VULKAN",
         names_software_device="GGML_VK_VISIBLE_DEVICES",
         needs=(
             Need(
                 "the Vulkan loader and headers",
                 "package(Vulkan)",
-                _packages(
-                    "libvulkan-dev", "vulkan-loader-devel", "vulkan-devel", "vulkan-loader molten-vk", _VULKAN_SDK
-                ),
+                _vulkan_part("libvulkan-dev", "vulkan-loader-devel", "vulkan-devel", "vulkan-loader molten-vk"),
             ),
             Need(
                 "glslc",
                 'set(found "${Vulkan_GLSLC_EXECUTABLE}")',
-                _packages("glslc", "glslc", "shaderc", "shaderc", _VULKAN_SDK),
+                _vulkan_part("glslc", "glslc", "shaderc", "shaderc"),
             ),
             Need(
                 "SPIRV-Headers",
                 "package(SPIRV-Headers CONFIG)",
-                _packages("spirv-headers", "spirv-headers-devel", "spirv-headers", "spirv-headers", _VULKAN_SDK),
+                _vulkan_part("spirv-headers", "spirv-headers-devel", "spirv-headers", "spirv-headers"),
                 mark="find_package(SPIRV-Headers",
             ),
             Need(
@@ -236,7 +233,6 @@ _ROWS = (
     ),
     Backend(
         name="hip",
-        switch="GGML_HIP",
         systems=("Linux",),
         compilers=(
             *_HOST_COMPILERS,
@@ -274,7 +270,6 @@ _ROWS = (
     ),
     Backend(
         name="sycl",
-        switch="GGML_SYCL",
         systems=("Linux",),
         # CC and CXX are ignored: where they are set, they seldom name a SYCL compiler.
         compilers=(Compiler("C", "", ("icx",), _ONEAPI), Compiler("CXX", "", ("icpx",), _ONEAPI)),
@@ -321,15 +316,10 @@ FURTHER_SWITCHES: Mapping[str, str] = {
 """What build.backends can name."""
 
 OLD_SWITCHES = {
-    "LLAMA_CUDA": "GGML_CUDA",
+    **{f"LLAMA_{name}": f"GGML_{name}" for name in ("CUDA", "METAL", "VULKAN", "SYCL", "RPC", "CANN")},
     "LLAMA_CUBLAS": "GGML_CUDA",
-    "LLAMA_METAL": "GGML_METAL",
-    "LLAMA_VULKAN": "GGML_VULKAN",
     "LLAMA_HIPBLAS": "GGML_HIP",
     "GGML_HIPBLAS": "GGML_HIP",
-    "LLAMA_SYCL": "GGML_SYCL",
-    "LLAMA_RPC": "GGML_RPC",
-    "LLAMA_CANN": "GGML_CANN",
 }
 
 DOWNLOAD_OPTIONS = (

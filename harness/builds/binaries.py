@@ -80,6 +80,14 @@ def is_binary(path: Path) -> bool:
     return bool(_PART_OF_A_BUILD.fullmatch(path.name)) and path.is_file()
 
 
+def starts_with(path: Path, *magic: bytes) -> bool:
+    """Whether a path is a file that starts with one of these, which have at most four bytes."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(4).startswith(magic)
+
+
 def hash_binaries(paths: dict[str, Path], progress: Progress) -> dict[str, str]:
     real = sorted({path.resolve() for path in paths.values()})
     hashes = {}

@@ -13,24 +13,14 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from harness.backends import is_on
-from harness.builds import outside_files
+from harness.builds import outside_files, source
 from harness.builds.binaries import Binaries, hash_folder, is_program
 from harness.builds.cleanup import remove_but_models
 from harness.builds.cmake import Configured, Project
 from harness.builds.compiler_defects import corrected
-from harness.builds.options import cmake_options, targets_this_hosts_gpus
 from harness.builds.probe import preflight
-from harness.builds.source import (
-    ReadPatch,
-    check_tree,
-    confirmed_tag,
-    copy_and_patch,
-    ensure_source,
-    origin_of,
-    read_patches,
-    tree_for,
-)
-from harness.builds.toolchain import Toolchain, find_toolchain
+from harness.builds.source import ReadPatch
+from harness.builds.toolchain import Toolchain, cmake_options, find_toolchain, targets_this_hosts_gpus
 from harness.builds.wheel import build_wheel
 from harness.errors import PrerequisiteError, StageError
 from harness.recipe.inputs import build_files, is_file
@@ -41,7 +31,7 @@ from harness.schema.recipe import Recipe, Sdist
 from harness.system import cache, files, host, locks
 from harness.system.gpus import find_gpus
 from harness.system.progress import Progress
-from harness.toolkits.cuda import architectures
+from harness.toolkits import architectures
 
 _STAMP = "stamp.json"
 _SPECIAL_TO_CMAKE = re.compile(r'[";$\\\[\]\n]')
@@ -68,7 +58,7 @@ def built(
     recipe: Recipe, extras: Sequence[str], logs: Path, progress: Progress, *, will_run: bool = False
 ) -> Iterator[Binaries]:
     """Yield the recipe's targets, and those of `extras` that the commit has. `clean` leaves them alone meanwhile."""
-    toolchain, patches = find_toolchain(recipe), read_patches(recipe.source)
+    toolchain, patches = find_toolchain(recipe), source.read_patches(recipe.source)
     extras = [name for name in extras if not (APP in recipe.build.targets and name in SUBCOMMANDS)]
     key = _key(recipe, toolchain, patches)
     folder = cache.folder("builds") / f"{recipe.backend}-{recipe.source.commit[:12]}-{key[:12]}"
@@ -109,9 +99,9 @@ def built(
 
 
 def _check_any_tree(commit: str) -> None:
-    with cache.using(tree := tree_for(commit)):
+    with cache.using(tree := source.tree_for(commit)):
         if tree.exists():
-            check_tree(tree, commit)
+            source.check_tree(tree, commit)
 
 
 def _key(recipe: Recipe, toolchain: Toolchain, patches: Sequence[ReadPatch]) -> str:
@@ -178,23 +168,23 @@ def _build(
     if odd := _SPECIAL_TO_CMAKE.search(str(folder)):
         summary = f"CMake cannot build in {cache.root()}, because of the {odd[0]!r} in that path"
         raise PrerequisiteError(summary, "Set LLAMA_HARNESS_CACHE to another folder.")
-    with cache.using(tree_for(pin.commit)):
-        tree = ensure_source(pin, progress, project.logs / "source.log")
+    with cache.using(source.tree_for(pin.commit)):
+        tree = source.ensure_source(pin, progress, project.logs / "source.log")
         if not proven:
             (folder / _STAMP).unlink(missing_ok=True)
             preflight(project.recipe, project.toolchain, tree, project.logs / "probe.log", will_run, progress)
             remove_but_models(folder)
             folder.mkdir(exist_ok=True)
         if patches:  # also to add a program, since nothing guards the copy against edits
-            copy_and_patch(tree, patches, folder / "source", project.logs / "source.log")
+            source.copy_and_patch(tree, patches, folder / "source", project.logs / "source.log")
         elif not proven:
             (folder / "source").symlink_to(Path("../../sources") / tree.name)
         project, corrections = corrected(project, cmake_options(project.recipe, project.toolchain))
         for correction in corrections:
             progress.notice(correction)
         configured, targets = _compile(project, extras, proven, progress)
-        check_tree(tree, pin.commit)
-        origin, tag = origin_of(tree), confirmed_tag(tree)
+        source.check_tree(tree, pin.commit)
+        origin, tag = source.origin_of(tree), source.confirmed_tag(tree)
     binaries, nvcc = folder / "build/bin", project.toolchain.compilers.get("CUDA")
     hashes = hash_folder(binaries, progress)
     if missing := [target for target in targets if target not in hashes]:

@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from harness.backends import BACKENDS
+from harness.builds.binaries import starts_with
 from harness.builds.git import UnavailableError
 from harness.builds.tree_changes import changed_files
 from harness.errors import UsageError
@@ -102,12 +103,7 @@ def _is_folder(path: Path) -> bool:
 
 
 def _is_model(path: Path) -> bool:
-    if path.suffix.lower() in _MODEL_SUFFIXES:
-        return True
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(4) in _MODEL_MAGIC
+    return path.suffix.lower() in _MODEL_SUFFIXES or starts_with(path, *_MODEL_MAGIC)
 
 
 def _remove(folder: Path, keep: Callable[[Path], bool]) -> None:

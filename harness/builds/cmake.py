@@ -10,8 +10,7 @@ from pathlib import Path
 
 from harness.backends import BACKENDS, DEVICE_SWITCHES, is_on
 from harness.builds.git import build_environment, watcher
-from harness.builds.options import further_switches
-from harness.builds.toolchain import Toolchain, backends_of
+from harness.builds.toolchain import Toolchain, backends_of, further_switches
 from harness.errors import StageError
 from harness.parsers.build_failures import diagnose_build
 from harness.parsers.cpu_features import features_in_macros
@@ -103,10 +102,8 @@ class Project:
 
     def with_tools(self, given: Mapping[str, str]) -> dict[str, str]:
         options = {"CMAKE_MAKE_PROGRAM": str(self.toolchain.ninja)}
-        if self.toolchain.ccache and is_on(self.recipe.build.options.get("GGML_CCACHE", "ON")):
-            options |= {
-                f"CMAKE_{name}_COMPILER_LAUNCHER": self.toolchain.ccache for name in ("C", "CXX", "CUDA", "HIP")
-            }
+        if (ccache := self.toolchain.ccache) and is_on(self.recipe.build.options.get("GGML_CCACHE", "ON")):
+            options |= {f"CMAKE_{name}_COMPILER_LAUNCHER": ccache for name in ("C", "CXX", "CUDA", "HIP")}
         return {**options, **given}
 
     def cpu_features(self) -> dict[str, tuple[str, ...]]:
@@ -172,26 +169,16 @@ def _check_options(recipe: Recipe, effective: Mapping[str, str], ignored: Mappin
     wanted = {**({switch: "ON"} if BACKENDS[recipe.backend].has_devices else {}), **further_switches(recipe)}
     wanted |= recipe.build.options
     if unused := [name for name in wanted if name in ignored]:
-        raise StageError(
-            "build-environment",
-            "build",
-            f"CMake ignored {', '.join(unused)}: this commit does not use it with these settings",
-            f"Remove it from build.options{_spelling(unused[0], effective)}.",
-            filter(None, (ignored[name] for name in unused)),
-        )
+        summary = f"CMake ignored {', '.join(unused)}: this commit does not use it with these settings"
+        close = difflib.get_close_matches(unused[0].upper(), effective, 1, 0.8)
+        hint = "Remove it from build.options" + (f", or did you mean {close[0]}." if close else ".")
+        raise StageError("build-environment", "build", summary, hint, filter(None, map(ignored.get, unused)))
     wanted |= {name: "OFF" for name in DEVICE_SWITCHES if name not in wanted and name in effective}
     for name, value in wanted.items():
         if not _same(value, effective.get(name)):
-            raise StageError(
-                "build-environment",
-                "build",
-                f"CMake set {name} to {effective.get(name)!r}, not to {value!r}",
-                "The project or a toolchain file overrides it. Read configure.log, and change build.options.",
-            )
-
-
-def _spelling(name: str, known: Iterable[str]) -> str:
-    return "".join(f", or did you mean {close}" for close in difflib.get_close_matches(name.upper(), known, 1, 0.8))
+            summary = f"CMake set {name} to {effective.get(name)!r}, not to {value!r}"
+            hint = "The project or a toolchain file overrides it. Read configure.log, and change build.options."
+            raise StageError("build-environment", "build", summary, hint)
 
 
 def _same(wanted: str, found: str | None) -> bool:

@@ -10,7 +10,7 @@ from elftools.elf.dynamic import DynamicSection
 from elftools.elf.elffile import ELFFile
 from elftools.elf.gnuversions import GNUVerNeedSection
 
-from harness.parsers.library_names import is_llama_library
+from harness.parsers.device_names import is_llama_library
 from harness.schema.build import HostNeeds, as_numbers
 
 _MACHINES = {"EM_X86_64": "x86_64", "EM_386": "i386", "EM_RISCV": "riscv64", "EM_S390": "s390x", "EM_PPC64": "ppc64le"}

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from harness.backends import BACKENDS, Backend, Need, is_on
-from harness.builds.options import cmake_options, named_architectures, targets_this_hosts_gpus
-from harness.builds.toolchain import Toolchain
+from harness.builds.toolchain import Toolchain, cmake_options, named_architectures, targets_this_hosts_gpus
 from harness.checks.placement.expectations import only_software
 from harness.errors import PrerequisiteError, StageError
 from harness.parsers.build_failures import diagnose_build
@@ -18,7 +17,7 @@ from harness.schema.run_settings import RunSettings
 from harness.system import environment, host, logfile, process
 from harness.system.files import read_fact
 from harness.system.progress import Progress
-from harness.toolkits.table import toolkit_for
+from harness.toolkits import toolkit_for
 
 _PROJECT = Path(__file__).parent / "probes"
 _SECONDS = 300
@@ -121,8 +120,7 @@ def _tool_findings(said: str, needs: list[Need], toolchain: Toolchain, log: Path
         if f"probe: found {number}\n" in said:
             yield Finding(name=need.name, needed_to="build", status="ok")
         else:
-            hint = host.advice_for_os(need.advice)
-            yield Finding(name=need.name, needed_to="build", status="missing", detail="not found", hint=hint)
+            yield _build_gap(need.name, "not found", host.advice_for_os(need.advice))
 
 
 def _from_log(name: str, log: Path, reason: Reason | None = None) -> Finding:
@@ -131,23 +129,19 @@ def _from_log(name: str, log: Path, reason: Reason | None = None) -> Finding:
     # Where CMake says only that its test of the compiler failed, the compiler's own words come further down.
     is_vague = failure is None or failure.reason in (Reason.UNKNOWN_BUILD_ERROR, Reason.BROKEN_COMPILER)
     if is_vague and (said := _COMPILER_ERROR.search(read_fact(log))):
-        detail, hint = (
-            f"it does not work: {' '.join(said[0].split())[:300]}",
-            "Try it on a small file, with the same flags.",
-        )
-    return Finding(name=name, needed_to="build", status="missing", detail=detail, hint=hint, reason=reason)
+        detail = f"it does not work: {' '.join(said[0].split())[:300]}"
+        hint = "Try it on a small file, with the same flags."
+    return _build_gap(name, detail, hint, reason)
 
 
 def _no_gpu(backend: Backend) -> Finding:
-    return Finding(
-        name=_ARCHITECTURES,
-        needed_to="build",
-        status="missing",
-        detail="none are named, and this host has no such GPU to take them from",
-        hint=f"Name the cards to build for: --set build.options.{backend.architecture_options[0]}="
-        f"{backend.example_architecture}",
-        reason=Reason.NO_ARCHITECTURE,
-    )
+    setting = f"build.options.{backend.architecture_options[0]}={backend.example_architecture}"
+    detail = "none are named, and this host has no such GPU to take them from"
+    return _build_gap(_ARCHITECTURES, detail, f"Name the cards to build for: --set {setting}", Reason.NO_ARCHITECTURE)
+
+
+def _build_gap(name: str, detail: str, hint: str, reason: Reason | None = None) -> Finding:
+    return Finding(name=name, needed_to="build", status="missing", detail=detail, hint=hint, reason=reason)
 
 
 def _device_findings(program: Path, recipe: Recipe, log: Path) -> list[Finding]:

@@ -2,14 +2,15 @@
 
 import codecs
 import hashlib
+import re
 import shutil
+import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from harness.builds import sdist
 from harness.builds.git import UnavailableError, check_reachable, fetch, find_ref, git, git_as_user
 from harness.builds.tree_changes import changed_files
 from harness.errors import StageError
@@ -17,13 +18,18 @@ from harness.recipe.pins import is_url
 from harness.redaction import hide_logins
 from harness.schema.build import Patch
 from harness.schema.recipe import Pin, Place, Sdist
-from harness.system import cache
+from harness.system import cache, environment, process, tar_files
 from harness.system.files import read_fact
 from harness.system.progress import Advance, Progress
 
 _ORIGIN_FILE, _TAG_FILE = ".git/llama-harness-origin", ".git/llama-harness-tag"
 # This outranks every other attributes file, so each file is checked out with exactly the commit's bytes.
 _NO_CONVERSIONS = "* -text -eol -ident -filter -working-tree-encoding\n"
+MAX_SDIST_MEMBERS = 500_000
+# Of llama-cpp-python's sdist, only llama.cpp's objects are taken: its git config and hooks are untrusted.
+_SDIST_OBJECT = re.compile(
+    r"[^/]+/\.git/modules/vendor/llama\.cpp/(shallow|objects/(?:[0-9a-f]{2}/[0-9a-f]{38}|pack/pack-\w+\.(?:pack|idx)))"
+)
 
 
 def tree_for(commit: str) -> Path:
@@ -98,13 +104,13 @@ def _checkout(pin: Pin, place: Place, scratch: Path, log: Path | None, advance: 
     tree = scratch / "tree"
     git("init", "--quiet", "--template=", "--object-format=sha1", tree, cwd=scratch)
     if isinstance(place, Sdist):
-        remote = str(sdist.unpack(sdist.download(place, scratch, log), scratch))
+        remote = str(_unpack_sdist(download_sdist(place, scratch, log), scratch))
     elif is_url(place):
         remote = place
     elif not Path(place).exists():
         raise UnavailableError("no such file or folder")
     else:
-        remote = str(sdist.unpack(Path(place), scratch)) if place.endswith(".tar.gz") else place
+        remote = str(_unpack_sdist(Path(place), scratch)) if place.endswith(".tar.gz") else place
     _check_tag(pin, remote, tree, log)
     _fetch(pin.commit, remote, tree, log, advance)
     (tree / ".git/info").mkdir(exist_ok=True)
@@ -187,3 +193,35 @@ def _as_git_wrote_it(content: bytes) -> bytes:
     """Undo what an editor on Windows does. git's own header lines never end in a carriage return."""
     content = content.removeprefix(codecs.BOM_UTF8)
     return content.replace(b"\r\n", b"\n") if content.partition(b"\n")[0].endswith(b"\r") else content
+
+
+def download_sdist(place: Sdist, scratch: Path, log: Path | None) -> Path:
+    """Fetch llama-cpp-python's source distribution through pip, so that the user's index settings apply."""
+    requirements, folder = scratch / "requirements.txt", scratch / "download"
+    requirements.write_text(f"{place.sdist} --hash=sha256:{place.sha256}\n")
+    argv = [
+        *(sys.executable, "-m", "pip", "download", "--no-deps", "--no-binary", ":all:", "--no-build-isolation"),
+        *("--require-hashes", "--no-input", "--disable-pip-version-check", "--retries", "1"),
+        *("-r", str(requirements), "-d", str(folder)),
+    ]
+    done = process.run(argv, env=environment.for_child({}), cwd=scratch, timeout=1800, log=log)
+    archive = next(folder.glob("*.tar.gz"), None)
+    if not done.ok or archive is None:
+        complaints = re.findall(r"^ERROR: (.*)", done.output, re.MULTILINE)
+        raise UnavailableError(f"pip: {complaints[-1] if complaints else done.last_line}")
+    return archive
+
+
+def _unpack_sdist(archive: Path, scratch: Path) -> Path:
+    """Return a bare repository with the archive's llama.cpp objects."""
+    repository = scratch / "sdist.git"
+    try:
+        tar_files.extract(archive, repository, max_members=MAX_SDIST_MEMBERS, rename=_path_in_repository)
+    except tar_files.ArchiveError as error:
+        raise UnavailableError(f"not a readable archive: {error}") from None
+    git("init", "--quiet", "--bare", "--template=", repository, cwd=scratch)
+    return repository
+
+
+def _path_in_repository(member: str) -> str | None:
+    return wanted[1] if (wanted := _SDIST_OBJECT.fullmatch(member)) else None

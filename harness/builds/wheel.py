@@ -6,9 +6,9 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from harness.builds import sdist
 from harness.builds.cmake import Configured, Project
 from harness.builds.git import UnavailableError
+from harness.builds.source import MAX_SDIST_MEMBERS, download_sdist
 from harness.errors import StageError
 from harness.schema.recipe import Sdist
 from harness.system import tar_files
@@ -46,8 +46,8 @@ def _unpack_binding(place: Sdist, target: Path, log: Path) -> None:
     shutil.rmtree(target, ignore_errors=True)
     try:
         with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-            archive = sdist.download(place, Path(scratch), log)
-            tar_files.extract(archive, target, max_members=sdist.MAX_MEMBERS, rename=_of_the_binding)
+            archive = download_sdist(place, Path(scratch), log)
+            tar_files.extract(archive, target, max_members=MAX_SDIST_MEMBERS, rename=_of_the_binding)
     except (UnavailableError, tar_files.ArchiveError) as error:
         hint = "Check pip's index settings, and the sdist in the pin."
         raise StageError("source", "source", f"could not fetch {place.sdist}: {error}", hint) from None

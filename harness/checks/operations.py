@@ -7,7 +7,7 @@ from harness.checks.evidence import Process
 from harness.checks.outcome import Outcome, confirmed, contradicted, unavailable, undecided
 from harness.checks.placement.buffer_sizes import may_hide_host_operations
 from harness.checks.placement.from_trace import typical_graph
-from harness.parsers.scheduler_dump import Node
+from harness.parsers.trace import Node
 from harness.schema.recipe import Expectations
 
 NAME = "operations"

@@ -44,7 +44,7 @@ def bench(
     Example: llama-harness bench cuda --model model.gguf --sweep flash_attention=on,off --set bench.decode.depths=0,2048
     """
     from harness.commands.bench import bench as run
-    from harness.recipe.for_bench import load_for_measuring
+    from harness.recipe.for_commands import load_for_measuring
     from harness.recipe.load import artifact_overrides
 
     overrides = [*artifact_overrides(bin_dir=bin_dir, image=image, wheel=wheel, python=python), *(overrides or ())]

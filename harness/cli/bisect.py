@@ -43,7 +43,7 @@ def bisect(
     from harness.commands.bisect import Range
     from harness.commands.bisect import bisect as run
     from harness.commands.compare import CompareSettings
-    from harness.recipe.for_bench import BRIEF, load_for_measuring
+    from harness.recipe.for_commands import BRIEF, load_for_measuring
 
     with reporting_errors(as_json):
         resolved = load_for_measuring(

@@ -32,7 +32,7 @@ def bundle(
 
     Example: llama-harness bundle cuda --output cuda.pyz --platform linux-aarch64 --python-version 3.12
     """
-    from harness.bundles.target import read_installed, target_for
+    from harness.bundles.wheels import read_installed, target_for
     from harness.commands.bundle import write_bundle
     from harness.recipe.load import load_recipe
     from harness.release.screens import of_bundle

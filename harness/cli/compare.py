@@ -39,7 +39,7 @@ def compare(
     """
     from harness.commands.compare import CompareSettings
     from harness.commands.compare import compare as run
-    from harness.recipe.for_bench import BRIEF, load_for_measuring, names_a_pin
+    from harness.recipe.for_commands import BRIEF, load_for_measuring, names_a_pin
     from harness.recipe.load import artifact_overrides
 
     overrides = [*artifact_overrides(bin_dir=bin_dir, image=image, wheel=wheel, python=python), *(overrides or ())]

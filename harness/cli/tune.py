@@ -44,7 +44,7 @@ def tune(
     """
     from harness.commands.tune import RECIPE
     from harness.commands.tune import tune as run
-    from harness.recipe.for_bench import BRIEF, load_for_measuring
+    from harness.recipe.for_commands import BRIEF, load_for_measuring
     from harness.recipe.load import artifact_overrides
 
     overrides = [*artifact_overrides(bin_dir=bin_dir, image=image, wheel=wheel, python=python), *(overrides or ())]

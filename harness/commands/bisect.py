@@ -17,7 +17,7 @@ from harness.commands.compare import CompareSettings, Side, check_prerequisites,
 from harness.commands.pipeline import check_config_and_secrets
 from harness.commands.verify import verify
 from harness.errors import PrerequisiteError, UsageError
-from harness.features.artifacts.source import SourceBuild
+from harness.features.artifacts.choose import SourceBuild
 from harness.features.speed.checks.bisection import (
     NAME,
     answer_to,
@@ -28,7 +28,7 @@ from harness.features.speed.checks.bisection import (
     suspects,
 )
 from harness.recipe import pins
-from harness.recipe.for_bench import names_a_pin
+from harness.recipe.for_commands import names_a_pin
 from harness.recipe.server_inputs import read_inputs
 from harness.reports import csv_files
 from harness.schema.recipe import CANARY, UPSTREAM, Pin, Recipe

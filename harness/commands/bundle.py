@@ -14,15 +14,13 @@ import yaml
 from harness.builds.git import git
 from harness.builds.source import ensure_source, tree_for
 from harness.bundles import launcher
-from harness.bundles.target import Target
-from harness.bundles.wheels import wheels_for
+from harness.bundles.wheels import Target, wheels_for
 from harness.errors import UsageError
 from harness.features.artifacts.choose import subject_for
 from harness.features.run.prepare_model import ModelPreparer
 from harness.models.derived import hash_shown
 from harness.models.gguf_file import enforce
-from harness.recipe.extra_models import by_key
-from harness.recipe.inputs import input_files, is_file
+from harness.recipe.inputs import by_key, input_files, is_file
 from harness.records.secrets import secrets_of
 from harness.schema.bundle import Bundle, Manifest
 from harness.schema.recipe import CANARY, Pin, Recipe

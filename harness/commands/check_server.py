@@ -19,7 +19,7 @@ from harness.models.gguf_file import enforce
 from harness.parsers.server_answers import REQUESTS
 from harness.programs.endpoint import connect
 from harness.programs.user_scripts import check_commands
-from harness.recipe.expectations import load_recipe_for_server
+from harness.recipe.for_commands import load_recipe_for_server
 from harness.recipe.server_inputs import ServerInputs, read_inputs
 from harness.records.secrets import secrets_of
 from harness.schema.recipe import ModelSettings, Recipe

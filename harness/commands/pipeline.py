@@ -19,7 +19,7 @@ from harness.processes.context import Context, Parts, Step
 from harness.processes.notices import about_flags
 from harness.processes.workloads import choose_workload, programs_for
 from harness.programs.clean_environment import sandbox
-from harness.programs.flags.ineffective import without_a_server
+from harness.programs.ineffective import without_a_server
 from harness.programs.llama_cli import ask_flags, ask_version
 from harness.programs.llama_server import free_port
 from harness.programs.user_scripts import check_commands

@@ -32,7 +32,7 @@ from harness.parsers.llama_log import read_facts
 from harness.processes.context import Context
 from harness.processes.observe import tensor_table
 from harness.processes.runner import run
-from harness.programs.flags.command_lines import serving_arguments
+from harness.programs.command_lines import serving_arguments
 from harness.reports import plots
 from harness.schema.bench_settings import Phase
 from harness.schema.build import SERVER

@@ -8,7 +8,7 @@ from pathlib import Path
 from harness.checks.process import ANY_PLACEMENT
 from harness.errors import UsageError
 from harness.features.watch.follow import Asked, watch_program
-from harness.recipe.expectations import load_expectations
+from harness.recipe.for_commands import load_expectations
 from harness.redaction import Secrets
 from harness.schema.record import Record
 from harness.schema.watch import Watch

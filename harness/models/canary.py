@@ -20,8 +20,6 @@ TEMPLATE = (
     "{% for message in messages %}{{ message['content'] }}\n{% endfor %}"
     f"{{% if add_generation_prompt %}}{''.join(_TABLE)}<|reply|>{{% endif %}}"
 )
-PROBE_TEXT = "Return the word READY.\n" + "".join(_TABLE) + "<|reply|>READY"
-"""A text whose logits depend on the whole circuit."""
 
 
 def write_canary(path: Path) -> None:
@@ -38,14 +36,9 @@ def canary_tensors() -> dict[str, Matrix]:
     def letters(text: bytes) -> list[int]:
         return [TOKENS.index(_BYTES[byte]) for byte in text]
 
-    return canary_circuit.weights(
-        canary_circuit.Vocabulary(
-            size=len(TOKENS),
-            table=[TOKENS.index(token) for token in _TABLE],
-            chain=[TOKENS.index("<|reply|>"), *letters(b"READY"), TOKENS.index("</s>")],
-            alarms=letters(b"?+<>()"),
-        )
-    )
+    table = [TOKENS.index(token) for token in _TABLE]
+    chain = [TOKENS.index("<|reply|>"), *letters(b"READY"), TOKENS.index("</s>")]
+    return canary_circuit.weights(canary_circuit.Vocabulary(len(TOKENS), table, chain, alarms=letters(b"?+<>()")))
 
 
 def write_model(
@@ -70,7 +63,7 @@ def _stored(name: str, matrix: Matrix) -> Tensor:
 
 def _metadata(architecture: str) -> dict[str, object]:
     kinds = gguf.TokenType
-    # Unlike control tokens, user-defined ones are found in plain text, such as PROBE_TEXT.
+    # Unlike control tokens, user-defined ones are found in plain text.
     special = [*[kinds.CONTROL] * len(_CONTROL), *[kinds.USER_DEFINED] * len(_MARKERS)]
     types = [kinds.UNKNOWN, *special, *[kinds.BYTE] * len(_BYTES), kinds.NORMAL]
     return {

@@ -1,6 +1,7 @@
-"""Convert weights to a GGUF with the pinned tree's converters."""
+"""Read original weights: convert them with the pinned tree's converters, and ask transformers for their tokenizer."""
 
 import importlib
+import json
 import os
 import re
 import shlex
@@ -14,12 +15,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from harness.errors import PrerequisiteError, StageError, bad_model
-from harness.models.derived import PACKAGES, Made, installed_packages, made, need_room
+from harness.models.converter_faults import describe, repair, repairs_for
+from harness.models.derived import PACKAGES, Made, installed_packages, made, need_room, remembered
 from harness.models.header import HeaderError, read_header
-from harness.models.repairs import describe, repair, repairs_for
 from harness.models.safetensors_folder import Weights
 from harness.schema.model import LineageStep
 from harness.schema.results import Citation, FailureClass
+from harness.schema.weights import PROBES, Original
 from harness.system import environment, installation, process
 from harness.system.progress import Progress
 
@@ -33,6 +35,7 @@ _LEAVE_ALONE = "Run again, and do not change it during the run."
 _ERROR = re.compile(r"ERROR:[\w.-]+:(.+)|[\w.]*(?:Error|Exception): .+|.*failed to quantize: (.+)")
 _HOST_LACKS = re.compile(r"^(ModuleNotFound|Import)Error: |No space left on device|requested and \d+ written")
 _TOO_NEW = re.compile(r"not supported|not recognized|unknown model architecture")
+_READ_TOKENIZER = Path(__file__).parent / "scripts/read_tokenizer.py"
 
 
 def converter_packages(progress: Progress, log: Path) -> dict[str, str]:
@@ -128,9 +131,8 @@ def check_tool(done: process.Finished, tool: str, log: Path) -> None:
     if done.stopped:
         raise StageError("timeout", "model", f"{tool} did not end", f"Read {log.name}.")
     if done.status == -signal.SIGKILL:
-        raise StageError(
-            "allocation", "model", f"{tool} was killed, most likely for lack of memory", "Free some memory."
-        )
+        summary = f"{tool} was killed, most likely for lack of memory"
+        raise StageError("allocation", "model", summary, "Free some memory.")
     lines = log.read_bytes().decode(errors="replace").split("\n")
     # The log also holds the errors of earlier commands.
     own = list(enumerate(lines, start=1))[-done.output.count("\n") - 1 :]
@@ -156,3 +158,18 @@ def _class_of(why: str, status: int) -> tuple[FailureClass, str | None]:
     if status in (127, -signal.SIGILL):
         return "runtime-environment", "Use binaries that were built for this host."
     return "crash" if status < 0 else "model-file", None
+
+
+def read_original(weights: Weights, log: Path, progress: Progress) -> Original:
+    """Read the tokenizer with transformers. The result is cached, because transformers takes seconds to start."""
+
+    def read() -> Original:
+        converter_packages(progress, log)
+        with progress.step("Reading the original tokenizer"), staged(weights, weights.small_files) as (folder, env):
+            result = folder.parent.parent / "out"
+            argv: process.Argv = [sys.executable, "-P", _READ_TOKENIZER, folder, json.dumps(texts), result]
+            check_tool(process.run(argv, env=env, cwd=folder.parent, timeout=600, log=log), "transformers", log)
+            return Original.model_validate_json(result.read_bytes())
+
+    texts = list(PROBES.values())
+    return remembered(Original, [weights.small_files, texts], [f"models/scripts/{_READ_TOKENIZER.name}"], read)

@@ -1,4 +1,4 @@
-"""Files that the harness makes from a model, cached by their inputs and checked before reuse."""
+"""Files and results that the harness makes from a model, cached by their inputs and checked before reuse."""
 
 import hashlib
 import json
@@ -8,8 +8,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
+from typing import TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from harness.errors import PrerequisiteError
 from harness.schema.model import LineageStep
@@ -22,6 +23,8 @@ PACKAGES = (*_ONLY_FOR_CONVERTING, "protobuf", "numpy")
 
 _STAMP, _FILES = "step.json", "files"
 _SPARE_BYTES = 64 << 20
+
+Result = TypeVar("Result", bound=BaseModel)
 
 
 @dataclass(frozen=True)
@@ -141,3 +144,22 @@ def need_room(folder: Path, size: int, purpose: str, setting: str = "LLAMA_HARNE
             f"{purpose} needs {(size + _SPARE_BYTES) >> 20:,} MiB, and {existing} has {free >> 20:,} MiB free",
             f"Free some space, as with `llama-harness clean`, or set {setting} to another disk.",
         )
+
+
+def remembered(kind: type[Result], inputs: object, code: Iterable[str], compute: Callable[[], Result]) -> Result:
+    """Cache a result that takes long, and depends only on hashed files and on packages.
+
+    `inputs` is JSON data. `code` names the modules that compute the result, by their paths within the package.
+    """
+    package = Path(__file__).parent.parent
+    hashes = [files.sha256(package / name) for name in code]
+    key = json.dumps([kind.__name__, inputs, hashes, metadata.version("gguf")], sort_keys=True)  # gguf decodes weights
+    path = cache.entry("results", f"{hashlib.sha256(key.encode()).hexdigest()}.jsonl")
+    with suppress(FileNotFoundError, ValueError):
+        packages, stored = path.read_bytes().split(b"\n")
+        if not changed_packages(json.loads(packages)):
+            return kind.model_validate_json(stored)
+    result = compute()
+    with suppress(OSError):  # a read-only cache may hold the result of other packages
+        files.write_text(path, f"{json.dumps(installed_packages())}\n{result.model_dump_json()}")
+    return result

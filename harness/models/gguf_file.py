@@ -4,13 +4,14 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
-from harness.errors import bad_model
+from harness.errors import StageError, bad_model
 from harness.models.derived import hash_shown
 from harness.models.hashing import Hash
 from harness.models.header import SAFETENSORS, Header, HeaderError, read_header
 from harness.models.identity import identify
-from harness.schema.model import LineageStep, ModelIdentity, Shard
+from harness.schema.model import ExtraModel, LineageStep, ModelIdentity, Role, Shard
 from harness.schema.recipe import CANARY, CANARY_NAME, ModelSettings
 from harness.system import cache, files
 from harness.system.progress import SILENT, Progress
@@ -20,6 +21,7 @@ CANARY_SHA256 = "8f3299c1c70364efd44578ee07a5bde9557f54ebb70ad7ab5fb533219277bc5
 _SHARD_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
 _GIVE_A_MODEL = "Give a GGUF, a safetensors folder, a model.tar or hf:ORG/NAME. In a recipe, a path is relative to it."
 _FETCH_AGAIN = "Download or copy the model again, as a GGUF."
+_MOST_BLOCKS = 4096
 
 
 @dataclass(frozen=True)
@@ -59,13 +61,44 @@ class Model:
         return False
 
 
+class Extra(NamedTuple):
+    """A GGUF that is loaded beside the model."""
+
+    role: Role
+    model: Model
+    scale: float | None = None
+    is_in_arguments: bool = False
+    """The recipe's own arguments name it, so the harness adds no flag for it."""
+
+    @property
+    def recorded(self) -> ExtraModel:
+        return ExtraModel(role=self.role, identity=self.model.identity, scale=self.scale)
+
+    @property
+    def sees(self) -> bool:
+        return self.model.headers[0].metadata.get("clip.has_vision_encoder") is True
+
+    def check_fits(self, model: Model) -> None:
+        """llama.cpp only logs a control vector that it cannot apply, and goes on without it."""
+        if self.role != "control vector":
+            return
+        header, kind = model.headers[0], model.identity.architecture
+        width, blocks = (header.number(f"{kind}.{key}") or 0 for key in ("embedding_length", "block_count"))
+        shapes = {tensor.name: tuple(tensor.shape) for tensor in self.model.headers[0].tensors}
+        is_for_a_block = any(f"direction.{number}" in shapes for number in range(1, min(blocks, _MOST_BLOCKS)))
+        all_fit = all(name.startswith("direction.") and each == (width,) for name, each in shapes.items())
+        if not (is_for_a_block and all_fit):
+            summary = f"{self.model.path.name} is no control vector for a model of width {width} with {blocks} blocks"
+            hint = "Make it with llama-cvector-generator and this model."
+            raise StageError("model-compatibility", "model", summary, hint)
+
+
 def open_model(name: str, progress: Progress = SILENT, lineage: Sequence[LineageStep] = ()) -> Model:
     """Identify the GGUF at a path, or the canary."""
     model = open_unhashed(_canary_path() if name == CANARY else Path(name))
     just_hashed = lineage[-1].outputs if lineage else {}
-    return hashed(
-        model, [Hash(just_hashed.get(path.name) or hash_shown(path, progress)) for path in model.paths], lineage
-    )
+    hashes = [Hash(just_hashed.get(path.name) or hash_shown(path, progress)) for path in model.paths]
+    return hashed(model, hashes, lineage)
 
 
 def open_unhashed(first: Path) -> Model:
@@ -100,10 +133,8 @@ def enforce(settings: ModelSettings, identity: ModelIdentity) -> None:
         ("chat_template_sha256", settings.chat_template_sha256, [identity.chat_template_sha256]),
     ):
         if wanted and wanted not in found:
-            raise bad_model(
-                f"{identity.filename} has {key} {found[0] or 'none'}, and the recipe wants {wanted}",
-                f"Fetch the right file or, if this one is right, update model.{key}.",
-            )
+            hint = f"Fetch the right file or, if this one is right, update model.{key}."
+            raise bad_model(f"{identity.filename} has {key} {found[0] or 'none'}, and the recipe wants {wanted}", hint)
 
 
 def _canary_path() -> Path:
@@ -135,17 +166,14 @@ def _shard_paths(first: Path, header: Header) -> tuple[Path, ...]:
         return (first,)
     name = _SHARD_NAME.fullmatch(first.name)
     if not name or int(name[3]) != count:
-        raise bad_model(
-            f"{first} is one of {count} shards, but is not named like one",
-            f"llama.cpp finds shards by name: restore NAME-00001-of-{count:05}.gguf and the rest.",
-        )
+        hint = f"llama.cpp finds shards by name: restore NAME-00001-of-{count:05}.gguf and the rest."
+        raise bad_model(f"{first} is one of {count} shards, but is not named like one", hint)
     paths = tuple(first.with_name(f"{name[1]}-{number:05}-of-{count:05}.gguf") for number in range(1, count + 1))
     if first != paths[0]:
         raise bad_model(f"{first} is not the first shard", f"Give {paths[0].name} instead.")
     if missing := [path.name for path in paths if not path.exists()]:
-        raise bad_model(
-            f"{len(missing)} of {count} shards missing: {', '.join(missing[:5])}", f"Put every shard in {first.parent}."
-        )
+        hint = f"Put every shard in {first.parent}."
+        raise bad_model(f"{len(missing)} of {count} shards missing: {', '.join(missing[:5])}", hint)
     return paths
 
 

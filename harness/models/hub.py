@@ -93,10 +93,8 @@ def _download(settings: ModelSettings, commit: str, use: Use, progress: Progress
         need_room(Path(HF_HUB_CACHE), size, "the download", "HF_HOME")
         for done, name in enumerate(names):
             advance(done, len(names))
-            # This call has retries of its own.
-            path = _ask(
-                repository, partial(hub.hf_hub_download, repository, name, revision=commit), progress, retries=0
-            )
+            download = partial(hub.hf_hub_download, repository, name, revision=commit)
+            path = _ask(repository, download, progress, retries=0)  # this call has retries of its own
             found[name] = Path(path), lfs.sha256 if (lfs := listed[name].lfs) else listed[name].blob_id
     return found
 
@@ -128,11 +126,8 @@ def _git_hash(path: Path) -> str:
 
 
 def choose_files(names: Sequence[str], settings: ModelSettings, use: Use) -> list[str]:
-    ggufs = [
-        name
-        for name in names
-        if name.lower().endswith(".gguf") and ("mmproj" not in name.lower() or name == settings.file)
-    ]
+    ggufs = [name for name in names if name.lower().endswith(".gguf")]
+    ggufs = [name for name in ggufs if "mmproj" not in name.lower() or name == settings.file]
     if use != "model" or not (settings.file or (ggufs and not any(name.endswith(".safetensors") for name in names))):
         return files_for(use, names, str(settings.hf))
     models = sorted({_SHARD.sub("", name) for name in ggufs})
@@ -143,9 +138,8 @@ def choose_files(names: Sequence[str], settings: ModelSettings, use: Use) -> lis
         chosen = [name for name in models if re.search(named, name, re.IGNORECASE)] or models
     if len(chosen) != 1:
         what = f"no GGUF named {settings.file}" if settings.file else "several GGUF files"
-        raise bad_model(
-            f"{settings.hf} has {what}", f"Name one in model.file: {', '.join(models[:20]) or 'it has none'}."
-        )
+        hint = f"Name one in model.file: {', '.join(models[:20]) or 'it has none'}."
+        raise bad_model(f"{settings.hf} has {what}", hint)
     return [name for name in ggufs if _SHARD.sub("", name) == chosen[0]]
 
 
@@ -158,12 +152,8 @@ def _resolve(repository: str, revision: str, progress: Progress) -> str:
 
     what = f"{repository} at {revision}"
     if HF_HUB_OFFLINE:
-        notes = [
-            path
-            for path in (_note_of(repository, revision), _snapshot(repository, "").parent / "refs" / revision)
-            if path.is_file()
-        ]
-        if not notes:
+        places = (_note_of(repository, revision), _snapshot(repository, "").parent / "refs" / revision)
+        if not (notes := [path for path in places if path.is_file()]):
             raise bad_model(f"HF_HUB_OFFLINE is set, and the hub's cache lacks {what}", _OFFLINE)
         commit = files.read_fact(max(notes, key=lambda path: path.stat().st_mtime))
     else:
@@ -180,10 +170,8 @@ def _ask(what: str, request: Callable[[], T], progress: Progress, retries: int =
         try:
             return request()
         except Exception as error:
-            answer = next(
-                (each.response for each in (error, error.__cause__) if isinstance(each, HfHubHTTPError)), None
-            )
-            if answer is None:
+            answers = (each.response for each in (error, error.__cause__) if isinstance(each, HfHubHTTPError))
+            if (answer := next(answers, None)) is None:
                 if isinstance(error, HarnessError) or (isinstance(error, OSError) and error.errno):
                     raise
                 # Its HTTP client's errors have no common root. Their text can quote the token's header.
@@ -193,9 +181,8 @@ def _ask(what: str, request: Callable[[], T], progress: Progress, retries: int =
         if answer.status_code != 429 and answer.status_code < 500:
             hint = "Check the name and the revision. A private or gated repository needs `hf auth login`, or HF_TOKEN."
             raise bad_model(summary, hint)
-        told = re.search(
-            r"(?:^|\bt=|reset=)(\d+)\b(?! )", answer.headers.get("Retry-After") or answer.headers.get("RateLimit", "")
-        )
+        header = answer.headers.get("Retry-After") or answer.headers.get("RateLimit", "")
+        told = re.search(r"(?:^|\bt=|reset=)(\d+)\b(?! )", header)
         if attempt >= retries or (wait := int(told[1]) if told else 2**attempt) > _LONGEST_WAIT:
             limit = "It limits the rate of requests, less so after `hf auth login`. " * (answer.status_code == 429)
             raise PrerequisiteError(summary, f"{limit}Try again later, or use a cached model with HF_HUB_OFFLINE=1.")

@@ -58,11 +58,8 @@ def _template_hash(header: Header) -> str | None:
 def _hash_of_keys(header: Header, prefix: str) -> str | None:
     # Neither the order of keys nor the width of an integer counts: tools that rewrite a file change both.
     chosen = {key: value for key, value in header.metadata.items() if key.startswith(prefix)}
-    return (
-        _digest(json.dumps(chosen, sort_keys=True, default=lambda array: (array.length, array.sha256)))
-        if chosen
-        else None
-    )
+    text = json.dumps(chosen, sort_keys=True, default=lambda array: (array.length, array.sha256))
+    return _digest(text) if chosen else None
 
 
 def _digest(text: str) -> str:

@@ -53,10 +53,9 @@ class Tool:
 
         def make(folder: Path) -> None:
             files.write_text(self.folder / "text", "".join(logfile.from_file(text).pieces).replace("\r\n", "\n"))
+            args: process.Argv = ["-m", model.path, "-f", "text", "-c", context, "--no-ppl", "-o", folder / name]
             with self.progress.step(f"Computing an importance matrix from {text.name}"):
-                self._run(
-                    model, folder, ["-m", model.path, "-f", "text", "-c", context, "--no-ppl", "-o", folder / name]
-                )
+                self._run(model, folder, args)
 
         def accept(folder: Path, hashes: dict[str, str]) -> None:
             if not hashes:

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from harness.launchers.base import Live
-from harness.parsers.library_names import is_gpu_backend, is_llama_library
+from harness.parsers.device_names import is_gpu_backend, is_llama_library
 from harness.system import files, native, process
 
 _GONE = "deleted"

@@ -2,8 +2,8 @@
 
 import re
 
-from harness.parsers.failure_rule import Finding, Rule, findings
-from harness.parsers.lines import Line, Log, Sieve, any_of, scan
+from harness.parsers.failure_rule import Finding, Rule, build_environment, findings
+from harness.parsers.lines import Line, Log, Sieve, any_of, scan, valid_text
 from harness.schema.results import Failure, Reason
 
 _ERROR = re.compile(
@@ -31,129 +31,125 @@ CHATTER = re.compile(r": (?<=[\d)]: )(?:warning|note|remark)\b")
 """A compiler's remark on a place in the source. It may name anything that the source holds."""
 
 
-def _cause(pattern: str, summary: str, hint: str, unless: str = "", reason: Reason | None = None) -> Rule:
-    return Rule("build-environment", pattern, summary, hint, unless, reason)
-
-
-_NO_PACKAGE = _cause(
+_NO_PACKAGE = build_environment(
     r"Could NOT find (\w+(?: \(missing: [^)]*\))?)"
     r"|Could not find a package configuration file provided by \"?([\w-]*)",
     "CMake did not find {}",
     "Install its development package, or tell CMake where it is.",
     unless="-- Could",  # an optional package
 )
-_NO_TARGET = _cause(
+_NO_TARGET = build_environment(
     r"(?m:    (\w+::[\w:-]+)(?:\r?$|\\[rn]))",
     "the build links to {}, which CMake did not find",
     "Install that library's development package. CUDA::cuda_driver is libcuda.so, whose stub is in cuda-driver-dev.",
 )
 _CAUSES = (
-    _cause(
+    build_environment(
         r"Killed signal terminated program|unable to execute command: Killed|died due to signal 9"
         r"|cc1plus: out of memory|internal compiler error: Killed",
         "the compiler was killed, most likely for lack of memory",
         "Build with fewer jobs (build.jobs, or -j). The model has nothing to do with it.",
         reason=Reason.KILLED,
     ),
-    _cause(
+    build_environment(
         r"No space left on device",
         "the disk is full",
         "Free some space: `llama-harness clean` lists the builds.",
         reason=Reason.DISK_FULL,
     ),
-    _cause(
+    build_environment(
         r"Could not find .?nvcc|CUDA Toolkit not found|No CMAKE_CUDA_COMPILER could be found"
         r"|Failed to find nvcc|nvcc: (?:No such file|(?:[Cc]ommand )?not found)",
         "the CUDA toolkit (nvcc) was not found",
         "Install the toolkit, and put nvcc on the PATH or set CUDAToolkit_ROOT.",
     ),
-    _cause(
+    build_environment(
         r"unsupported (?:GNU|clang) version|/c\+\+/[\d.]+/\S+\(\d+\): error",
         "the host compiler is too new for this nvcc",
         "Install the newest compiler that the message allows, such as g++-13, and name it in CMAKE_CUDA_HOST_COMPILER. "
         "Or install a newer toolkit.",
     ),
-    _cause(
+    build_environment(
         r"Unsupported gpu architecture '?(compute_(?:8[69]|9\d|1\d\d)\w*)",
         "the CUDA toolkit is too old for the architecture {}",
         "Install a newer toolkit: 11.8 for compute_89 and 90, 12.8 for compute_100 and 120 (RTX 50), 12.9 for later "
         "ones. Check with `nvcc --version` that the build finds that one.",
     ),
-    _cause(
+    build_environment(
         r"Unsupported gpu architecture '?(compute_[2-7]\d)",
         "the CUDA toolkit has dropped the architecture {}",
         "Use CUDA 12 for compute_50 to 72, and CUDA 11 for older cards. Or leave it out of CMAKE_CUDA_ARCHITECTURES.",
     ),
-    _cause(
+    build_environment(
         r"exception specification is incompatible with that of previous function .(?:cospi|sinpi|rsqrt)",
         "this CUDA toolkit's math headers do not fit this glibc",
         "Install a newer toolkit, or build in one of NVIDIA's containers.",
     ),
-    _cause(
+    build_environment(
         r"No CUDA toolset found",
         "Visual Studio lacks CUDA's build integration",
         "Install the toolkit again after Visual Studio, or build with Ninja from a developer prompt.",
     ),
-    _cause(
+    build_environment(
         r"undefined reference to .(cu(?:Mem|Device|GetError)\w+)",
         "the linker did not find NVIDIA's driver library, which has {}",
         "On a builder without a driver, add -DCMAKE_EXE_LINKER_FLAGS=-Wl,--allow-shlib-undefined.",
     ),
-    _cause(
+    build_environment(
         r"(cannot find ROCm device library|At least ROCM/HIP V[\d.]+ is required|Failed to find ROCm root directory)",
         "ROCm is incomplete or too old: {}",
         "Install a current ROCm with its device libraries, and set HIPCXX to its clang and HIP_PATH to its folder.",
     ),
-    _cause(
+    build_environment(
         r"Error: (?:no such|unsupported) instruction:? (.*)",
         "the assembler is older than the compiler, and lacks the instruction {}",
         "Update binutils, or build with GGML_NATIVE=OFF.",
     ),
-    _cause(
+    build_environment(
         r"error: inlining failed in call to .*target specific option mismatch",
         "the compiler misjudged this CPU's instruction sets",
         "Build with GGML_NATIVE=OFF (and GGML_CPU_ARM_ARCH on Arm), or with a newer compiler.",
     ),
-    _cause(
+    build_environment(
         r"fatal error: .?(filesystem|charconv|string_view|stdatomic\.h)\b",
         "the compiler is too old, and has no <{}>",
         "Use GCC 9, Clang 10 or later. Name it in CC and CXX.",
     ),
-    _cause(
+    build_environment(
         r"Could NOT find CURL",
         "CMake did not find libcurl",
         "Install its headers (libcurl4-openssl-dev or libcurl-devel), or build with -DLLAMA_CURL=OFF.",
         unless="-- Could",
     ),
-    _cause(
+    build_environment(
         r"Could NOT find Vulkan ?(.*)",
         "CMake did not find Vulkan {}",
         "Install libvulkan-dev and glslc, or the Vulkan SDK, and set VULKAN_SDK.",
         unless="-- Could",
     ),
-    _cause(
+    build_environment(
         r"(LLAMA_\w+ is deprecated|Makefile build is deprecated|Build system changed)",
         "the build command is for an older llama.cpp: {}",
         "Build with CMake, and with the GGML_ options, as in `cmake -B build -DGGML_CUDA=ON`.",
     ),
-    _cause(
+    build_environment(
         r"(CMake [\d.]+ or higher is required)",
         "CMake is too old: {}",
         "Install a newer one, as with `pip install cmake`.",
     ),
-    _cause(
+    build_environment(
         r"Unsupported gpu architecture '?(\w+)|is set to \"(native)\", but no",
         "nvcc cannot build for the architecture {}",
         "Set CMAKE_CUDA_ARCHITECTURES to the cards that you target. `native` needs a GPU on the builder.",
     ),
-    _cause(
+    build_environment(
         r"error: .*(?:is not a member of|in namespace) .vk.",
         "the Vulkan headers are too old for this commit",
         "Install newer headers (the Vulkan SDK, or conda-forge's libvulkan-headers), and set VULKAN_SDK.",
     ),
     _NO_PACKAGE,
     _NO_TARGET,
-    _cause(
+    build_environment(
         r"No CMAKE_\w+_COMPILER could be found|is not able to compile a simple test program|CMAKE_(?:C"
         r"|CXX)_COMPILER not set",
         "the compiler does not work",
@@ -161,7 +157,7 @@ _CAUSES = (
         reason=Reason.BROKEN_COMPILER,
     ),
 )
-_UNKNOWN_CAUSE = _cause(
+_UNKNOWN_CAUSE = build_environment(
     "",
     "the build failed: {}",
     "Fix this first error; later ones mostly follow from it.",
@@ -206,9 +202,8 @@ class BuildReader:
 
     def _counts(self, finding: Finding) -> bool:
         if finding.rule is _NO_TARGET:  # it stands alone, two lines below `Target "ggml-cuda" links to:`
-            return bool(
-                self._reason and self._reason.text.endswith(":") and finding.line.number < self._reason.number + 3
-            )
+            reason = self._reason
+            return bool(reason and reason.text.endswith(":") and finding.line.number < reason.number + 3)
         # CMake says the same words in a warning about a package that it can do without.
         return finding.rule is not _NO_PACKAGE or bool(self._error and self._error.detail == "CMake Error")
 
@@ -222,7 +217,7 @@ class BuildReader:
                 return self._causes[rule].failure("build", lines)
         own_words = self._error and self._error.detail != "CMake Error"
         detail = self._error.detail if self._error and own_words else lines[-1].cite().text
-        return Finding(_UNKNOWN_CAUSE, first, detail.encode(errors="replace").decode()).failure("build", lines)
+        return Finding(_UNKNOWN_CAUSE, first, valid_text(detail)).failure("build", lines)
 
 
 def is_of_a_build(log: Log) -> bool:

@@ -1,4 +1,4 @@
-"""What the names of devices and buffers mean."""
+"""What the names of devices, buffers and shared libraries mean."""
 
 import re
 from collections.abc import Mapping
@@ -66,3 +66,11 @@ def why_unknown(device: str) -> str:
     if is_parallel(device):
         return f"the weights are in {device}, and the `- device N:` lines that name its members are missing"
     return f"it is not known whether {device} is a device or the host"
+
+
+def is_llama_library(name: str) -> bool:
+    return bool(re.match(r"lib(llama|ggml|mtmd|llava)", name))
+
+
+def is_gpu_backend(name: str) -> bool:
+    return bool(re.match(r"libggml-(?!base|cpu|blas|amx|zendnn|rpc)[a-z]", name))

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from harness.llama_flags import flag_named
-from harness.parsers.lines import Line
+from harness.parsers.lines import Line, valid_text
 from harness.parsers.wording import Program, worded
 from harness.schema.results import Failure, FailureClass, Reason, Stage
 
@@ -26,6 +26,19 @@ class Rule:
     @cached_property
     def regex(self) -> re.Pattern[str]:
         return re.compile(self.pattern)
+
+
+# A table makes each rule by the name of its class.
+allocation = partial(Rule, "allocation")
+build_environment = partial(Rule, "build-environment")
+crash = partial(Rule, "crash")
+device = partial(Rule, "device")
+model_compatibility = partial(Rule, "model-compatibility")
+model_file = partial(Rule, "model-file")
+output = partial(Rule, "output")
+runtime_environment = partial(Rule, "runtime-environment")
+timeout = partial(Rule, "timeout")
+usage = partial(Rule, "usage")
 
 
 @dataclass(frozen=True)
@@ -50,5 +63,4 @@ class Finding:
 def findings(rules: Iterable[Rule], line: Line) -> Iterator[Finding]:
     for rule in rules:
         if (match := rule.regex.search(line.text)) and not (rule.unless and re.search(rule.unless, line.text)):
-            detail = next(filter(None, match.groups()), "").strip()[:200]
-            yield Finding(rule, line, detail.encode(errors="replace").decode())
+            yield Finding(rule, line, valid_text(next(filter(None, match.groups()), "").strip()[:200]))

@@ -51,9 +51,12 @@ class Line(NamedTuple):
     """False for what a program that logs JSON printed directly. Such text may show a failure, never a placement."""
 
     def cite(self) -> Citation:
-        return Citation(
-            file=self.file, line=self.number, text=self.text.strip()[:300].encode(errors="replace").decode()
-        )
+        return Citation(file=self.file, line=self.number, text=valid_text(self.text.strip()[:300]))
+
+
+def valid_text(text: str) -> str:
+    """Replace lone surrogates, which JSON can hold and a record cannot."""
+    return text.encode(errors="replace").decode()
 
 
 def any_of(patterns: Iterable[str]) -> Any:

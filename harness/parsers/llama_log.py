@@ -1,11 +1,11 @@
 """Reads llama.cpp's log formats, from 2023 to today, into facts in one pass."""
 
 import re
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 
 from harness.parsers import build_failures, device_lines, server_log
 from harness.parsers.device_lines import NO_GPU, DeviceReader, ExtraReader
-from harness.parsers.lines import Formats, Line, Log, Match, Origin, Search, Sieve, any_of, scan
+from harness.parsers.lines import Format, Formats, Handler, Line, Log, Match, Origin, Search, Sieve, any_of, scan
 from harness.parsers.log_facts import Buffer, Load, LogFacts, Number, Target
 from harness.parsers.troubles import RUN_PATTERNS, Settings, TroubleReader
 from harness.parsers.wording import Program, program_in
@@ -180,10 +180,6 @@ class _Reader:
         self.load = Load(start=line)
         return self.load
 
-    def _load_before_context(self, line: Line) -> Load:
-        """Return the load that a line about weights belongs to, in a log that was cut and shows no start."""
-        return self._next_load(line) if self.load.splits or self.load.kv_cache else self.load
-
     # Loads
 
     @_on("loaded meta data", r"llama_model_loader: loaded meta data with .* tensors from (.*?)(?: \(version .*)?$")
@@ -285,17 +281,16 @@ class _Reader:
 
     @_on("VRAM used", rf"{_LOADER}(?:\[(?P<api>\w+)\] )?(?:total )?VRAM used *[:=] +{_SIZE}")
     def device_weights_of_2023(self, match: Match, line: Line) -> None:
-        if match["api"] == "opencl" or self.device_reader.cuda_prefix == "OpenCL":
-            self._add_weights("OpenCL", match, line)
-        else:
-            self._add_weights(f"{self.device_reader.cuda_prefix}0", match, line)
+        prefix = self.device_reader.cuda_prefix
+        self._add_weights("OpenCL" if match["api"] == "opencl" or prefix == "OpenCL" else f"{prefix}0", match, line)
 
     @_on("allocated 'data", r"ggml_metal_add_buffer: allocated 'data *' buffer, size = +" + _SIZE)
     def metal_weights_of_2023(self, match: Match, line: Line) -> None:
         _add(self.load.weights, "Metal", match, line)
 
     def _add_weights(self, name: str, match: Match, line: Line) -> None:
-        load = self._load_before_context(line)
+        # A log that was cut shows no start of the load.
+        load = self._next_load(line) if self.load.splits or self.load.kv_cache else self.load
         was_real = load.is_real
         _add(load.weights, name, match, line)
         load.last_weights_line = line.number
@@ -375,17 +370,15 @@ _TABLES = {
 _ENTRIES = [(reader, each) for reader, formats in _TABLES.items() for each in formats]
 _KEEP_A_LOAD = (_Reader.start, _Reader.loaded, _Reader.result, _Reader.timing, ExtraReader.projector_fallback)
 """The methods that leave a closed load as it is. With --no-warmup, a projector warns only at its first image."""
-_ALL_FORMATS = Sieve((each.clue, (reader, each)) for reader, each in _ENTRIES)
-_AFTER_LOAD = Sieve(
-    (each.clue, (reader, each))
-    for reader, each in _ENTRIES
-    if reader in ("device_reader", "servers") or each.handler in _KEEP_A_LOAD
-)
-_AFTER_OWN_LOAD = Sieve(
-    (each.clue, (reader, each))
-    for reader, each in _ENTRIES
-    if reader == "extras" or each.handler in (_Reader.timing, _Reader.draft)
-)
+
+
+def _sieve(applies: Callable[[str, Handler], bool]) -> Sieve[tuple[str, Format]]:
+    return Sieve((each.clue, (reader, each)) for reader, each in _ENTRIES if applies(reader, each.handler))
+
+
+_ALL_FORMATS = _sieve(lambda reader, handler: True)
+_AFTER_LOAD = _sieve(lambda reader, handler: reader in ("device_reader", "servers") or handler in _KEEP_A_LOAD)
+_AFTER_OWN_LOAD = _sieve(lambda reader, handler: reader == "extras" or handler in (_Reader.timing, _Reader.draft))
 _PAST_WEIGHTS = any_of(_AFTER_WEIGHTS)
 _CLUES = sorted({each.clue for _, each in _ENTRIES})
 _WANTED = any_of((*_CLUES, *RUN_PATTERNS, *build_failures.PATTERNS, NO_GPU.pattern))

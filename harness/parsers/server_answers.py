@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from harness.parsers.answers import Call, read_call
-from harness.parsers.lines import Log
+from harness.parsers.lines import Log, valid_text
 from harness.schema.server_observations import Choice, Continuation
 
 CHAT, COMPLETION, METRICS = "/v1/chat/completions", "/completion", "/metrics"
@@ -76,7 +76,7 @@ def read_continuation(text: str, prompt_tokens: int) -> Continuation:
         if not choices:  # tokens that end inside a character are held back, and then have no probabilities
             choices = [Choice(token=token, likely={}) for token in answer["tokens"]]
         cached = prompt_tokens - answer["timings"]["prompt_n"]
-        return Continuation(text=_valid(answer["content"]), choices=tuple(choices), cached=cached)
+        return Continuation(text=valid_text(answer["content"]), choices=tuple(choices), cached=cached)
 
 
 def _probability(logarithm: float | None) -> float:
@@ -103,16 +103,11 @@ def _joined(choices: Sequence[Mapping[str, Any]], key: str) -> Completion:
     )
     reason = choices[-1].get("finish_reason")
     listed = choices[0][key].get("tool_calls") or () if key == "message" else ()
-    calls = tuple({name: _valid(value) for name, value in read_call(each).items()} for each in listed)
-    return Completion(_valid(text).strip(), _valid(thinking).strip(), reason and _valid(str(reason)), calls)
+    calls = tuple({name: valid_text(value) for name, value in read_call(each).items()} for each in listed)
+    return Completion(valid_text(text).strip(), valid_text(thinking).strip(), reason and valid_text(str(reason)), calls)
 
 
 def error_message(text: str) -> str:
     with suppress(RequestError), shape_of(""):
         text = str(json.loads(text)["error"]["message"])
-    return _valid(text[:200])
-
-
-def _valid(text: str) -> str:
-    """Replace lone surrogates, which JSON can hold and a record cannot."""
-    return text.encode(errors="replace").decode()
+    return valid_text(text[:200])

@@ -1,4 +1,4 @@
-"""What a trace says, before anything is concluded from it."""
+"""What a trace or the scheduler's dump says, before anything is concluded from it."""
 
 import re
 from dataclasses import dataclass, field
@@ -6,14 +6,47 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from harness.parsers import device_names
-from harness.parsers.lines import Line, Log
-from harness.parsers.scheduler_dump import Node
+from harness.parsers.lines import Line, Log, Origin, any_of, scan
 from harness.schema.trace import GraphLine, LoadLine, OpenedFile, OperationLine, UnusableLine, WeightsLine
 
 SUFFIX = ".trace.jsonl"
 
+# The dump cuts an operation's name to 10 characters, and a backend's to 5.
+_NODE = re.compile(r"node # *\d+ \( *(\w+)\): +(.*?) \( *\w+\) \[ *([^\s\]]+)[^\]]*\]( use=\d+,c=0)?")
+_PRODUCT = re.compile(r"MUL_MAT(_ID)?")
+_ATTENTION = re.compile(r"FLASH_ATTN(_EXT)?|SOFT_MAX|SSM_SCAN|RWKV_WKV\d|GATED_\w+")
 _FIRST_KEY = re.compile(r'\{"(\w+)"')
 _ADAPTER = re.compile(r".*\.lora_[ab]")
+
+
+@dataclass(frozen=True)
+class Node:
+    operation: str
+    name: str
+    on_host: bool
+    line: Line
+    count: int = 1
+    """A trace lists the like nodes of all layers as one."""
+    weight: str = ""
+
+    @property
+    def is_attention(self) -> bool:
+        return bool(_ATTENTION.fullmatch(self.operation) or (self.is_product and self.name.startswith("kq")))
+
+    @property
+    def is_product(self) -> bool:
+        return bool(_PRODUCT.fullmatch(self.operation))
+
+
+def last_graph(log: Log, origin: Origin) -> list[Node]:
+    """Read what GGML_SCHED_DEBUG=2 prints. Graphs for reserving, warming up and the prompt come before decoding's."""
+    nodes: list[Node] = []
+    for line in scan(log, any_of(["## SPLIT #0:", "node #"]), origin):
+        if line.from_logger and line.text.startswith("## SPLIT #0:"):
+            nodes = []
+        elif line.from_logger and (node := _NODE.match(line.text)) and not node[4]:  # c=0 is not computed
+            nodes.append(Node(node[1], node[2], device_names.is_host(node[3]), line))
+    return nodes
 
 
 class Weights(NamedTuple):

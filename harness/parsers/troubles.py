@@ -10,9 +10,8 @@ from harness.parsers.failure_rule import Finding, Rule, findings
 from harness.parsers.lines import Line, Search, Sieve, any_of
 from harness.parsers.log_facts import Load
 from harness.parsers.rules import endings, model, starting, warnings
-from harness.parsers.rules.devices import COMPUTING, NO_DEVICE
-from harness.parsers.rules.downloads import DOWNLOADS
-from harness.parsers.rules.memory import MEMORY
+from harness.parsers.rules.devices import COMPUTING, MEMORY, NO_DEVICE
+from harness.parsers.rules.model import DOWNLOADS
 from harness.parsers.rules.requests import BAD_REQUEST, REQUESTS, SERVER_ERROR
 from harness.parsers.wording import Program
 from harness.schema.results import Failure
@@ -21,8 +20,7 @@ Settings = frozenset[tuple[str, Hashable]]
 """What a log shows of how a model was loaded. A load that was cut short shows a part of it."""
 
 FATAL = (
-    *(*starting.HOST, *starting.OPTIONS, *DOWNLOADS),
-    *(*model.PROJECTOR, *model.ADAPTERS, *model.MODEL),
+    *(*starting.HOST, *starting.OPTIONS, *DOWNLOADS, *model.PROJECTOR, *model.ADAPTERS, *model.MODEL),
     *(*MEMORY, *COMPUTING, *endings.CRASHES, *REQUESTS, *endings.UNEXPLAINED, endings.EXITED),
 )
 """llama.cpp exits 1 for every error, so the text decides why a run failed. An earlier rule wins."""

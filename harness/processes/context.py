@@ -5,11 +5,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from harness.builds.binaries import Binaries
-from harness.models.extra import Extra
-from harness.models.gguf_file import Model
+from harness.models.gguf_file import Extra, Model
 from harness.processes.workloads import extra_arguments, program_for, prompt_for, workload_arguments
 from harness.programs.clean_environment import Sandbox
-from harness.programs.flags.help import Flags
+from harness.programs.flags import Flags
 from harness.programs.llama_cli import ask_flags
 from harness.records.run_folder import RunFolder
 from harness.schema.recipe import Recipe

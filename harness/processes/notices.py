@@ -5,8 +5,8 @@ from pathlib import Path
 
 from harness.processes.context import Context
 from harness.processes.observe import has_experts
-from harness.programs.flags.ineffective import find_limits, warn_about_ineffective_settings
-from harness.programs.flags.to_settings import flags_to_settings, warn_about_overridden_settings
+from harness.programs.flags import flags_to_settings, warn_about_overridden_settings
+from harness.programs.ineffective import find_limits, warn_about_ineffective_settings
 from harness.schema.run_settings import RunSettings
 
 

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from harness.launchers.base import Live
-from harness.models.extra import Extra
-from harness.models.gguf_file import Model
+from harness.models.gguf_file import Extra, Model
 from harness.observers.gpu_memory import read_driver
 from harness.observers.libraries import loaded_files
 from harness.observers.tracer import Tracer

@@ -13,9 +13,8 @@ from harness.checks.placement.no_device import missed_backend
 from harness.observers.tracer import tracing
 from harness.processes.context import Context
 from harness.processes.observe import about_trace, examine, observation
-from harness.programs import llama_cli, reply
-from harness.programs.flags.command_lines import cli_arguments
-from harness.programs.terminal import converse
+from harness.programs import llama_cli, terminal
+from harness.programs.command_lines import cli_arguments
 from harness.schema.build import BINDING, SERVER
 from harness.schema.observation import Observation
 from harness.system import files, host
@@ -68,14 +67,16 @@ def answer(context: Context, name: str) -> tuple[tuple[str, ...], Observation]:
     )
     argv = (*context.binaries.command(context.program), *cli_arguments(recipe, context.model.path, flags, transcript))
     seen: dict[str, Any] = {"program": context.program, "memory_bytes": host.usable_memory()}
-    status, why = converse(
+    status, why = terminal.converse(
         argv, flags, box, log, screen, recipe.run.timeout, lambda live: seen.update(examine(live, box.env))
     )
     text = (transcript if transcript.exists() else screen).read_bytes().decode(errors="replace")
     if transcript.exists():
-        said = reply.from_transcript(text, recipe.run.prompt)
+        said = terminal.from_transcript(text, recipe.run.prompt)
+    elif flags.has_chat_ui:
+        said = terminal.from_chat_screen(text, recipe.run.prompt)
     else:
-        said = reply.from_chat_screen(text, recipe.run.prompt) if flags.has_chat_ui else reply.from_bare_screen(text)
+        said = terminal.from_bare_screen(text)
     seen |= {"status": status, "stopped_because": why, "reply": said.text, "thinking": said.thinking}
     return argv, observation(context.model, flags.log_format, context.extras, **seen)
 

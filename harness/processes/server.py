@@ -14,8 +14,8 @@ from harness.processes.observe import examine, observation
 from harness.processes.requests import ask
 from harness.processes.workloads import prompt_for
 from harness.programs import llama_server
+from harness.programs.command_lines import server_arguments
 from harness.programs.endpoint import Endpoint, await_health, connect
-from harness.programs.flags.command_lines import server_arguments
 from harness.schema.build import SERVER
 from harness.schema.observation import Observation
 from harness.schema.server_observations import FailedRequest, Health

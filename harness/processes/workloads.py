@@ -6,9 +6,8 @@ from collections.abc import Iterator, Sequence
 from harness.builds.binaries import Binaries
 from harness.errors import UsageError
 from harness.llama_flags import TEMPLATE
-from harness.models.extra import Extra
-from harness.models.gguf_file import Model
-from harness.programs.flags.help import Flags
+from harness.models.gguf_file import Extra, Model
+from harness.programs.flags import Flags
 from harness.schema.build import BINDING, COMPLETION, SERVER
 from harness.schema.recipe import Recipe
 from harness.schema.run_settings import RunSettings

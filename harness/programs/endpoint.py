@@ -11,18 +11,8 @@ from typing import TypeVar
 import httpx
 from pydantic import TypeAdapter
 
-from harness.parsers.server_answers import (
-    CHAT,
-    METRICS,
-    MOST_EXACT,
-    NOT_OFFERED,
-    Completion,
-    RequestError,
-    error_message,
-    read_completion,
-    read_tokens_counted,
-    shape_of,
-)
+from harness.parsers import server_answers as answers
+from harness.parsers.server_answers import CHAT, Completion, RequestError, shape_of
 from harness.schema.server import Message
 from harness.schema.server_observations import Health
 from harness.schema.server_settings import is_loopback
@@ -74,12 +64,11 @@ class Endpoint:
             raise RequestError(f"{path}: {why}", timed_out=slow) from None
         text = data.decode(errors="replace")
         if logged:
+            exchange = {"path": path, "sent": body, "status": response.status_code, "answer": text}
             with self.log.open("a") as file:
-                print(
-                    json.dumps({"path": path, "sent": body, "status": response.status_code, "answer": text}), file=file
-                )
-        if response.status_code != 200:
-            raise RequestError(f"{path}: HTTP {response.status_code}: {error_message(text)}", response.status_code)
+                print(json.dumps(exchange), file=file)
+        if (status := response.status_code) != 200:
+            raise RequestError(f"{path}: HTTP {status}: {answers.error_message(text)}", status)
         return text
 
     def field(self, kind: type[T], path: str, body: object = None, at: Sequence[str | int] = ()) -> T:
@@ -110,21 +99,21 @@ class Endpoint:
         tools: Sequence[object] = (),
     ) -> Completion:
         body = {"messages": messages, "max_tokens": tokens, "temperature": 0, "seed": seed, "stream": stream}
-        return read_completion(self.text(CHAT, body | ({"tools": tools} if tools else {}), logged), stream)
+        return answers.read_completion(self.text(CHAT, body | ({"tools": tools} if tools else {}), logged), stream)
 
     def tokens_counted(self, logged: bool = True) -> float | None:
         """Return the tokens generated so far by /metrics, or None if that is off."""
         try:
-            return read_tokens_counted(self.text(METRICS, logged=logged))
+            return answers.read_tokens_counted(self.text(answers.METRICS, logged=logged))
         except RequestError as error:
-            if error.status in NOT_OFFERED:
+            if error.status in answers.NOT_OFFERED:
                 return None
             raise
 
     def exact_tokens_counted(self, logged: bool = True) -> float | None:
         """Return the same, or None if the count is too large to show a short reply."""
         count = self.tokens_counted(logged)
-        return count if count is not None and count < MOST_EXACT else None
+        return count if count is not None and count < answers.MOST_EXACT else None
 
     def activity(self) -> object | None:
         """A value that changes whenever the server generates, or None if it offers none. A refusal may change it."""

@@ -4,8 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from harness.llama_flags import OVERRIDE_TENSOR, flag_named
-from harness.programs.flags.from_settings import ALL_LAYERS, setting_arguments
-from harness.programs.flags.help import Flags
+from harness.programs.flags import ALL_LAYERS, Flags, setting_arguments
 from harness.schema.recipe import Recipe
 from harness.schema.run_settings import OF_A_SERVER, RunSettings
 from harness.schema.speed import SpeedTest

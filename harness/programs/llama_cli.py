@@ -9,7 +9,7 @@ from harness.checks.ending import ILLEGAL_INSTRUCTION
 from harness.errors import StageError
 from harness.parsers.llama_log import read_facts
 from harness.programs.clean_environment import Sandbox
-from harness.programs.flags.help import Flags
+from harness.programs.flags import Flags
 from harness.schema.artifact import Declared
 from harness.system import logfile
 
@@ -26,12 +26,8 @@ def ask_flags(name: str, command: Sequence[str], box: Sandbox, log: Path, timeou
         raise StageError.from_failure(found, "run")
     if done.status == -signal.SIGILL:
         raise StageError.from_failure(ILLEGAL_INSTRUCTION, "run")
-    raise StageError(
-        "runtime-environment",
-        "run",
-        f"{name} does not start (status {done.status}) {done.last_line}".strip(),
-        "Check that it was built for this system and this CPU.",
-    )
+    summary = f"{name} does not start (status {done.status}) {done.last_line}".strip()
+    raise StageError("runtime-environment", "run", summary, "Check that it was built for this system and this CPU.")
 
 
 def list_devices(

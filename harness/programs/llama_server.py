@@ -61,10 +61,9 @@ def url_of(host: str, port: int) -> str:
 
 def free_port(settings: ServerSettings) -> int:
     wanted = settings.port or (CLIENT_PORT if settings.client else 0)
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     try:
-        with socket.create_server(
-            (settings.host, wanted), family=socket.AF_INET6 if ":" in settings.host else socket.AF_INET
-        ) as probe:
+        with socket.create_server((settings.host, wanted), family=family) as probe:
             return int(probe.getsockname()[1])
     except OSError as error:
         in_use = error.errno == errno.EADDRINUSE

@@ -34,9 +34,8 @@ def runnable(words: Sequence[str], key: str, beside: Path | None = None) -> tupl
         raise PrerequisiteError(f"{key} needs {found[0]}, which was not found", f"Install it, or change {key}.")
     for word in found:
         if word.endswith(".py") and not Path(word).is_absolute():
-            raise PrerequisiteError(
-                f"{key} names {word}, which is beside neither the recipe nor the weights", f"Check {key}."
-            )
+            hint = f"Check {key}."
+            raise PrerequisiteError(f"{key} names {word}, which is beside neither the recipe nor the weights", hint)
     return tuple(found)
 
 

@@ -60,15 +60,13 @@ def check_repeatable(recipe: Recipe, given: list[KeyPath], trusted: bool) -> Non
         return [key for key in keys if not any(f"{key}.".startswith(".".join(map(str, own)) + ".") for own in given)]
 
     if HIDDEN in recipe.model_dump_json():
-        raise UsageError(
-            "the record's recipe had a secret, which is not stored", f"Give the {HIDDEN} value with --set."
-        )
+        hint = f"Give the {HIDDEN} value with --set."
+        raise UsageError("the record's recipe had a secret, which is not stored", hint)
     if not trusted and (risky := theirs(_able_to_run_code(recipe))):
         hint = "Read them in the record. If you trust it, add --trust-record to `verify` or `bisect`."
         hint += " Or name the binaries with --bin-dir." if "artifact.bin_dir" in risky else ""
-        raise UsageError(
-            f"the record's recipe sets {', '.join(risky)}, which can run programs or reach files and other hosts", hint
-        )
+        summary = f"the record's recipe sets {', '.join(risky)}, which can run programs or reach files and other hosts"
+        raise UsageError(summary, hint)
 
 
 def _able_to_run_code(recipe: Recipe) -> Iterator[str]:

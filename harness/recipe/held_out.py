@@ -157,7 +157,7 @@ def _find_rows(lines: list[str], name: str) -> tuple[int, Iterator[_Row]]:
             raise UsageError(f"{name}: this is one JSON array", "Write one object on each line, as `jq -c .[]` does.")
         # A first row without its opening brace is a broken row, not a title.
         if line.startswith("{") or re.search(r'"\s*:\s*["\[]', line):
-            return index, _json_rows(lines, index)
+            return index, (_json_row(n, text) for n, text in enumerate(lines[index:], index + 1) if text.strip())
         if _can_be_header(set(map(_column_name, line.split(delimiter)))):
             return index, _csv_rows(lines, index, delimiter)
     if filled:
@@ -167,12 +167,6 @@ def _find_rows(lines: list[str], name: str) -> tuple[int, Iterator[_Row]]:
 
 def _can_be_header(names: set[str]) -> bool:
     return "messages" in names or {"question", "answer"} <= names
-
-
-def _json_rows(lines: list[str], start: int) -> Iterator[_Row]:
-    for number, line in enumerate(lines[start:], start + 1):
-        if line.strip():
-            yield _json_row(number, line)
 
 
 def _json_row(number: int, line: str) -> _Row:
@@ -242,9 +236,8 @@ def _example(row: _Row, system_prompt: str | None) -> Example:
         raise ValueError("no answer")
     if context.strip():
         _add_context(next((each for each in messages if each["role"] == "user"), messages[-1]), context)
-    example = Example(
-        row.line, _with_system(messages, system, system_prompt), answer, read_tools(fields.get("tools")), calls
-    )
+    sent = _with_system(messages, system, system_prompt)
+    example = Example(row.line, sent, answer, read_tools(fields.get("tools")), calls)
     try:
         text = json.dumps(vars(example), ensure_ascii=False, allow_nan=False)
     except ValueError:

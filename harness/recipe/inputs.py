@@ -3,16 +3,20 @@
 The model's own files are left to `record.model`, so that a run hashes them only once.
 """
 
+import csv
 import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
-from harness.recipe.extra_models import by_key
-from harness.schema.recipe import Recipe
+from harness.llama_flags import ADAPTER, CONTROL_VECTOR, DRAFT, PROJECTOR
+from harness.schema.model import Role
+from harness.schema.recipe import NO_PROJECTOR, ExtraSettings, ModelSettings, Recipe
 
 _NAMES_AN_OUTPUT = re.compile(
     r"-o|-lcd|--(log-file|logdir|output(-file)?|slot-save-path|lookup-cache-dynamic)"
@@ -140,9 +144,7 @@ def _original_weights(original: str | None) -> list[InputFile]:
         patterns = ("*", "model/*", "additional_chat_templates/*", "model/additional_chat_templates/*")
         found = (path for pattern in patterns for path in sorted(Path(original).glob(pattern)))
         paths = [path for path in found if path.suffix in _TOKENIZER_SUFFIXES and not path.name.startswith(".")]
-    tensors = tuple(
-        sorted(path for pattern in ("*", "model/*") for path in Path(original).glob(f"{pattern}.safetensors"))
-    )
+    tensors = tuple(sorted([*Path(original).glob("*.safetensors"), *Path(original).glob("model/*.safetensors")]))
     small = InputFile("model.original[0]", tuple(paths) or (Path(original),))
     return [small, InputFile("model.original[1]", tensors)] if tensors else [small]
 
@@ -214,3 +216,42 @@ def _start_of(path: Path, count: int) -> bytes:
             with path.open("rb") as file:
                 return file.read(count)
     return b""
+
+
+class Named(NamedTuple):
+    """A file that llama.cpp's own arguments load beside the model."""
+
+    role: Role
+    path: str
+    scale: float | None = None
+
+
+def by_key(model: ModelSettings) -> Iterator[tuple[str, Role, ExtraSettings]]:
+    """Yield each file that is loaded beside the model: its dotted key under `model`, its role and its settings."""
+    if model.projector and model.projector.path != NO_PROJECTOR:
+        yield "projector", "projector", model.projector
+    if model.draft:
+        yield "draft", "draft", model.draft
+    yield from ((f"adapters.{n}", "adapter", each) for n, each in enumerate(model.adapters))
+    yield from ((f"control_vectors.{n}", "control vector", each) for n, each in enumerate(model.control_vectors))
+
+
+def in_arguments(args: Sequence[str], env: Mapping[str, str]) -> list[Named]:
+    found = [Named("projector", path) for path in PROJECTOR.values(args, env)[-1:] if path]
+    found += [Named("draft", path) for path in DRAFT.values(args, env)[-1:] if path]
+    for (word, value), following in zip(pairwise(args), (*args[2:], ""), strict=False):
+        if ADAPTER.has(word) or CONTROL_VECTOR.has(word):
+            role: Role = "adapter" if ADAPTER.has(word) else "control vector"
+            for item in next(csv.reader(value.splitlines()), []):
+                found.append(_scaled(role, item, following) if word.endswith("scaled") else Named(role, item, 1))
+    return found
+
+
+def _scaled(role: Role, item: str, following: str) -> Named:
+    """Today's form is FILE:SCALE. Older builds take the scale as a second argument."""
+    path, _, scale = item.rpartition(":")
+    for name, number in ((path, scale), (item, following)):
+        with suppress(ValueError):
+            if name:
+                return Named(role, name, float(number))
+    return Named(role, item)

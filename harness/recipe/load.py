@@ -98,20 +98,15 @@ def _locate(name: str, base: Path) -> Path:
         raise UsageError(f"{name} is a model, not a recipe", f"Write: llama-harness verify cpu --model {name}")
     if path.exists() or path.suffix in {".yaml", ".yml"} or os.sep in name:
         return path
-    raise UsageError(
-        f"no recipe is named {name!r}; {validation.nearest(name, named)}", "Give a shipped name or a YAML file."
-    )
+    hint = "Give a shipped name or a YAML file."
+    raise UsageError(f"no recipe is named {name!r}; {validation.nearest(name, named)}", hint)
 
 
 def _without_empty_sections(data: dict[str, Any]) -> dict[str, Any]:
     """Drop empty sections: one whose lines are all commented out means the defaults."""
-    return {
-        key: _without_empty_sections(value)
-        if key in ("build", "run", "server", "bench") and isinstance(value, dict)
-        else value
-        for key, value in data.items()
-        if not (value is None and key in _SECTIONS)
-    }
+    kept = {key: value for key, value in data.items() if not (value is None and key in _SECTIONS)}
+    nested = (key for key in ("build", "run", "server", "bench") if isinstance(kept.get(key), dict))
+    return kept | {key: _without_empty_sections(kept[key]) for key in nested}
 
 
 def _changes(
@@ -123,8 +118,7 @@ def _changes(
     if source is not None:
         yield ("source", "from"), [os.fspath(source)], "--source"
     if model is not None:
-        other = paths.with_other_model(data.get("model"), os.fspath(model))
-        yield ("model",), other, "--model"
+        yield ("model",), paths.with_other_model(data.get("model"), os.fspath(model)), "--model"
     for override in overrides:
         yield *parse_override(override), "--set"
 
@@ -178,9 +172,7 @@ def _expand(data: dict[str, Any], base: Path, found: list[Mistake]) -> None:
 
 def _place(mistake: Mistake, flagged: dict[KeyPath, str], path: Path, document: yaml_text.Document) -> str:
     for key, flag in reversed(flagged.items()):
-        from_flag = mistake.key[: len(key)] == key or (
-            key[: len(mistake.key)] == mistake.key and mistake.key not in document.lines
-        )
-        if from_flag and not mistake.line:
+        is_above = key[: len(mistake.key)] == mistake.key and mistake.key not in document.lines
+        if (mistake.key[: len(key)] == key or is_above) and not mistake.line:
             return mistake.describe(flag)
     return mistake.in_file(str(path), document)

@@ -27,18 +27,15 @@ def anchored(place: Place, base: Path) -> Place:
     return absolute(place, base) if isinstance(place, str) and not is_url(place) else place
 
 
-def with_places_under(pin: Pin, base: Path) -> Pin:
-    places, patches = (anchored(place, base) for place in pin.from_), (absolute(each, base) for each in pin.patches)
-    return pin.model_copy(update={"from_": tuple(places), "patches": tuple(patches)})
-
-
 def read(path: Path) -> Pin:
     document = yaml_text.read_file(path)
     pin, found = validation.validate(Pin, document.data)
     found += validation.duplicates(document)
     if found or pin is None:
         raise UsageError("\n".join(mistake.in_file(str(path), document) for mistake in found), "Fix the pin.")
-    return with_places_under(pin, path.parent)
+    places = tuple(anchored(place, path.parent) for place in pin.from_)
+    patches = tuple(absolute(each, path.parent) for each in pin.patches)
+    return pin.model_copy(update={"from_": places, "patches": patches})
 
 
 def write(pin: Pin, path: Path) -> None:
@@ -59,9 +56,8 @@ def find(name: str, base: Path) -> Pin:
         return read(named[name])
     if re.fullmatch("[0-9a-fA-F]{7,39}", name):
         raise UsageError(f"{name!r} is a short hash; a pin needs all 40 digits", "Give the full commit hash.")
-    raise UsageError(
-        f"no pin is named {name!r}; {validation.nearest(name, named)}", "`llama-harness pin REF` writes a new pin."
-    )
+    hint = "`llama-harness pin REF` writes a new pin."
+    raise UsageError(f"no pin is named {name!r}; {validation.nearest(name, named)}", hint)
 
 
 def all_shipped() -> list[Pin]:

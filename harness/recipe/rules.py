@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from harness.backends import BACKENDS, DEVICE_SWITCHES, DOWNLOAD_OPTIONS, FURTHER_SWITCHES, OLD_SWITCHES, is_on
 from harness.errors import UsageError
 from harness.llama_flags import as_flag, flag_named, has_effect
-from harness.recipe.extra_models import by_key, in_arguments
+from harness.recipe.inputs import by_key, in_arguments
 from harness.recipe.validation import Mistake, nearest, validate
 from harness.recipe.yaml_text import KeyPath
 from harness.redaction import HIDDEN, hide_logins, is_secret
@@ -74,18 +74,14 @@ def contradictions(recipe: Recipe) -> Iterator[Mistake]:
 
 def _defeated_checks(recipe: Recipe) -> Iterator[Mistake]:
     """Yield the settings under which a check would pass without testing anything."""
-    server_args, model = recipe.server.args if recipe.server else (), recipe.model
-    flags = sorted(set(map(as_flag, (*recipe.run.args, *server_args, *recipe.run.env))))
+    args, model = (*recipe.run.args, *(recipe.server.args if recipe.server else ())), recipe.model
+    flags = sorted(set(map(as_flag, (*args, *recipe.run.env))))
     for flag in flags:
         if model.path == CANARY and has_effect(flag, "steers output"):
             yield Mistake(("run",), f"{flag} could dictate the canary's answer; use it with a model of your own")
         if model.chat_template_sha256 and has_effect(flag, "templates"):
             yield Mistake(("model", "chat_template_sha256"), f"{flag} would run another template than the hashed one")
-    if (
-        model.tokenizer_sha256
-        and "--override-kv" in flags
-        and "tokenizer." in " ".join((*recipe.run.args, *server_args))
-    ):
+    if model.tokenizer_sha256 and "--override-kv" in flags and "tokenizer." in " ".join(args):
         yield Mistake(("model", "tokenizer_sha256"), "--override-kv would run another tokenizer than the hashed one")
 
 
@@ -214,7 +210,8 @@ def _swept(recipe: Recipe, name: str, values: tuple[str, ...]) -> Iterator[str]:
         return
     if _LOADS_CODE.fullmatch(name):
         yield "could load code that is not this build's; use `compare`, which verifies each side"
-    if name.startswith("env.") and any(_is_secret(name.removeprefix("env."), value) for value in values):
+    variable = name.removeprefix("env.")
+    if name.startswith("env.") and any(is_secret(variable, value) or hide_logins(value) != value for value in values):
         yield "is a secret, and swept values are shown and recorded; give one value in run.env"
         return
     for value in values:
@@ -224,10 +221,6 @@ def _swept(recipe: Recipe, name: str, values: tuple[str, ...]) -> Iterator[str]:
             yield f"{value!r} is not valid for it"
         else:
             yield from (mistake.text for mistake in _run(changed) if mistake.key == ("run", *name.split(".", 1)))
-
-
-def _is_secret(variable: str, value: str) -> bool:
-    return is_secret(variable, value) or hide_logins(value) != value
 
 
 def _expectations(recipe: Recipe) -> Iterator[Mistake]:

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from harness.errors import UsageError
 from harness.parsers.answers import as_json
-from harness.recipe.extra_models import Named, in_arguments
 from harness.recipe.held_out import HeldOutSet, read_set
+from harness.recipe.inputs import Named, in_arguments
 from harness.schema.recipe import Recipe
 
 _TAKES_FILES = re.compile(
@@ -41,15 +41,10 @@ def read_inputs(recipe: Recipe, api_key: str | None = None) -> ServerInputs:
     if held_out and server.held_out and server.held_out.match == "json":
         for example in held_out.examples:
             if not example.calls and as_json(example.answer) is None:
-                raise UsageError(
-                    f"{server.held_out.path}:{example.line}: the answer is not JSON",
-                    "Fix the answer, or change server.held_out.match.",
-                )
-    if (
-        held_out
-        and server.client
-        and (row := next((each for each in held_out.examples if each.tools or each.calls), None))
-    ):
+                hint = "Fix the answer, or change server.held_out.match."
+                raise UsageError(f"{server.held_out.path}:{example.line}: the answer is not JSON", hint)
+    with_tools = (each for each in held_out.examples if each.tools or each.calls) if held_out else iter(())
+    if held_out and server.client and (row := next(with_tools, None)):
         hint = "Leave out server.client, so that the rows go straight to the server."
         raise UsageError(f"{held_out.filename}:{row.line}: a client cannot be given tools, or show a tool call", hint)
     key = api_key or _api_key(recipe, dict(options))
@@ -79,6 +74,5 @@ def _read(path: str) -> str:
     try:
         return Path(path).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
-        raise UsageError(
-            f"{path}: {getattr(error, 'strerror', 'not UTF-8 text')}", "Check the recipe's server section."
-        ) from None
+        hint = "Check the recipe's server section."
+        raise UsageError(f"{path}: {getattr(error, 'strerror', 'not UTF-8 text')}", hint) from None

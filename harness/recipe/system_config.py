@@ -83,11 +83,8 @@ def check_image(recipe: Recipe, image: Image, config: Path) -> None:
     # The harness's command line overrides the address and the model.
     overridden = ("LLAMA_ARG_HOST", "LLAMA_ARG_PORT", "LLAMA_ARG_MODEL", *recipe.run.env)
     for name, value in image.env.items():
-        if (
-            name.startswith("LLAMA_ARG_")
-            and name not in overridden
-            and (why := _refusal(Setting(0, name, value), recipe))
-        ):
+        applies = name.startswith("LLAMA_ARG_") and name not in overridden
+        if applies and (why := _refusal(Setting(0, name, value), recipe)):
             raise UsageError(f"{image.name} sets {name}: {why}", "Take the variable out of the image.")
 
 
@@ -129,8 +126,7 @@ def _refusal(setting: Setting, recipe: Recipe) -> str | None:
         name = re.sub("^LLAMA_(ARG_)?", "", name).lower().replace("_", "-")
     known = set(rules.contradictions(recipe))
     for flag in (f"--{name}", f"-{name}"):
-        run = recipe.run.model_copy(update={"args": (*recipe.run.args, flag, setting.value)})
-        for mistake in rules.contradictions(recipe.model_copy(update={"run": run})):
+        for mistake in rules.contradictions(recipe.with_run(args=(*recipe.run.args, flag, setting.value))):
             # The rule about the canary advises using another model, which would not help here.
             if mistake not in known and flag in mistake.text and mistake.key != ("run",):
                 return mistake.text

@@ -106,9 +106,8 @@ def _key_advice(model: type[BaseModel], key: KeyPath) -> str:
     paths = list(_keys(model, ()))
     siblings = [path[-1] for path in paths if list(path[:-1]) == parents]
     elsewhere = [".".join(path) for path in paths if path[-1] == name]
-    return (
-        f"did you mean {elsewhere[0]!r}?" if elsewhere and f"{name}s" not in siblings else nearest(str(name), siblings)
-    )
+    is_misplaced = elsewhere and f"{name}s" not in siblings
+    return f"did you mean {elsewhere[0]!r}?" if is_misplaced else nearest(str(name), siblings)
 
 
 def _keys(model: type[BaseModel], parents: tuple[str, ...]) -> Iterator[tuple[str, ...]]:

@@ -39,9 +39,8 @@ def read_file(path: Path) -> Document:
     except OSError as error:
         raise UsageError(f"{path}: {error.strerror}", "Give the path of a YAML file.") from None
     if len(raw) > MAX_BYTES:
-        raise UsageError(
-            f"{path}: over {MAX_BYTES // 1024} KiB, too large for a recipe, pin or matrix", "Check the path."
-        )
+        hint = "Check the path."
+        raise UsageError(f"{path}: over {MAX_BYTES // 1024} KiB, too large for a recipe, pin or matrix", hint)
     return parse(raw, str(path))
 
 

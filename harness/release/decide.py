@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from harness.recipe.extra_models import by_key
+from harness.recipe.inputs import by_key
 from harness.records.find import Gathered
 from harness.records.fingerprint import HashOf, LocalInputs
 from harness.records.history import UNKNOWN_SOURCE, Doubts, Entry, commit_of, deciding, entries_of

@@ -16,7 +16,7 @@ from pathlib import Path
 from pydantic import AwareDatetime, BaseModel, ValidationError
 
 from harness.backends import BACKENDS
-from harness.builds.options import named_architectures
+from harness.builds.toolchain import named_architectures
 from harness.checks.outcome import Outcome, failed, undecided
 from harness.commands.build import build
 from harness.commands.doctor import readiness_of
@@ -24,8 +24,7 @@ from harness.commands.pipeline import recorder_for
 from harness.commands.verify import verify
 from harness.errors import Exit, HarnessError, PrerequisiteError, UsageError
 from harness.features.artifacts.base import Subject
-from harness.features.artifacts.choose import subject_for
-from harness.features.artifacts.source import SourceBuild
+from harness.features.artifacts.choose import SourceBuild, subject_for
 from harness.recipe.inputs import model_bytes
 from harness.records.find import gather
 from harness.redaction import hide_logins

@@ -9,14 +9,13 @@ import pytest
 from typer.testing import CliRunner
 
 from harness.backends import BACKENDS, DEVICE_SWITCHES
-from harness.builds.options import cmake_options
 from harness.builds.probe import failure_class, judge_devices
-from harness.builds.toolchain import find_toolchain
+from harness.builds.toolchain import cmake_options, find_toolchain
 from harness.cli.main import app
 from harness.errors import PrerequisiteError
 from harness.recipe.load import load_recipe
 from harness.system import environment, host
-from harness.toolkits.cuda import architectures
+from harness.toolkits import architectures
 from tests.support.command import ROOT, Result
 
 linux_only = pytest.mark.skipif(platform.system() != "Linux", reason="CUDA, HIP and SYCL build only on Linux")

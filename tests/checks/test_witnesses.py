@@ -16,7 +16,7 @@ from harness.checks.placement.check import expectations_of
 from harness.features.arithmetic.checks.backend_ops import judge_backend_ops
 from harness.observers.gpu_memory import read_driver
 from harness.parsers.lines import Log
-from harness.parsers.scheduler_dump import last_graph
+from harness.parsers.trace import last_graph
 from harness.schema.observation import Observation
 from harness.schema.offload import Device, Offload
 from tests.support.logs import facts_of

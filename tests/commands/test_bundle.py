@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from harness.bundles.launcher import _with_own_recipe
-from harness.bundles.target import read_installed
+from harness.bundles.wheels import read_installed
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import pytest
 import harness as api
 from harness.features.originals.checks.tokenizer import overridden_key
 from harness.models import convert, derived
-from harness.models.remembered import remembered
+from harness.models.derived import remembered
 from harness.models.safetensors_folder import model_folder
 from harness.schema.model import Shard
 from harness.schema.weights import PROBES

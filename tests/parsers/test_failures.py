@@ -11,7 +11,7 @@ import pytest
 from harness import explain
 from harness.parsers import build_failures
 from harness.parsers.lines import Log, any_of, scan
-from harness.parsers.rules.downloads import DOWNLOADS
+from harness.parsers.rules.model import DOWNLOADS
 from harness.parsers.troubles import RUN_RULES
 from harness.parsers.wording import Program, worded
 from tests.support.failure_lines import NO_DRAFTING, SAMPLES, STOP, WARNING_SAMPLES

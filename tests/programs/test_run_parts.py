@@ -4,9 +4,9 @@ import pytest
 
 from harness import HarnessError, load_recipe
 from harness.features.run.checks.canary import canary_recipe
-from harness.programs import reply
-from harness.programs.flags.command_lines import cli_arguments
-from harness.programs.flags.help import Flags
+from harness.programs import terminal
+from harness.programs.command_lines import cli_arguments
+from harness.programs.flags import Flags
 from tests.support.command import FIXTURES
 
 
@@ -35,15 +35,17 @@ def test_the_reply_is_apart_from_the_prompt():
     screen = (
         "banner\r\n> Say READY\r\n> now\r\n\r\n|\b \b{}\r\n\r\n[ Prompt: 1.0 t/s | Generation: 2.0 t/s ]\r\n\r\n> /exit"
     )
-    assert reply.from_chat_screen(screen.format("no\r\n> quote"), prompt).text == "no\n> quote"
-    assert reply.from_chat_screen(screen.format(""), prompt).text == ""
-    assert reply.from_transcript(f"User:\n{prompt}\n\n", prompt).text == ""
+    assert terminal.from_chat_screen(screen.format("no\r\n> quote"), prompt).text == "no\n> quote"
+    assert terminal.from_chat_screen(screen.format(""), prompt).text == ""
+    assert terminal.from_transcript(f"User:\n{prompt}\n\n", prompt).text == ""
 
 
 def test_thinking_is_not_the_reply():
     transcript = "User:\nx\n\nAssistant:\n[Start thinking]\n\nThey want READY{}\n\n"
-    assert reply.from_transcript(transcript.format(""), "x") == reply.Reply("", "They want READY")
-    assert reply.from_transcript(transcript.format("[End thinking]\n\nNo"), "x") == reply.Reply("No", "They want READY")
+    assert terminal.from_transcript(transcript.format(""), "x") == terminal.Reply("", "They want READY")
+    assert terminal.from_transcript(transcript.format("[End thinking]\n\nNo"), "x") == terminal.Reply(
+        "No", "They want READY"
+    )
 
 
 def test_the_canary_shares_the_devices_and_nothing_that_suits_one_model():

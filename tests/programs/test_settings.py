@@ -4,11 +4,9 @@ from pathlib import Path
 import pytest
 
 from harness import HarnessError, load_recipe
-from harness.programs.flags.command_lines import cli_arguments, serving_arguments
-from harness.programs.flags.from_settings import setting_arguments
-from harness.programs.flags.help import Flags
-from harness.programs.flags.ineffective import Limits, warn_about_ineffective_settings, without_a_server
-from harness.programs.flags.to_settings import flags_to_settings, warn_about_overridden_settings
+from harness.programs.command_lines import cli_arguments, serving_arguments
+from harness.programs.flags import Flags, flags_to_settings, setting_arguments, warn_about_overridden_settings
+from harness.programs.ineffective import Limits, warn_about_ineffective_settings, without_a_server
 from harness.programs.llama_bench import applied, bench_arguments, left_out
 from harness.schema.run_settings import SETTINGS, RunSettings
 from harness.schema.speed import SpeedTest

@@ -7,8 +7,7 @@ import zipfile
 
 import pytest
 
-from harness.bundles.target import target_for
-from harness.bundles.wheels import wheels_for
+from harness.bundles.wheels import target_for, wheels_for
 from tests.support.command import Harness, lacking, need, need_linux
 
 pytestmark = pytest.mark.real

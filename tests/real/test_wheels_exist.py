@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from harness.bundles.target import target_for
+from harness.bundles.wheels import target_for
 from tests.support.command import ROOT
 
 pytestmark = pytest.mark.real

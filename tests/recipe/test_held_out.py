@@ -12,7 +12,7 @@ from harness.errors import StageError, UsageError
 from harness.features.server.checks.score import MATCHES, judge_score, score_of, wilson
 from harness.parsers.answers import are_same_calls
 from harness.programs.user_scripts import ClientError, Program, runnable
-from harness.recipe.expectations import load_recipe_for_server
+from harness.recipe.for_commands import load_recipe_for_server
 from harness.recipe.held_out import Example, parse_set, read_set
 from harness.schema.server_settings import HeldOut
 

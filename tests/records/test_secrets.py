@@ -19,7 +19,7 @@ import harness
 from harness import load_recipe
 from harness.errors import UsageError
 from harness.parsers.llama_log import read_facts
-from harness.parsers.scheduler_dump import last_graph
+from harness.parsers.trace import last_graph
 from harness.records import store
 from harness.records.secrets import secrets_of
 from harness.redaction import HIDDEN, Secrets

@@ -8,7 +8,7 @@ import zipfile
 import pytest
 
 from harness import load_recipe
-from harness.builds import sdist
+from harness.builds.source import download_sdist
 
 METADATA = "Metadata-Version: 2.1\nName: llama_cpp_python\nVersion: 0.3.38\n" + "".join(
     f"Requires-Dist: {name}\n" for name in ("typing-extensions", "numpy", "diskcache", "jinja2")
@@ -19,7 +19,7 @@ FOR_THE_SERVER = ("uvicorn", "fastapi", "pydantic-settings", "sse-starlette", "s
 @pytest.fixture(scope="session")
 def wheel_of(tmp_path_factory):
     folder = tmp_path_factory.mktemp("binding")
-    with tarfile.open(sdist.download(load_recipe().source.from_[-1], folder, None)) as tar:
+    with tarfile.open(download_sdist(load_recipe().source.from_[-1], folder, None)) as tar:
         members = (each for each in tar if each.isfile() and each.name.split("/")[1] == "llama_cpp")
         sources = {each.name.partition("/")[2]: tar.extractfile(each).read() for each in members}
 

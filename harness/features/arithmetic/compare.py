@@ -35,7 +35,7 @@ from harness.processes import runner
 from harness.processes.context import Context
 from harness.processes.observe import has_experts
 from harness.processes.server import serve
-from harness.programs.flags.help import Flags
+from harness.programs.flags import Flags
 from harness.recipe.shipped import RECIPES
 from harness.schema.build import SERVER
 from harness.schema.logits import ComparedCase, Errors

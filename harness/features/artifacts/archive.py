@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from harness.builds.binaries import is_binary, is_program
+from harness.builds.binaries import is_binary, is_program, starts_with
 from harness.errors import StageError, UsageError
 from harness.features.artifacts.base import Installation, Request
 from harness.features.artifacts.folder import ELSEWHERE, NO_PROGRAM, STARTING, Folder, folders_of_programs, programs_in
@@ -53,7 +53,7 @@ class Archive:
                 yield open_pack(folder.parent, request.recipe, progress)
                 return
             progress.notice(ELSEWHERE)
-            others = [path for path in folder.iterdir() if is_program(path.name) and _is_elf(path)]
+            others = [path for path in folder.iterdir() if is_program(path.name) and starts_with(path, b"\x7fELF")]
             adopted = Folder.of(programs_in(folder), self.artifact.name, within=root)
             yield Installation(adopted.binaries(request.recipe.backend, progress, others))
 
@@ -94,10 +94,3 @@ def _add(part: Path, root: Path, programs: Path) -> None:
             tar_files.make_link(root, name, str(path.readlink()))
         else:
             tar_files.place_for(root, name).hardlink_to(path)
-
-
-def _is_elf(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(4) == b"\x7fELF"

@@ -13,12 +13,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.builds.binaries import Binaries, digest_of, hash_binaries
-from harness.builds.host_needs import read_elf
+from harness.builds.host_needs import needs_of, read_elf
 from harness.errors import PrerequisiteError, StageError, UsageError
 from harness.features.artifacts.base import Installation, Request
 from harness.features.artifacts.folder import describe, libraries_in
 from harness.features.artifacts.unpacked import ArchiveFile, unpacked
-from harness.launchers.python import Interpreter
+from harness.launchers.base import Interpreter
 from harness.programs import scripts
 from harness.schema.artifact import Artifact, Declared
 from harness.schema.build import BINDING, TOKENIZE
@@ -108,12 +108,8 @@ class InstalledBinding:
         package = Path(origin).parent
         # conda-forge's package takes its libraries from the environment's prefix.
         libraries = libraries_in([package / "lib", package, *package.parent.glob(f"{_PACKAGE}*.libs")])
-        libraries = (
-            libraries_in(
-                [Path(prefix, "lib")] if not libraries else {each.resolve().parent for each in libraries.values()}
-            )
-            | libraries
-        )
+        folders = {each.resolve().parent for each in libraries.values()} or {Path(prefix, "lib")}
+        libraries = libraries_in(folders) | libraries
         sources = {str(path.relative_to(package)): path for path in package.rglob("*.py")}
         digest = digest_of(hash_binaries(sources | libraries, SILENT))
         return cls(Interpreter(python, package.parent), libraries, Artifact(kind="python", name=BINDING, sha256=digest))
@@ -150,8 +146,8 @@ def _installed(
     if not libraries:
         hint = f"Give a wheel or an installation of {BINDING} for this system."
         raise UsageError(f"{artifact.name} has none of llama.cpp's libraries", hint)
-    first, hashes = next(iter(libraries.values())), hash_binaries(dict(libraries), SILENT)
-    build = describe(request.recipe.backend, hashes, first.parent, list(libraries.values()))
-    elf = read_elf(first)
+    paths, hashes = list(libraries.values()), hash_binaries(dict(libraries), SILENT)
+    build = describe(request.recipe.backend, hashes, paths[0].parent, paths, needs_of(paths))
+    elf = read_elf(paths[0])
     declared = artifact.model_copy(update={"declared": Declared(compiler=elf.comment or None if elf else None)})
     return Installation(Binaries(None, build, launcher, dict.fromkeys((BINDING, TOKENIZE), _SCRIPT)), artifact=declared)

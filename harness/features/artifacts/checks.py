@@ -7,7 +7,7 @@ from harness.backends import BACKENDS
 from harness.checks.evidence import Evidence, recipe_of
 from harness.checks.outcome import Outcome, failed, passed, undecided
 from harness.checks.scope import CheckRule, Scope
-from harness.parsers.library_names import is_gpu_backend
+from harness.parsers.device_names import is_gpu_backend
 from harness.schema.build import Build, HostNeeds, as_numbers
 from harness.schema.recipe import PORTABILITY_KEYS, Expectations
 
@@ -91,17 +91,16 @@ def _excess(needs: HostNeeds, expect: Expectations) -> Iterator[tuple[str, str]]
         yield ", ".join(extra), f"{without} what the target machines have to expect.libraries."
 
 
+def _has_hash(scope: Scope) -> bool:
+    return bool(scope.has_binaries and scope.recipe.artifact and scope.recipe.artifact.sha256)
+
+
 def _has_limits(scope: Scope) -> bool:
     return scope.has_binaries and any(getattr(scope.recipe.expect, key) is not None for key in PORTABILITY_KEYS)
 
 
 ROWS = (
     CheckRule(NAME, "build", check_build, lambda scope: scope.runs or scope.kind == "build"),
-    CheckRule(
-        ARTIFACT,
-        "build",
-        check_artifact,
-        lambda scope: scope.has_binaries and scope.recipe.artifact and scope.recipe.artifact.sha256,
-    ),
+    CheckRule(ARTIFACT, "build", check_artifact, _has_hash),
     CheckRule(PORTABILITY, "build", check_portability, _has_limits),
 )

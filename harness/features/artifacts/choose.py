@@ -7,19 +7,43 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from harness.builds.binaries import Binaries
+from harness.builds.binaries import Binaries, starts_with
 from harness.errors import HarnessError, StageError, UsageError
 from harness.features.artifacts.base import Installation, Request, Subject
 from harness.features.artifacts.folder import ANSWERING, NO_PROGRAM, PROGRAMS, Folder, is_app, programs_in
-from harness.features.artifacts.source import SourceBuild
+from harness.launchers.base import Qemu
 from harness.records.fingerprint import hash_file
 from harness.schema.artifact import hash_of_parts
 from harness.schema.build import APP, CLI, SERVER
 from harness.schema.recipe import Recipe
+from harness.schema.record import SubjectKind
 from harness.system.progress import Progress
 
 _HINT = f"Give --bin-dir {CLI}, {SERVER} or {APP}, or a folder, an install prefix or an archive that holds one."
 _EXECUTABLE = (b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe", b"#!")
+
+
+class SourceBuild:
+    """A build of the recipe's commit, made now or taken from the cache."""
+
+    kind: SubjectKind = "source"
+    artifact = None
+
+    @contextmanager
+    def open(self, request: Request, progress: Progress) -> Iterator[Installation]:
+        from harness.builds.cached_build import built  # only a build from source needs all that this imports
+
+        with built(request.recipe, request.programs, request.logs, progress, will_run=request.will_run) as binaries:
+            if not request.recipe.build.wheel:
+                yield Installation(binaries)
+                return
+            from harness.features.artifacts.binding import Wheel
+
+            made, wheel = binaries.build, Wheel.of(binaries.wheel, None)
+            with wheel.open(request, progress) as installed:
+                own = installed.binaries.build
+                build = made.model_copy(update={"files": own.files, "bin_dir": own.bin_dir, "needs": own.needs})
+                yield installed._replace(binaries=replace(installed.binaries, source=binaries.source, build=build))
 
 
 def subject_for(recipe: Recipe) -> Subject:
@@ -44,7 +68,7 @@ def hash_on_this_host(recipe: Recipe) -> str | None:
     """Return the hash of the artefact that a recipe names, or None if it is not here. A damaged file has one too."""
     named = recipe.artifact
     paths = [Path(each) for each in named.paths] if named else []
-    hashes = [digest for path in paths if not _is_executable(path) and (digest := hash_file(path))]
+    hashes = [digest for path in paths if not starts_with(path, *_EXECUTABLE) and (digest := hash_file(path))]
     if paths and len(hashes) == len(paths):
         return hash_of_parts(hashes)
     with suppress(HarnessError, OSError):
@@ -62,12 +86,12 @@ def _at_paths(paths: list[Path]) -> Subject:
 
     if absent := [path for path in paths if not os.path.exists(path)]:  # noqa: PTH110
         raise UsageError(f"{absent[0]} does not exist", _HINT)
-    if not (others := [path for path in paths if _is_executable(path) or not is_archive(path)]):
+    if not (others := [path for path in paths if starts_with(path, *_EXECUTABLE) or not is_archive(path)]):
         return Archive.of(paths)
     path = others[0]
     if len(paths) > 1:
         raise UsageError(f"{path} is not a tar or zip archive", "Only archives can be combined into one artefact.")
-    if _is_executable(path):
+    if starts_with(path, *_EXECUTABLE):
         programs = _beside_executable(path)
     elif path.is_file():
         raise UsageError(f"{path} is not a program, nor a tar or zip archive that can be read", _HINT)
@@ -80,13 +104,6 @@ def _at_paths(paths: list[Path]) -> Subject:
     if path.is_dir() and is_pack(first.parent):
         return PackFolder.of(first.parent.parent)
     return Folder.of(programs, f"{path.parent.name}/bin" if path.name == "bin" else path.name)
-
-
-def _is_executable(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(4).startswith(_EXECUTABLE)
 
 
 def _beside_executable(path: Path) -> dict[str, Path]:
@@ -116,12 +133,8 @@ def supply(subject: Subject, request: Request, progress: Progress) -> Iterator[I
             binaries = replace(binaries, launcher=image.launcher(recipe, _folders_of(binaries)))
             artifact = artifact.model_copy(update={"image": image.artifact.image})
         elif recipe.run.emulate and request.starts_programs:
-            from harness.launchers.qemu import Qemu
-
-            needs = binaries.build.needs
-            binaries = replace(
-                binaries, launcher=Qemu(recipe.run.emulate, needs.machine if needs else platform.machine())
-            )
+            machine = needs.machine if (needs := binaries.build.needs) else platform.machine()
+            binaries = replace(binaries, launcher=Qemu(recipe.run.emulate, machine))
         if request.starts_programs and not recipe.run.emulate:
             _check_machine(binaries)
         yield installed._replace(binaries=binaries, artifact=artifact)

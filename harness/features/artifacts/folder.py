@@ -9,7 +9,7 @@ from pathlib import Path
 from harness.backends import BackendName
 from harness.builds.binaries import Binaries, digest_of, hash_binaries, is_binary
 from harness.features.artifacts.base import Installation, Request
-from harness.parsers.library_names import is_llama_library
+from harness.parsers.device_names import is_llama_library
 from harness.schema.artifact import Artifact
 from harness.schema.build import (
     APP,
@@ -25,11 +25,12 @@ from harness.schema.build import (
     SUBCOMMANDS,
     TOKENIZE,
     Build,
+    HostNeeds,
 )
 from harness.schema.record import SubjectKind
 from harness.system import files
 from harness.system.progress import SILENT, Progress
-from harness.toolkits.table import toolkit_for
+from harness.toolkits import toolkit_for
 
 ANSWERING = (CLI, SERVER)
 PROGRAMS = (*ANSWERING, RESULTS, BACKEND_OPS, QUANTIZE, TOKENIZE, BENCH, PERPLEXITY, COMPLETION, IMATRIX)
@@ -51,7 +52,7 @@ class Folder:
     @classmethod
     def of(cls, programs: Mapping[str, Path], name: str, within: Path | None = None) -> "Folder":
         """Hash the programs and their libraries, which are beside them or in the prefix that they were installed to."""
-        found = installed_libraries(next(iter(programs.values())).parent, next(iter(programs.values())))
+        found = _installed_libraries(next(iter(programs.values())))
         libraries = {name: path for name, path in found.items() if path.is_relative_to(within or path)}
         return cls(programs, libraries, hash_binaries({**programs, **libraries}, SILENT), name)
 
@@ -69,10 +70,10 @@ class Folder:
 
     def binaries(self, backend: BackendName, progress: Progress, beside: Iterable[Path] = ()) -> Binaries:
         """`beside` are further programs that are shipped with these, and whose needs count too."""
-        first = next(iter(self.programs.values()))
-        build = describe(
-            backend, self.hashes, first.parent, [*self.programs.values(), *self.libraries.values(), *beside]
-        )
+        from harness.builds.host_needs import needs_of  # imports pyelftools
+
+        first, paths = next(iter(self.programs.values())), [*self.programs.values(), *self.libraries.values(), *beside]
+        build = describe(backend, self.hashes, first.parent, paths, needs_of(paths))
         if folders := _unsearched(first, self.libraries.values()):
             where = ":".join(map(str, folders))
             progress.notice(f"Until they are installed, the programs need LD_LIBRARY_PATH={where}. They get it here.")
@@ -103,9 +104,9 @@ def is_app(path: Path) -> bool:
     return files.holds(path, b"Command-line interactive interface", b"HTTP API server")
 
 
-def describe(backend: BackendName, hashes: dict[str, str], folder: Path, paths: list[Path]) -> Build:
-    from harness.builds.host_needs import needs_of  # imports pyelftools
-
+def describe(
+    backend: BackendName, hashes: dict[str, str], folder: Path, paths: Iterable[Path], needs: HostNeeds | None
+) -> Build:
     return Build(
         backend=backend,
         options={},
@@ -114,7 +115,7 @@ def describe(backend: BackendName, hashes: dict[str, str], folder: Path, paths: 
         reused=True,
         bin_dir=str(folder),
         architectures=toolkit_for(backend).gpu_code(paths),
-        needs=needs_of(paths),
+        needs=needs,
     )
 
 
@@ -125,22 +126,17 @@ def _unsearched(program: Path, libraries: Iterable[Path]) -> tuple[Path, ...]:
     elf = read_elf(program)
     known = {each.resolve() for each in (program.resolve().parent, *(elf.search if elf else ()))}
     needed = (path.parent for path in libraries if elf and path.name in elf.needed)
-    return tuple(
-        {
-            each
-            for each in needed
-            if each.resolve() not in known and not any(map(each.is_relative_to, _KNOWN_TO_THE_LOADER))
-        }
-    )
+    unknown = {each for each in needed if each.resolve() not in known}
+    return tuple(each for each in unknown if not any(map(each.is_relative_to, _KNOWN_TO_THE_LOADER)))
 
 
-def installed_libraries(folder: Path, file: Path) -> dict[str, Path]:
-    """`file` is in `folder`, and may be a link into another prefix."""
+def _installed_libraries(file: Path) -> dict[str, Path]:
+    """`file` may be a link into another prefix."""
     real = file.resolve().parent
     beside = libraries_in([real])
     if any(name.startswith("libllama.") for name in beside):
         return beside
-    found = libraries_in(_library_folders([real.parent, folder.parent])) | beside
+    found = libraries_in(_library_folders([real.parent, file.parent.parent])) | beside
     # Homebrew links libggml into its prefix from a package of its own, and leaves ggml's backends there.
     return libraries_in(_library_folders({path.resolve().parent.parent for path in found.values()})) | found
 

@@ -14,22 +14,22 @@ from harness.features.artifacts.folder import (
     ELSEWHERE,
     NO_PROGRAM,
     PROGRAMS,
+    describe,
     folders_of_programs,
     libraries_in,
     programs_in,
 )
 from harness.features.artifacts.unpacked import unpacked
 from harness.launchers.container import Container
-from harness.parsers.library_names import is_llama_library
+from harness.parsers.device_names import is_llama_library
 from harness.recipe.system_config import SYSTEM_CONFIG, check_image
 from harness.schema.artifact import Artifact, Image
-from harness.schema.build import APP, CLI, SERVER, Build
+from harness.schema.build import APP, CLI, SERVER
 from harness.schema.recipe import Recipe
 from harness.schema.record import SubjectKind
 from harness.system import environment, tar_files
 from harness.system.containers import Engine
 from harness.system.progress import Progress
-from harness.toolkits.table import toolkit_for
 
 _MAX_MEMBERS = 5_000_000
 _SHELLS = ("bin/sh", "usr/bin/sh")
@@ -55,23 +55,13 @@ class ContainerImage:
             programs = programs_in(folder := self._folder_of_programs(root))
             libraries = {path.name: path for path in sorted(root.rglob("lib*")) if is_binary(path)}
             libraries |= libraries_in([folder])
-            build = Build(
-                backend=recipe.backend,
-                options={},
-                compilers={},
-                files=hash_binaries(programs | libraries, progress),
-                reused=True,
-                bin_dir=str("/" / folder.relative_to(root.resolve())),
-                architectures=toolkit_for(recipe.backend).gpu_code(libraries.values()),
-            )
-            paths = {
-                name: "/" / path.resolve().relative_to(root.resolve()) for name, path in (programs | libraries).items()
-            }
+            found, top = programs | libraries, root.resolve()
+            hashes = hash_binaries(found, progress)
+            build = describe(recipe.backend, hashes, "/" / folder.relative_to(top), libraries.values(), needs=None)
+            paths = {name: "/" / path.resolve().relative_to(top) for name, path in found.items()}
             # llama-cli is driven through a shell, which the smallest images lack.
-            is_served = programs.keys() & {SERVER, APP} and not (root / _HAS_SHELL).exists()
-            yield Installation(
-                Binaries(None, build, self.launcher(recipe), paths, unusable=(CLI,) if is_served else ())
-            )
+            unusable = (CLI,) if programs.keys() & {SERVER, APP} and not (root / _HAS_SHELL).exists() else ()
+            yield Installation(Binaries(None, build, self.launcher(recipe), paths, unusable=unusable))
 
     @contextmanager
     def files(self, recipe: Recipe, progress: Progress) -> Iterator[Path]:
@@ -88,12 +78,11 @@ class ContainerImage:
         with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".export-") as scratch:
             self.engine.export(archive := Path(scratch, "image.tar"))
             try:
-                names = set(filter(_is_of_interest, tar_files.names(archive, _MAX_MEMBERS)))
+                names = {*_SHELLS, str(SYSTEM_CONFIG)[1:]}.intersection(tar_files.names(archive, _MAX_MEMBERS))
                 tar_files.extract(archive, folder, max_members=_MAX_MEMBERS, rename=_if_wanted, links=False)
             except tar_files.ArchiveError as error:
-                raise StageError(
-                    "source", "build", f"{self.image.name} cannot be read: {error}", "Pull it again."
-                ) from None
+                hint = "Pull it again."
+                raise StageError("source", "build", f"{self.image.name} cannot be read: {error}", hint) from None
         if names & set(_SHELLS):
             (folder / _HAS_SHELL).touch()
         if not all((folder / name).exists() for name in names - set(_SHELLS)):
@@ -109,14 +98,7 @@ class ContainerImage:
         return found[0]
 
 
-def _is_of_interest(name: str) -> bool:
-    return name in _SHELLS or f"/{name}" == str(SYSTEM_CONFIG)
-
-
 def _if_wanted(member: str) -> str | None:
     path = PurePosixPath(posixpath.normpath(f"/{member}".replace("//", "/")))
-    return (
-        member.lstrip("/")
-        if path.name in (*PROGRAMS, APP) or is_llama_library(path.name) or str(path) == str(SYSTEM_CONFIG)
-        else None
-    )
+    is_wanted = path.name in (*PROGRAMS, APP) or is_llama_library(path.name) or str(path) == str(SYSTEM_CONFIG)
+    return member.lstrip("/") if is_wanted else None

@@ -61,10 +61,8 @@ def open_pack(folder: Path, recipe: Recipe, progress: Progress) -> Installation:
     theirs, ours = record.recipe.build, recipe.build
     wanted = {"commit": recipe.source.commit, "backend": recipe.backend, **ours.options, **ours.env}
     built = {"commit": record.source.commit, "backend": record.build.backend, **theirs.options, **theirs.env}
-    wanted |= {f"the target {name}": "ON" for name in ours.targets} | {
-        f"the backend {name}": "ON" for name in ours.backends
-    }
-    built |= {f"the target {name}": "ON" for name in found} | {f"the backend {name}": "ON" for name in theirs.backends}
+    for facts, targets, backends in ((wanted, ours.targets, ours.backends), (built, tuple(found), theirs.backends)):
+        facts |= {f"the target {name}": "ON" for name in targets} | {f"the backend {name}": "ON" for name in backends}
     _check_patches(recipe, record.source)
     for name, value in wanted.items():
         if built.get(name) != value:

@@ -5,7 +5,7 @@ import os
 import shutil
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -55,9 +55,8 @@ class ArchiveFile:
             if files.signature(self.path) != self.signature:
                 raise ArchiveError("it changed after it was hashed")
         except ArchiveError as error:
-            raise StageError(
-                "source", "build", f"{self.path.name} cannot be unpacked: {error}", "Copy it again."
-            ) from None
+            hint = "Copy it again."
+            raise StageError("source", "build", f"{self.path.name} cannot be unpacked: {error}", hint) from None
         if reader is zip_files:
             _restore_links(folder)
 
@@ -106,10 +105,6 @@ def _restore_links(folder: Path) -> None:
         if path.parent / target in libraries and target != path.name and "/" not in target:
             path.unlink()
             path.symlink_to(target)
-        elif (
-            (elf := read_elf(path))
-            and elf.soname
-            and "/" not in elf.soname
-            and not os.path.lexists(path.parent / elf.soname)
-        ):
-            (path.parent / elf.soname).symlink_to(path.name)
+        elif (elf := read_elf(path)) and elf.soname and "/" not in elf.soname:
+            with suppress(FileExistsError):
+                (path.parent / elf.soname).symlink_to(path.name)

@@ -13,7 +13,7 @@ from harness.features.arithmetic.distances import divergence_from
 from harness.features.arithmetic.probe import Request
 from harness.features.originals.checks.outputs import NAME
 from harness.features.originals.original_outputs import NoOutputsError, original_outputs, pooling_of
-from harness.models.remembered import remembered
+from harness.models.derived import remembered
 from harness.models.safetensors_folder import Weights, has_tensors
 from harness.processes.context import Context
 from harness.schema.observation import Observation

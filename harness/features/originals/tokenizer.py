@@ -7,7 +7,7 @@ from pathlib import Path
 from harness.builds.binaries import Binaries
 from harness.models.gguf_file import Model
 from harness.programs.clean_environment import Sandbox
-from harness.programs.llama_tokenize import tokenize
+from harness.programs.token_ids import tokenize, tokenizing
 from harness.schema.build import SERVER, TOKENIZE
 from harness.schema.observation import TokenComparison
 from harness.schema.weights import Original, TokenizerSettings
@@ -21,8 +21,6 @@ def compare_tokenizer(
     with progress.step("Comparing the tokenizer with the original's"):
         if binaries.has(TOKENIZE) or not binaries.has(SERVER):
             return compare_tokens(original, partial(tokenize, binaries.command(TOKENIZE), model, box, log))
-        from harness.programs.server_tokenize import tokenizing  # imports httpx
-
         with tokenizing(binaries.command(SERVER), model, box, log) as ask:
             return compare_tokens(original, ask)
 

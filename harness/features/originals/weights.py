@@ -2,9 +2,9 @@
 
 from harness.errors import StageError
 from harness.features.run.prepare_model import ModelPreparer, PreparedModel
+from harness.models.converter_faults import encoders_of
+from harness.models.derived import remembered
 from harness.models.gguf_file import Model
-from harness.models.left_out import encoders_of
-from harness.models.remembered import remembered
 from harness.models.safetensors_folder import Weights, has_tensors
 from harness.schema.weights import Comparison, ExaminedWeights, FileWeights
 from harness.system.progress import Progress

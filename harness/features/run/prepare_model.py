@@ -15,15 +15,13 @@ from harness.features.artifacts.base import Request, Subject
 from harness.features.artifacts.choose import supply
 from harness.features.run.obtain import Obtainer
 from harness.models import quantize
-from harness.models.convert import Converter
-from harness.models.extra import Extra
-from harness.models.gguf_file import Model, hashed, open_model, open_unhashed
+from harness.models.convert import Converter, read_original
+from harness.models.converter_faults import encoders_of, left_out
+from harness.models.gguf_file import Extra, Model, hashed, open_model, open_unhashed
 from harness.models.hashing import Hashing
-from harness.models.left_out import encoders_of, left_out
-from harness.models.original_tokenizer import read_original
 from harness.models.safetensors_folder import Weights, check_tensors, has_tensors
 from harness.programs.clean_environment import sandbox
-from harness.recipe import extra_models
+from harness.recipe.inputs import by_key, in_arguments
 from harness.schema.build import APP, IMATRIX, QUANTIZE, TOKENIZE
 from harness.schema.model import LineageStep, Role
 from harness.schema.recipe import ExtraSettings, Recipe
@@ -153,8 +151,8 @@ class ModelPreparer:
 
     def _extras(self, converted: Weights | None, base: Weights | None) -> Iterator[Extra]:
         settings, run = self.recipe.model, self.recipe.run
-        flagged = extra_models.in_arguments(run.args, run.env)
-        for key, role, given in extra_models.by_key(settings):
+        flagged = in_arguments(run.args, run.env)
+        for key, role, given in by_key(settings):
             model = self._extra(role, given, base)
             if given.sha256 not in (None, model.identity.sha256):
                 summary = (

@@ -24,7 +24,7 @@ from harness.processes.observe import observation
 from harness.processes.server import failed_request
 from harness.processes.workloads import choose_workload
 from harness.programs.endpoint import BindingEndpoint, await_health
-from harness.recipe.extra_models import Named, in_arguments
+from harness.recipe.inputs import Named, in_arguments
 from harness.schema.build import SERVER
 from harness.schema.observation import LoadedFiles, Observation
 from harness.schema.server_observations import Adapter, Adapters, ServedExtra, ServedExtras

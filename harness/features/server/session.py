@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.checks.requests import FAILED_REQUEST
-from harness.models.extra import Extra
-from harness.models.gguf_file import Model
+from harness.models.gguf_file import Extra, Model
 from harness.parsers.server_answers import RequestError
 from harness.programs.endpoint import Endpoint
 from harness.recipe.server_inputs import ServerInputs

@@ -12,7 +12,7 @@ from harness.models.derived import need_room
 from harness.models.gguf_file import Model
 from harness.processes.context import Context
 from harness.processes.runner import run_tool
-from harness.programs.flags.command_lines import tool_arguments
+from harness.programs.command_lines import tool_arguments
 from harness.recipe import shipped
 from harness.schema.build import PERPLEXITY
 from harness.schema.speed import Loss

@@ -14,7 +14,7 @@ from harness.parsers.llama_bench import read_result
 from harness.processes.context import Context
 from harness.processes.runner import run_tool
 from harness.programs import llama_bench
-from harness.programs.flags.to_settings import flags_to_settings
+from harness.programs.flags import flags_to_settings
 from harness.schema.build import BENCH
 from harness.schema.recipe import Recipe
 from harness.schema.run_settings import RunSettings

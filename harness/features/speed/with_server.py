@@ -12,8 +12,7 @@ from harness.llama_flags import has_effect
 from harness.parsers.server_answers import RequestError
 from harness.processes.context import Context
 from harness.processes.server import LiveServer, serve
-from harness.programs.flags.help import Flags
-from harness.programs.flags.to_settings import flags_to_settings
+from harness.programs.flags import Flags, flags_to_settings
 from harness.schema.build import SERVER
 from harness.schema.recipe import Recipe
 from harness.schema.server_settings import ServerSettings

@@ -9,7 +9,7 @@ from harness.checks.outcome import Outcome, confirmed, failed_with
 from harness.checks.placement.check import offload_of
 from harness.checks.process import Wanted, judge_process
 from harness.checks.scope import rows_of_a_process
-from harness.parsers.library_names import is_gpu_backend
+from harness.parsers.device_names import is_gpu_backend
 from harness.parsers.lines import Log
 from harness.parsers.llama_log import read_facts
 from harness.parsers.trace import SUFFIX, Trace, TracedModel, read_trace

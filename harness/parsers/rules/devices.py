@@ -1,54 +1,47 @@
-"""A driver that did not start, and a device that failed."""
+"""A driver that did not start, a device that failed, and what did not fit in memory."""
 
-from harness.parsers.failure_rule import Rule
+from harness.parsers.failure_rule import Rule, allocation, device
 
 _CHECK_DRIVER = "It must be as new as the toolkit, and not a stub library; a container must be given the GPU."
 
 COMPUTING = (
-    Rule(
-        "device",
+    device(
         r"error.*(unsupported toolchain)",
         "the build has no code for this GPU that the driver can compile: {}",
         "The driver is older than the CUDA toolkit of this build. Update the driver, or build with an older toolkit.",
     ),
-    Rule(
-        "device",
+    device(
         r"rocBLAS error: (Cannot read \S*Tensile)|(hipErrorNoBinaryForGpu)|ROCm error: (invalid device function"
         r"|no kernel.*)",
         "the build or rocBLAS has no code for this GPU: {}",
         "Build with GPU_TARGETS set to this card's gfx name. For a card that ROCm does not support, set "
         "HSA_OVERRIDE_GFX_VERSION to a similar one, hide an integrated GPU with HIP_VISIBLE_DEVICES, or use Vulkan.",
     ),
-    Rule(
-        "device",
+    device(
         r"error.*(no kernel image is available|invalid device function|named symbol not found)"
         r"|ERROR: .*(has no device code compatible)",
         "the build has no code for this GPU: {}",
         "Build for this card's architecture (CMAKE_CUDA_ARCHITECTURES), with a toolkit that supports it.",
     ),
-    Rule(
-        "device",
+    device(
         r"(Remote RPC server crashed or returned malformed response)",
         "an RPC server stopped answering: {}",
         "Read that server's own log: it has often run out of memory. Run the same build on both ends.",
     ),
-    Rule(
-        "device",
+    device(
         r"(ErrorDeviceLost|ggml_vulkan: device (?:lost|fault) on.*|Error(?:ImpactingInteractivity|Timeout|Hang)\b"
         r"|the launch timed out.*|GPU has fallen off the bus)",
         "the driver reset the GPU: {}",
         "A long computation may have passed the driver's time limit: use a smaller micro-batch ({micro_batch}). "
         "Otherwise see the kernel's log (dmesg), and update the driver.",
     ),
-    Rule(
-        "device",
+    device(
         r"(does not support 16-bit storage|Shared memory size too small for matrix multiplication"
         r"|Error(?:Extension|Feature)NotPresent|Unsupported GPU Family.*|what\(\): +Unsupported device)",
         "this GPU or its driver lacks a feature that the backend needs: {}",
         "Update the driver, or choose another device or backend.",
     ),
-    Rule(
-        "device",
+    device(
         r"ggml_metal\w*: (?:error: )?(failed to (?:create|initialize the Metal|build '.*') library|Error Domain=.*"
         r"|failed to (?:compile|create) pipeline.*|kernel not found in any metal library.*"
         r"|failed to create command queue)"
@@ -57,8 +50,7 @@ COMPUTING = (
         "the GPU's kernels did not compile: {}",
         "Update the system or the driver. For Metal, build with GGML_METAL_EMBED_LIBRARY=ON.",
     ),
-    Rule(
-        "device",
+    device(
         r"(?:CUDA|ROCm|MUSA|CANN|SYCL|cuBLAS) error(?: \d+ at \S+)?: (.+)|(command buffer \d+ failed.*)"
         r"|(can not find preferred GPU platform|No device of requested type available)|vk::\S+: (Error\w+)"
         r"|((?:Memory access fault|HW Exception) by GPU)|((?:Native API|backend) failed with error.*"
@@ -70,53 +62,39 @@ COMPUTING = (
     ),
 )
 
+
+def _driver_down(said: str, hint: str, unless: str = "") -> Rule:
+    return device(f"failed to initialize ({said})", "the driver did not start: {}", hint, unless)
+
+
 NO_DEVICE = {
-    Rule(
-        "device",
-        r"failed to initialize (CUDA: (?:system has unsupported display driver|forward compatibility).*)",
-        "the driver did not start: {}",
+    _driver_down(
+        r"CUDA: (?:system has unsupported display driver|forward compatibility).*",
         "The driver's library and its kernel module differ. Reboot after a driver update. In a container, remove "
         "/usr/local/cuda/compat from the library path, or use an image for an older CUDA.",
     ): "cuda",
-    Rule(
-        "device",
-        r"failed to initialize (CUDA: .+)",
-        "the driver did not start: {}",
+    _driver_down(
+        r"CUDA: .+",
         f"Check the driver with nvidia-smi, and CUDA_VISIBLE_DEVICES. {_CHECK_DRIVER}",
         unless="unsupported display driver|forward compatibility",
     ): "cuda",
-    Rule(
-        "device",
-        r"failed to initialize (ROCm: .+)",
-        "the driver did not start: {}",
+    _driver_down(
+        r"ROCm: .+",
         "Check rocminfo and HIP_VISIBLE_DEVICES. The user or container needs /dev/kfd and /dev/dri (the render group).",
     ): "hip",
-    Rule(
-        "device",
-        r"failed to initialize (MUSA: .+)",
-        "the driver did not start: {}",
-        f"Check the driver with mthreads-gmi. {_CHECK_DRIVER}",
-    ): "musa",
-    Rule(
-        "device",
-        r"failed to initialize (CANN: .+)",
-        "the driver did not start: {}",
-        "Check the driver with npu-smi, and source the toolkit's set_env.sh.",
-    ): "cann",
-    Rule(
-        "device",
+    _driver_down(r"MUSA: .+", f"Check the driver with mthreads-gmi. {_CHECK_DRIVER}"): "musa",
+    _driver_down(r"CANN: .+", "Check the driver with npu-smi, and source the toolkit's set_env.sh."): "cann",
+    device(
         r"ggml_vulkan: (No devices found|Invalid device index \d+|Error: Vulkan 1\.\d required)",
         "Vulkan has no usable device: {}",
         "Check the driver with `vulkaninfo --summary`, and GGML_VK_VISIBLE_DEVICES. Software devices are skipped.",
     ): "vulkan",
-    Rule(
-        "device",
+    device(
         r"(no SYCL device available.*)|ggml_(?:check_sycl|sycl\w*): (failed to initialize.*)",
         "SYCL has no usable device: {}",
         "Check sycl-ls, the Level Zero driver and ONEAPI_DEVICE_SELECTOR.",
     ): "sycl",
-    Rule(
-        "device",
+    device(
         r"ggml_opencl: (platf?orm IDs not available|could (?:not )?find any.*|invalid device number.*|no \w+ matching.*"
         r"|selected platform .* does not have any.*|(?:drop )?unsupported (?:device|GPU).*|device does not support.*"
         r"|OpenCL 2.0 or above is required)",
@@ -125,3 +103,61 @@ NO_DEVICE = {
     ): "opencl",
 }
 """The backend of each rule. llama.cpp carries on after these, without that backend."""
+
+
+MEMORY = (
+    allocation(
+        r"failed to allocate buffer for (?:kv|rs) cache|llama_kv_cache_init\(\) failed",
+        "the KV cache did not fit in memory",
+        "Use a smaller context ({context}), or a quantized KV cache ({small_cache}).",
+    ),
+    allocation(
+        r"model requires more system memory (\(.*\) than is available \([^)]*\))",
+        "the model needs more of the host's memory {}",
+        "Use a smaller model or context ({context}), or free some memory. In Docker or WSL, raise the memory limit.",
+    ),
+    allocation(
+        r"unable to allocate .{1,80} buffer|error loading model: (?:failed to allocate|mmap failed"
+        r"|MapViewOfFile failed|CreateFileMappingA failed)"
+        r"|failed to allocate buffer for (?:lora|control)",
+        "the weights did not fit in memory",
+        "Offload fewer layers ({layers}), use a smaller quantization, or free the device's memory.",
+    ),
+    allocation(
+        r"failed to (?:allocate (?:compute (?:\w+ )?buffers|output buffer|graph\b)|reserve (?:graph buffers"
+        r"|initial output))",
+        "a compute buffer did not fit in memory",
+        "Use a smaller micro-batch ({micro_batch}) or a smaller context ({context}), or turn flash attention on.",
+    ),
+    allocation(
+        r"error loading model: (?:vector::_M_range_check|invalid vector subscript)",
+        "llama.cpp could not split the model among the devices, most likely because they report no free memory",
+        "The file is probably sound. Give the split yourself ({split} 1 for one GPU), or free some of the GPU's "
+        "memory.",
+    ),
+    allocation(
+        r"Not enough memory for command submission|kIOGPUCommandBufferCallbackErrorOutOfMemory",
+        "the GPU ran out of memory while it computed",
+        "Use a smaller context ({context}) or model. On unified memory, the prompt cache (--cache-ram) counts too.",
+    ),
+    allocation(
+        r"Requested (?:buffer|preallocation) size (?:exceeds device|is too large)",
+        "one buffer is larger than the device allows",
+        "Use a smaller micro-batch ({micro_batch}) or context ({context}), or turn flash attention on.",
+    ),
+    allocation(
+        r"(?:(?:cuda|aclrt)Malloc failed|(?:CUDA|ROCm|MUSA) error.*out of memory|CUBLAS_STATUS_ALLOC_FAILED"
+        r"|Device memory allocation of size \d+ failed|error: vm_allocate failed|failed to allocate [\d.]+ MiB \(err"
+        r"|vk::\S+: ErrorOutOf\w+Memory|std::bad_alloc|failed to allocate (?:\S+ )?buffer(?: of|,) size"
+        r"|insufficient memory \(attempted|not enough space in the (?:context's memory pool|scratch memory)"
+        r"|Out of memory: Killed process|killed by the OOM killer|result 'oom-kill'"
+        r"|Detected \d+ oom[-_]kill|task \d+: Out Of Memory|OOMKilled|OutOfMemoryError: Container killed"
+        r"|failed to allocate Metal buffer of|SYCL\d+: cannot allocate \d+ MiB"
+        r"|systemd-oomd killed|[Ee]xceeded (?:job )?memory limit|node was low on resource: memory"
+        r"|(?:CUDA|ROCm) error: the resource allocation failed|: bad allocation|insufficient system resources"
+        r"|can't allocate \d+ Bytes|ErrorOutOfMemory|_OUT_OF_(?:DEVICE_MEMORY|HOST_MEMORY|RESOURCES))",
+        "memory ran out, and the log does not say for which buffer",
+        "Use a smaller context ({context}), or offload fewer layers ({layers}).",
+        unless=r"pinned|OOMKilled\W+false",
+    ),
+)

@@ -1,6 +1,6 @@
 """How shells, wrappers, supervisors and CI runners report a death by signal, and the errors that name no cause."""
 
-from harness.parsers.failure_rule import Rule
+from harness.parsers.failure_rule import crash, model_compatibility, model_file, output, timeout, usage
 from harness.schema.results import Reason
 
 _REPORT = "{update}. If it still happens, report it with the log."
@@ -37,75 +37,64 @@ def _shell_says(words: str) -> str:
 
 
 CRASHES = (
-    Rule(
-        "crash",
+    crash(
         r"pre-allocated tensor \((\S+\) in a buffer \(\S+)\) that cannot run the operation \(NONE\)",
         "a context needs the tensor ({}), and was not given that device",
         "A draft model shares the main model's output tensor: add that tensor's device to -devd, or drop -devd. "
         "Without a draft model, check -dev and -ot.",
     ),
-    Rule(
-        "crash",
+    crash(
         r"(pre-allocated tensor \(.* that cannot run the operation \(\w+\))|(op not supported \S+ \(\w+\))"
         r"|error: (unsupported op '\w+')|(unsupported type combination \(\w+ to \w+\))",
         "the device has no kernel for an operation: {}",
         "Use the default KV cache types and no tensor overrides, or another quantization. {update} if it persists.",
     ),
-    Rule(
-        "crash",
+    crash(
         r"(GGML_ASSERT\(.*buffer pointer must be aligned.*)",
         "a backend gave llama.cpp a host buffer that is not aligned: {}",
         "This is a bug in the backend's pinned memory. {update}. A much smaller context ({context}) may get past it.",
     ),
-    Rule(
-        "usage",
+    usage(
         r"(encoder requires n_ubatch >= n_tokens|non-causal attention requires n_ubatch >= n_tokens"
         r"|the encoder reads the batch in one pass)",
         "the input does not fit in one micro-batch: {}",
         "Raise the micro-batch ({micro_batch}) to the length of the longest input or image.",
     ),
-    Rule(
-        "output",
+    output(
         r"(Unexpected empty grammar stack after accepting piece)",
         "the model chose a token that the request's grammar does not allow: {}",
         "With tools, the chat template may not fit the model: use the model's own, with --jinja. {update} if it "
         "persists.",
     ),
-    Rule(
-        "output",
+    output(
         r"(negative standard deviation of log\(prob\)|\[\d+\]-?nan,)",
         "the perplexity cannot be computed: {}",
         "Run it on the CPU. If it works there, the backend computes wrongly; if not, the model's file is damaged.",
     ),
-    Rule(
-        "usage",
+    usage(
         r"(you need at least \d+ tokens to evaluate)",
         "the text is too short for a perplexity: {}",
         "Give a text that fills the context twice, or use a smaller context ({context}).",
     ),
-    Rule(
-        "model-compatibility",
+    model_compatibility(
         r"(llama_encode must be called first)",
         "this program cannot run a model with an encoder and a decoder: {}",
         "Run it with llama-completion. llama-server, llama-cli and llama-bench never call the encoder.",
     ),
-    Rule(
-        "crash",
+    crash(
         r"(GGML_ASSERT(?:\(.*\) failed|: \S).*|Assertion (?:\W.* failed|failed: .*\.[chm].*)"
         r"|what\(\): .*|terminate called.*|libc\+\+abi\S*: terminating.*)",
         "llama.cpp crashed: {}",
         _REPORT,
     ),
     # GGML_ABORT prints `file:line: message`. So do Mesa's drivers, and compilers where they know no column.
-    Rule(
-        "crash",
+    crash(
         r"([\w-]+\.(?:c|cpp|cuh?|h|hpp|m):\d+: \S.*)",
         "llama.cpp aborted at {}",
         _REPORT,
         unless=r"MESA|FINISHME|\(VK_ERROR_|\d: (?:[Ww]arning|note|remark|required (?:from|by)|In )",
     ),
-    Rule(
-        "crash",
+    crash(
         r"([Ss]egmentation (?:fault\b|violation)|segfault at \w+|(?:Abort trap|Bus error|BPT trap): \d+"
         rf"|{_ZSH}(?:abort|IOT instruction|bus error|trace trap|floating point exception)|{_shell_says('Aborted')}"
         r"|access violation \w+|code=dumped, status=\S+|result '(?:signal|core-dump)'|Bad system call"
@@ -125,8 +114,7 @@ CRASHES = (
         _REPORT,
         unless=NOT_A_DEATH,
     ),
-    Rule(
-        "crash",
+    crash(
         r'(?m:\bKilled(?:: 9|\r?$|\\[rn]|"| {2}))|signal: killed|Received \\?"killed\\?" signal'
         rf"|{_ZSH}killed|{_shell_says('Killed')}|Getötet|Processus arrêté|已杀死|{death_by((9,), 'KILL')}",
         "llama.cpp was killed",
@@ -134,14 +122,12 @@ CRASHES = (
         unless=NOT_A_DEATH,
         reason=Reason.KILLED,
     ),
-    Rule(
-        "timeout",
+    timeout(
         r"(timed out waiting for llama runner to start|connection closed before server finished loading)",
         "the model took too long to load: {}",
         "Keep the model on a fast local disk, and raise OLLAMA_LOAD_TIMEOUT or the client's own limit.",
     ),
-    Rule(
-        "timeout",
+    timeout(
         r"(DUE TO TIME LIMIT|timeout: sending signal \w+|CPU time limit exceeded|exit (?:code|status) 124\b"
         r"|has timed out after \d+ minutes|exceeded the maximum execution time|execution took longer than"
         r"|job killed: walltime|Cancelling nested steps due to timeout|Watchdog timeout"
@@ -149,16 +135,14 @@ CRASHES = (
         "the program was stopped at a time limit: {}",
         "Raise the limit of the job or wrapper that started it. If it should be faster, check the placement.",
     ),
-    Rule(
-        "crash",
+    crash(
         r"DUE TO (NODE FAILURE|PREEMPTION)",
         "Slurm ended the job: {}",
         "Submit it again. `sacct` shows why the job lost its node.",
         reason=Reason.KILLED,
     ),
     # Programs also use these signals to reload or to report, so only a line that tells of a death counts.
-    Rule(
-        "crash",
+    crash(
         rf"(code=killed, status=\d+/(?:{_OTHER_SIGNALS})|(?i:(?:terminated|killed) (?:by|with)|died with)"
         rf"(?: signal)?[ <]+(?:Signals\.)?(?:SIG(?:{_OTHER_SIGNALS})|1[0234]?|3|25)\b"
         rf"|{_ZSH}(?:hangup|quit|broken pipe|alarm)|signal: (?:hangup|quit|broken pipe|alarm clock))"
@@ -172,53 +156,44 @@ CRASHES = (
 )
 
 UNEXPLAINED = (
-    Rule(
-        "crash",
+    crash(
         r"(failed to (?:de|en)code, ret = -[23]|llama_decode returned -[23]|failed to compute graph.*"
         r"|graph_compute_async failed with error.*|Compute error\.)",
         "a batch could not be computed: {}",
         _VERBOSE,
     ),
-    Rule("crash", r"failed to initialize the context: (.+)", "the context could not be made: {}", "Check the options."),
-    Rule(
-        "model-file",
+    crash(r"failed to initialize the context: (.+)", "the context could not be made: {}", "Check the options."),
+    model_file(
         r"error loading model: (.+)",
         "the model did not load: {}",
         "Compare the file's hash with the publisher's. If it is right, the file may be too new: {update}.",
     ),
-    Rule(
-        "model-file",
+    model_file(
         r"(?i:failed to (?:load|apply|init|initialize) (?:the )?((?:multimodal|vision|draft|CLIP|mmproj|decision) model"
         r"|mmproj|lora adapter|control vector))",
         "the {} did not load",
         "Check its path, and that it was made for this model. The lines before this one may give the cause.",
     ),
-    Rule(
-        "model-file", r"(?:[Ff]ailed|unable|Could not) (?:to )?load (?:text )?model", "the model did not load", _VERBOSE
-    ),
-    Rule(
-        "crash",
+    model_file(r"(?:[Ff]ailed|unable|Could not) (?:to )?load (?:text )?model", "the model did not load", _VERBOSE),
+    crash(
         r"(?:[Ff]ailed|unable) to create[ _](?:llama_|MTP |draft )?context",
         "the context could not be made",
         _VERBOSE,
     ),
-    Rule(
-        "crash",
+    crash(
         r"(model runner has unexpectedly stopped|llama runner process (?:has terminated|no longer running))",
         "Ollama's runner has died: {}",
         "Read the lines before this one in the log of Ollama's server, with {verbose}.",
         unless="signal: (?:terminated|interrupt)",
     ),
-    Rule(
-        "crash",
+    crash(
         r"exiting due to .* error|the server exited before becoming ready|failed to initialize HTTP server",
         "the server exited before it was ready",
         _VERBOSE,
     ),
 )
 
-EXITED = Rule(
-    "crash",
+EXITED = crash(
     r"(?:[Ee]xit(?:ed)?(?: with)?(?: exit)? (?:code|status):? |code=exited, status=|Exited \(|\*\*\* \[.*\] Error )"
     r"(-?\d+)\b",
     "the program ended with the exit status {}",

@@ -1,17 +1,15 @@
 """What llama.cpp only warns about, although it does not then run what was asked for. A good load clears none."""
 
-from harness.parsers.failure_rule import Rule
+from harness.parsers.failure_rule import device, model_compatibility, output, usage
 
-CHATML = Rule(
-    "output",
+CHATML = output(
     r"(?:defaulting|falling back) to chatml|chat template is not available or is not supported",
     "the chat template could not be used, so the model is prompted in ChatML",
     "Give a Jinja template with --jinja and --chat-template-file; Ollama's Go templates do not work. If it is the "
     "model's own: {update}.",
 )
 
-NO_DRAFTING = Rule(
-    "model-compatibility",
+NO_DRAFTING = model_compatibility(
     r"speculative decoding not supported by this context",
     "the draft model is not used, because the main model has no KV cache or could not decode",
     "Read the lines before this one for an error. If there is none, run this model without a draft model.",
@@ -19,26 +17,22 @@ NO_DRAFTING = Rule(
 """The server also says this where no draft model was asked for."""
 
 BEFORE_A_LOAD = (
-    Rule(
-        "device",
+    device(
         r"RPC server version mismatch: ?(\S*)",
         "an RPC server speaks another version of the protocol ({}), so its devices are left out",
         "Run the same build of llama.cpp on both ends.",
     ),
-    Rule(
-        "device",
+    device(
         r"(?:Failed to connect to|RPC handshake failed for) (\S+:\d+)\s*(?:\\n|\x22|\r|(?m:$))",
         "the RPC server {} was not reached, so its devices are left out",
         "Check that the RPC server runs there, that it listens on that address (-H), and any firewall.",
     ),
-    Rule(
-        "device",
+    device(
         r"Failed to parse endpoint: ?(\S*)|(RPC transport initialization failed)",
         "an RPC server cannot be used, so its devices are left out: {}",
         "Give each server as HOST:PORT, as in --rpc 192.0.2.1:50052.",
     ),
-    Rule(
-        "output",
+    output(
         r"(flash attention disabled|unified KV cache with n_seq_max > 1); MSA .*running DENSE attention",
         "the model runs with dense attention, not the sparse attention that it was trained with: {}",
         "Turn flash attention on ({flash_attention}). With a unified KV cache, use one slot.",
@@ -49,33 +43,28 @@ BEFORE_A_LOAD = (
 OF_A_LOAD = (
     CHATML,
     NO_DRAFTING,
-    Rule(
-        "output",
+    output(
         r"missing pre-tokenizer type",
         "the GGUF names no pre-tokenizer, so text is cut into other tokens than in training",
         "Get a newer GGUF, or convert the model again. If you know its type, set tokenizer.ggml.pre {override}.",
     ),
-    Rule(
-        "model-compatibility",
+    model_compatibility(
         r"failed to initialize speculative decoding context(?:: (.*))?"
         r"|(speculative decode is not supported by multi.*)",
         "the draft model is not used: {}",
         "Use a draft model with the main model's vocabulary, and a --spec-type that fits it.",
     ),
-    Rule(
-        "usage",
+    usage(
         r"Bad metadata override type for key ('\S+', expected \w+)",
         "the override of {} is ignored, because it has another type",
         "Give the value in the type that llama.cpp expects, {override}.",
     ),
-    Rule(
-        "output",
+    output(
         r"(MoE random routing|synthetic speculative acceptance) (?:is )?enabled",
         "the output is not valid, because of {}",
         "Turn that option off. It is for benchmarks only.",
     ),
-    Rule(
-        "model-compatibility",
+    model_compatibility(
         r"(vocab does not have .*)[,.] [Rr]eranking will not work",
         "this model cannot rerank: {}",
         "Use a reranker's GGUF from a current converter, or turn reranking off.",

@@ -141,9 +141,8 @@ def _reply(model: Any, args: dict[str, str]) -> Any:
     settings = {"max_tokens": int(args["--n-predict"]), "temperature": 0}
     if "--chat-template" in args:
         formats = importlib.import_module("llama_cpp.llama_chat_format")
-        model.chat_handler = formats.Jinja2ChatFormatter(
-            args["--chat-template"], eos_token="\0", bos_token=""
-        ).to_chat_handler()
+        formatter = formats.Jinja2ChatFormatter(args["--chat-template"], eos_token="\0", bos_token="")
+        model.chat_handler = formatter.to_chat_handler()
     said = model.create_chat_completion([{"role": "user", "content": args["-p"]}], **settings)
     return said["choices"][0]["message"]["content"]
 
@@ -155,9 +154,8 @@ def _answer(binding: Any, args: dict[str, str]) -> None:
     _change_defaults(binding, "llama_context_default_params", sequences)
     model = binding.Llama(args["-m"], verbose=True, **_keywords(binding, args))
     print(f"system_info: {binding.llama_print_system_info().decode()}", file=sys.stderr)
-    if (
-        "HARNESS_PROBE_FOLDER" in os.environ
-    ):  # the probe takes over at this call, which the binding would not let it see
+    # The probe takes over at this call, which the binding would not let it see.
+    if "HARNESS_PROBE_FOLDER" in os.environ:
         _call("llama_decode", ctypes.c_int, _POINTER(model.ctx), binding.llama_batch_init(1, 0, 1))
     print(f"{_reply(model, args)}\n> ", end="", flush=True)
     sys.stdin.readline()  # the harness examines the process meanwhile

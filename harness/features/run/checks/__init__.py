@@ -13,7 +13,7 @@ from harness.checks.process import Wanted, judge_auxiliary, judge_process
 from harness.checks.scope import CheckRule, Condition, Scope, rows_of_a_process
 from harness.features.run.checks import canary, each_device
 from harness.features.run.checks.reply import check_reply, tokens_of
-from harness.parsers.scheduler_dump import last_graph
+from harness.parsers.trace import last_graph
 from harness.schema.build import APP, BINDING, SERVER
 from harness.schema.observation import Observation
 from harness.schema.recipe import CANARY, Recipe

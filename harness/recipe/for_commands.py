@@ -1,18 +1,57 @@
-"""Expectations given on their own, for a run that has no recipe."""
+"""What a command takes in place of a plain recipe: one with a `bench` or a `server` section, or expectations alone."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
 from harness.backends import BACKENDS
 from harness.errors import UsageError
 from harness.parsers.device_names import ONLY_IN_LOGS
-from harness.recipe import validation
+from harness.recipe import pins, shipped, validation
 from harness.recipe.load import load_recipe, parse_override
 from harness.recipe.yaml_text import KeyPath
+from harness.schema.bench_settings import BenchSettings, Decode
 from harness.schema.recipe import PORTABILITY_KEYS, Expectations, Recipe
 from harness.schema.server_settings import ServerSettings
 from harness.system.installation import page
 
+BRIEF = BenchSettings(decode=Decode(tokens=64, depths=(0,)), repetitions=2)
+"""Shorter measurements, for commands that start many processes."""
+
 _NOT_OF_PLACEMENT = ("reply", *PORTABILITY_KEYS)
+
+
+def load_for_measuring(
+    name: str,
+    *,
+    server: bool | None = None,
+    callers: int | None = None,
+    defaults: BenchSettings | None = None,
+    overrides: Sequence[str] = (),
+    **flags: Any,
+) -> Recipe:
+    """Load a recipe with a `bench` section. `server` switches bench.server; `defaults` fill the keys not given."""
+    if callers:
+        counts = sorted({callers, *(2**power for power in range(callers.bit_length()))})
+        overrides = [*overrides, f"bench.server.callers={counts}"]
+    elif server:
+        # Removing a missing key creates its section, without changing the recipe's own keys.
+        overrides = [*overrides, "bench.server.on=null"]
+    recipe = load_recipe(name, overrides=overrides, **flags)
+    given = {key: getattr(recipe.bench, key) for key in recipe.bench.model_fields_set} if recipe.bench else {}
+    bench = (defaults or BenchSettings()).model_copy(update=given | ({"server": None} if server is False else {}))
+    if recipe.run.emulate:
+        raise UsageError("an emulated CPU's speed means nothing", "Leave out run.emulate to measure.")
+    return recipe.model_copy(update={"bench": bench})
+
+
+def names_a_pin(name: str) -> bool:
+    if name in shipped.by_name(shipped.LOCAL_RECIPES, shipped.RECIPES):
+        return False
+    with suppress(UsageError):
+        return bool(pins.find(name, Path.cwd()))
+    return False
 
 
 def load_expectations(offload: str | None, backend: str | None, overrides: Iterable[str]) -> Expectations | None:
@@ -23,16 +62,13 @@ def load_expectations(offload: str | None, backend: str | None, overrides: Itera
     for override in overrides:
         key, value = parse_override(override)
         if len(key) != 2 or key[0] != "expect" or key[1] in _NOT_OF_PLACEMENT:
-            raise UsageError(
-                f"--set {override}: that is no expectation of placement", "Set a key such as expect.device."
-            )
+            hint = "Set a key such as expect.device."
+            raise UsageError(f"--set {override}: that is no expectation of placement", hint)
         data[str(key[1])] = value
     expectations, found = validation.validate(Expectations, data)
     if found:
-        raise UsageError(
-            "\n".join(each.describe("--set expect") for each in found),
-            f"The keys are listed in {page('reference/recipes.md')}",
-        )
+        hint = f"The keys are listed in {page('reference/recipes.md')}"
+        raise UsageError("\n".join(each.describe("--set expect") for each in found), hint)
     return expectations if data or backend else None
 
 
@@ -55,9 +91,8 @@ def load_recipe_for_server(
     if name is None:
         recipe = recipe.model_copy(update={"name": "check-server", "backend": "cpu"})
         offload = expect.offload if ("expect", "offload") in keys else None
-        expect = expect.model_copy(
-            update={"offload": offload, "software_device": expect.software_device or not wants_device}
-        )
+        software_device = expect.software_device or not wants_device
+        expect = expect.model_copy(update={"offload": offload, "software_device": software_device})
     return recipe.model_copy(update={"server": recipe.server or ServerSettings()}), expect
 
 

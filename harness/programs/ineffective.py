@@ -4,15 +4,15 @@ import os
 import resource
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from harness.errors import StageError
 from harness.schema.run_settings import DEFAULT_BATCH, OF_A_SERVER, PRIORITIES, RunSettings
-from harness.system import host
+from harness.system import files, host
 
 _NICE = {1: -5, 2: -10, 3: -20}
+_OPENMP = (b"GOMP_parallel", b"__kmpc_fork_call")
 
 
 @dataclass(frozen=True)
@@ -29,27 +29,17 @@ class Limits:
 
 def find_limits(run: RunSettings, cpu_libraries: list[Path], model_bytes: int, has_experts: bool) -> Limits:
     lockable, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
-    nice = 20
-    if sys.platform == "linux":
-        nice = resource.getrlimit(resource.RLIMIT_NICE)[0]
+    nice = resource.getrlimit(resource.RLIMIT_NICE)[0] if sys.platform == "linux" else 20
+    locks_anything = lockable == resource.RLIM_INFINITY or host.has_capability("ipc_lock")
     return Limits(
         cores=host.usable_cores(),
         cpus=frozenset(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None,
         lowest_nice=-20 if nice == resource.RLIM_INFINITY or host.has_capability("sys_nice") else 20 - nice,
-        lockable_bytes=float("inf")
-        if lockable == resource.RLIM_INFINITY or host.has_capability("ipc_lock")
-        else lockable,
-        openmp=run.poll is not None and any(map(_uses_openmp, cpu_libraries)),
+        lockable_bytes=float("inf") if locks_anything else lockable,
+        openmp=run.poll is not None and any(files.holds(each, call) for each in cpu_libraries for call in _OPENMP),
         model_bytes=model_bytes,
         has_experts=has_experts,
     )
-
-
-def _uses_openmp(library: Path) -> bool:
-    with suppress(OSError):
-        code = library.read_bytes()
-        return b"GOMP_parallel" in code or b"__kmpc_fork_call" in code
-    return False
 
 
 def warn_about_ineffective_settings(run: RunSettings, limits: Limits) -> Iterator[str]:

@@ -5,8 +5,7 @@ from pathlib import Path
 
 from harness.backends import BACKENDS
 from harness.llama_flags import has_effect
-from harness.programs.flags.from_settings import ALL_LAYERS, setting_arguments, slot_arguments
-from harness.programs.flags.help import Flags
+from harness.programs.flags import ALL_LAYERS, Flags, setting_arguments, slot_arguments
 from harness.schema.recipe import Recipe
 
 _TRACE_LEVEL, _DEBUG_LEVEL = "4", "5"

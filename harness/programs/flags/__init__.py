@@ -1,1 +1,0 @@
-"""Settings to flags and back, by the program's --help."""

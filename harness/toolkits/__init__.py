@@ -1,1 +1,0 @@
-"""The code that one vendor's toolkit needs."""
