@@ -84,7 +84,7 @@ def bisect(
     """
     from harness.commands.bisect import bisect
     from harness.commands.compare import CompareSettings
-    from harness.recipe.for_bench import BRIEF
+    from harness.recipe.for_commands import BRIEF
 
     flags = RecipeFlags(model, source=source, overrides=overrides)
     loaded = flags.load_for_measuring(recipe, defaults=BRIEF, trust_record=trust_record)

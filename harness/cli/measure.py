@@ -74,7 +74,7 @@ def tune(
     Example: llama-harness tune cuda --model model.gguf --set run.context=16384 --output tuned.yaml
     """
     from harness.commands.tune import RECIPE, tune
-    from harness.recipe.for_bench import BRIEF
+    from harness.recipe.for_commands import BRIEF
 
     if callers and aim != Aim.server:
         raise UsageError("--callers belongs to --aim server", "Add that, or leave it out.")
@@ -104,7 +104,7 @@ def compare(
     Example: llama-harness compare default v0.7.0 --recipe cuda --model model.gguf
     """
     from harness.commands.compare import CompareSettings, compare
-    from harness.recipe.for_bench import BRIEF, names_a_pin
+    from harness.recipe.for_commands import BRIEF, names_a_pin
     from harness.recipe.load import artifact_overrides
 
     recipes = []

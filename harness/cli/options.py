@@ -110,7 +110,7 @@ class RecipeFlags:
 
     def load_for_measuring(self, name: str, last: Sequence[str] = (), **more: Any) -> "Recipe":
         """`last` are overrides that win over these flags."""
-        from harness.recipe.for_bench import load_for_measuring
+        from harness.recipe.for_commands import load_for_measuring
 
         changes = [*self.changes(), *last]
         return load_for_measuring(name, model=self.model, pin=self.pin, source=self.source, overrides=changes, **more)
