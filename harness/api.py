@@ -12,10 +12,10 @@ from harness.commands.explain import explain_log
 from harness.errors import UsageError
 from harness.recipe.expectations import load_expectations
 from harness.recipe.load import StrPath, artifact_overrides, load_recipe, with_bin_dir
-from harness.schema.explanation import Explanation
 from harness.schema.model import ModelIdentity
 from harness.schema.recipe import Recipe
 from harness.schema.record import Record
+from harness.schema.results import Explanation
 from harness.system import logfile
 from harness.system.progress import SILENT
 

@@ -39,7 +39,7 @@ from harness.schema.base import Frozen
 from harness.schema.build import APP, CLI, SERVER, SUBCOMMANDS, Build, Compiler, HostNeeds, Source
 from harness.schema.recipe import Recipe, Sdist
 from harness.system import cache, files, host, locks
-from harness.system.gpus import find_gpus
+from harness.system.host import find_gpus
 from harness.system.progress import Progress
 from harness.toolkits.cuda import architectures
 

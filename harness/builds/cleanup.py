@@ -12,11 +12,11 @@ from harness.backends import BACKENDS
 from harness.builds.git import UnavailableError
 from harness.builds.tree_changes import changed_files
 from harness.errors import UsageError
-from harness.schema.cache import Entry, Kind
+from harness.schema.printed import CacheEntry, CacheKind
 from harness.system import cache
 
 # The cache may be a folder that holds other things too. Only entries with these names are listed or removed.
-_FOLDERS_AND_NAMES: dict[Kind, tuple[str, str]] = {
+_FOLDERS_AND_NAMES: dict[CacheKind, tuple[str, str]] = {
     "build": ("builds", rf"({'|'.join(BACKENDS)})-[0-9a-f]{{12}}-[0-9a-f]{{12}}"),
     "source": ("sources", r"[0-9a-f]{40}"),
     "derived": ("derived", r"(download|unpack|convert|imatrix|quantize)-[0-9a-f]{24}"),
@@ -28,10 +28,10 @@ _MODEL_SUFFIXES = (".gguf", ".safetensors")
 _MODEL_MAGIC = (b"GGUF", b"tjgg", b"lmgg", b"fmgg")
 
 
-def entries(describe: Callable[[Path], str | None]) -> list[Entry]:
+def entries(describe: Callable[[Path], str | None]) -> list[CacheEntry]:
     """List the cache. `describe` returns the name of the model in a derived model's folder."""
     return [
-        Entry(
+        CacheEntry(
             name=path.name,
             kind=kind,
             path=str(path),
@@ -45,14 +45,14 @@ def entries(describe: Callable[[Path], str | None]) -> list[Entry]:
     ]
 
 
-def select(known: Sequence[Entry], prefixes: Sequence[str]) -> list[Entry]:
+def select(known: Sequence[CacheEntry], prefixes: Sequence[str]) -> list[CacheEntry]:
     for prefix in prefixes:
         if not prefix or not any(entry.name.startswith(prefix) for entry in known):
             raise UsageError(f"nothing in the cache starts with {prefix!r}", "`llama-harness clean` lists the names.")
     return [entry for entry in known if entry.name.startswith(tuple(prefixes))]
 
 
-def remove(entry: Entry, own_files: Callable[[Path], set[Path]]) -> Entry:
+def remove(entry: CacheEntry, own_files: Callable[[Path], set[Path]]) -> CacheEntry:
     """Remove an entry unless it is in use. `own_files` lists what the harness wrote in a derived model's folder."""
     path = Path(entry.path)
     with cache.unused(path) as free:
@@ -82,7 +82,7 @@ def remove_but_models(folder: Path) -> None:
     _remove(folder, keep=_is_model)
 
 
-def _what_to_keep(entry: Entry, own_files: Callable[[Path], set[Path]]) -> Callable[[Path], bool]:
+def _what_to_keep(entry: CacheEntry, own_files: Callable[[Path], set[Path]]) -> Callable[[Path], bool]:
     """Of a source tree, keep the files that were edited or added, and not the commit's own vocabulary files."""
     folder = Path(entry.path)
     if entry.kind == "derived":

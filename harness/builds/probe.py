@@ -11,10 +11,10 @@ from harness.builds.toolchain import Toolchain
 from harness.checks.placement.expectations import only_software
 from harness.errors import PrerequisiteError, StageError
 from harness.parsers.build_failures import diagnose_build
-from harness.schema.doctor import Finding
+from harness.schema.printed import Finding
 from harness.schema.recipe import Recipe
 from harness.schema.results import FailureClass, Reason
-from harness.schema.run_settings import RunSettings
+from harness.schema.settings import RunSettings
 from harness.system import environment, host, logfile, process
 from harness.system.files import read_fact
 from harness.system.progress import Progress

@@ -6,7 +6,7 @@ from itertools import combinations
 
 from harness.checks import retrieval
 from harness.checks.outcome import Outcome, failed, passed, undecided
-from harness.schema.workload import Description, Results, Workload
+from harness.schema.model import Description, Results, Workload
 
 VISION = "vision"
 

@@ -3,7 +3,7 @@
 from harness.backends import BACKENDS
 from harness.checks.outcome import Outcome, confirmed, contradicted, unavailable
 from harness.schema.observation import DriverReading
-from harness.schema.offload import Offload
+from harness.schema.results import Offload
 
 NAME = "driver"
 

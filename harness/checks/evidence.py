@@ -11,7 +11,7 @@ from harness.parsers.trace import SUFFIX, TracedModel, read_trace
 from harness.schema.observation import Observation
 from harness.schema.recipe import Recipe
 from harness.schema.record import Record
-from harness.schema.server_observations import ServerTarget
+from harness.schema.server import ServerTarget
 
 T = TypeVar("T")
 Observed = TypeVar("Observed", bound=BaseModel)

@@ -15,8 +15,8 @@ from harness.parsers import device_names
 from harness.parsers.log_facts import LogFacts, Target
 from harness.parsers.trace import TracedModel
 from harness.schema.model import ExtraModel, Role
-from harness.schema.offload import Device, Offload, Placement
 from harness.schema.recipe import Expectations
+from harness.schema.results import Device, Offload, Placement
 
 NAME = "extra_models"
 

@@ -22,11 +22,10 @@ from harness.checks.placement.check import (
 )
 from harness.checks.placement.no_device import judge_no_device
 from harness.parsers.rules.warnings import CHATML, NO_DRAFTING
-from harness.schema.model import ExtraModel
+from harness.schema.model import ExtraModel, Workload
 from harness.schema.recipe import Expectations, Recipe, Witnesses
 from harness.schema.record import Record
 from harness.schema.results import Stage
-from harness.schema.workload import Workload
 
 Role = Literal["main", "canary", "server", "timed", "auxiliary", "watched", "log"]
 """`auxiliary` is a logit run, the scheduler's dump or llama-perplexity. `log` is what `explain` is given."""

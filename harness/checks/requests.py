@@ -6,7 +6,7 @@ from harness.checks.outcome import Outcome, failed
 from harness.parsers.llama_log import read_facts
 from harness.parsers.server_answers import REQUESTS
 from harness.schema.build import SERVER
-from harness.schema.server_observations import FailedRequest
+from harness.schema.server import FailedRequest
 
 HEALTH = "server.health"
 FAILED_REQUEST = "server.error"

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from harness.checks.evidence import RUN, Evidence, Observed, T, recipe_of
 from harness.checks.outcome import Outcome
 from harness.checks.process import PROCESS_RULES
+from harness.schema.model import Workload
 from harness.schema.recipe import Recipe
 from harness.schema.results import Stage
-from harness.schema.workload import Workload
 
 
 class Scope:

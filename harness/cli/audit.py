@@ -43,7 +43,7 @@ def audit(
     from harness.commands.audit import audit_runs, exit_code
     from harness.release import screens as release
     from harness.release.decide import hardware_of
-    from harness.schema.audit import Audits
+    from harness.schema.printed import Audits
 
     with reporting_errors(as_json):
         records = [read_for_audit(each) for each in run]

@@ -31,7 +31,7 @@ def gate(
     """
     from harness.release import gate as command
     from harness.release import screens as release
-    from harness.release.open_matrix import MatrixChoice
+    from harness.release.gate import MatrixChoice
 
     asked = command.GateOptions(logs or [Path("logs")], max_age, trust or (), summary)
     with reporting_errors(as_json):

@@ -41,7 +41,7 @@ def matrix(
     """
     from harness.release import matrix as command
     from harness.release import screens as release
-    from harness.release.open_matrix import MatrixChoice
+    from harness.release.gate import MatrixChoice
 
     choice, shown = MatrixChoice(file, pin, source, at), progress.for_stderr()
     asked = command.MatrixOptions(logs, only or (), failed, build_only, slurm)

@@ -53,8 +53,7 @@ def report(
     Example: llama-harness report release.yaml --pin v0.7.0 --output report.html
     """
     from harness.release import report as command
-    from harness.release.gate import GateOptions, decider_for
-    from harness.release.open_matrix import MatrixChoice
+    from harness.release.gate import GateOptions, MatrixChoice, decider_for
     from harness.release.pages import formats
 
     with reporting_errors(as_json):

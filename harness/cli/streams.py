@@ -6,7 +6,7 @@ import select
 import sys
 from typing import Any, TextIO
 
-from harness.system.guardian_pipe import open_standard_descriptors
+from harness.system.interrupts import open_standard_descriptors
 
 # Nobody reads the stream: the reader has left, or the descriptor is not open for writing.
 _UNREAD = (errno.EPIPE, errno.ECONNRESET, errno.EBADF)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from harness.errors import Exit, UsageError
 from harness.records.fingerprint import hash_file
 from harness.records.store import Stored
-from harness.schema.audit import Audit
+from harness.schema.printed import Audit
 from harness.schema.record import Record
 from harness.verdicts.audit import EXITS, audit
 

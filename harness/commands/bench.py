@@ -23,11 +23,10 @@ from harness.features.speed.checks.reference_speeds import reference_for
 from harness.features.speed.measure import SpeedRunner
 from harness.features.speed.quantizations import measure_losses, process_name
 from harness.reports import csv_files, plots
-from harness.schema.bench_settings import BenchSettings
 from harness.schema.recipe import CANARY, Recipe
 from harness.schema.record import Record
-from harness.schema.speed import Loss, Row
-from harness.schema.speed_observations import Measured
+from harness.schema.settings import BenchSettings
+from harness.schema.speed import Loss, Measured, Row
 from harness.system import files, locks
 from harness.system.progress import Progress
 from harness.verdicts.recorder import Recorder

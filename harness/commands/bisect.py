@@ -33,8 +33,7 @@ from harness.recipe.server_inputs import read_inputs
 from harness.reports import csv_files
 from harness.schema.recipe import CANARY, UPSTREAM, Pin, Recipe
 from harness.schema.record import Record
-from harness.schema.speed import Bisection, BisectStep, Question
-from harness.schema.speed_observations import Commits
+from harness.schema.speed import Bisection, BisectStep, Commits, Question
 from harness.system import cache, files
 from harness.system.progress import Progress
 from harness.verdicts.recorder import Recorder

@@ -11,8 +11,7 @@ from harness.errors import UsageError
 from harness.features.artifacts import pack
 from harness.features.artifacts.base import Request
 from harness.features.artifacts.choose import subject_for
-from harness.schema.artifact import Artifact
-from harness.schema.build import COMPLETION, IMATRIX, QUANTIZE, SERVER, TOKENIZE
+from harness.schema.build import COMPLETION, IMATRIX, QUANTIZE, SERVER, TOKENIZE, Artifact
 from harness.schema.recipe import CANARY, Recipe
 from harness.schema.record import CellMark, Record
 from harness.system import cache, files

@@ -23,8 +23,8 @@ from harness.models.derived import hash_shown
 from harness.models.gguf_file import enforce
 from harness.recipe.extra_models import by_key
 from harness.recipe.inputs import input_files, is_file
-from harness.records.secrets import secrets_of
-from harness.schema.bundle import Bundle, Manifest
+from harness.records.settings import secrets_of
+from harness.schema.printed import Bundle, Manifest
 from harness.schema.recipe import CANARY, Pin, Recipe
 from harness.system import cache, files, installation
 from harness.system.progress import Progress

@@ -21,11 +21,10 @@ from harness.programs.endpoint import connect
 from harness.programs.user_scripts import check_commands
 from harness.recipe.expectations import load_recipe_for_server
 from harness.recipe.server_inputs import ServerInputs, read_inputs
-from harness.records.secrets import secrets_of
+from harness.records.settings import secrets_of
 from harness.schema.recipe import ModelSettings, Recipe
 from harness.schema.record import Record
-from harness.schema.server import Server
-from harness.schema.server_observations import ServerTarget
+from harness.schema.server import Server, ServerTarget
 from harness.system.progress import Progress
 from harness.verdicts.recorder import Recorder
 

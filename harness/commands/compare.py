@@ -27,11 +27,10 @@ from harness.features.speed.measure import SpeedRunner
 from harness.processes.context import Context
 from harness.reports import csv_files, plots
 from harness.reports.text import duration
-from harness.schema.bench_settings import BenchSettings
 from harness.schema.recipe import Recipe
 from harness.schema.record import Record
-from harness.schema.speed import Comparison, Row
-from harness.schema.speed_observations import Measured
+from harness.schema.settings import BenchSettings
+from harness.schema.speed import Comparison, Measured, Row
 from harness.system import files
 from harness.system.progress import Progress
 from harness.verdicts.recorder import Recorder

@@ -8,7 +8,7 @@ from harness.builds.probe import probe
 from harness.builds.source import tree_for
 from harness.builds.toolchain import find_toolchain
 from harness.errors import PrerequisiteError
-from harness.schema.doctor import Diagnosis, Finding, Readiness
+from harness.schema.printed import Diagnosis, Finding, Readiness
 from harness.schema.recipe import Recipe
 from harness.system import host
 

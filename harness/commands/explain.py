@@ -11,11 +11,10 @@ from harness.parsers.exports import why_unreadable
 from harness.parsers.lines import Log
 from harness.parsers.llama_log import read_facts
 from harness.parsers.log_facts import LogFacts
-from harness.schema.explanation import Explanation
+from harness.schema.model import ENCODERS
 from harness.schema.observation import Observation
-from harness.schema.offload import Offload
 from harness.schema.recipe import Expectations
-from harness.schema.workload import ENCODERS
+from harness.schema.results import Explanation, Offload
 
 _ONLY_A_BUILD = (
     "the log is of a build, and shows no error. Only a run shows placement: "

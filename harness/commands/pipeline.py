@@ -25,13 +25,12 @@ from harness.programs.llama_server import free_port
 from harness.programs.user_scripts import check_commands
 from harness.recipe.system_config import check_system_config
 from harness.records.fingerprint import with_build_of
-from harness.records.secrets import secrets_of
+from harness.records.settings import secrets_of
 from harness.redaction import Secrets
-from harness.schema.artifact import Artifact
-from harness.schema.bench_settings import BenchSettings
-from harness.schema.build import APP, BENCH, PERPLEXITY, QUANTIZE, SERVER
+from harness.schema.build import APP, BENCH, PERPLEXITY, QUANTIZE, SERVER, Artifact
 from harness.schema.recipe import Recipe
 from harness.schema.record import Kind
+from harness.schema.settings import BenchSettings
 from harness.system import environment, files, locks
 from harness.system.progress import Progress
 from harness.verdicts.recorder import Recorder

@@ -12,11 +12,11 @@ from harness.models.canary import write_damaged_canary
 from harness.records.for_sharing import pack_runs
 from harness.records.run_folder import StoredEvidence
 from harness.schema.observation import Observation
+from harness.schema.printed import SelfTest, Trial
 from harness.schema.recipe import Recipe
 from harness.schema.record import Record
 from harness.schema.results import Verdict
-from harness.schema.self_test import SelfTest, Trial
-from harness.schema.server_settings import ServerSettings
+from harness.schema.settings import ServerSettings
 from harness.system import files
 from harness.system.progress import Progress
 from harness.verdicts import controls

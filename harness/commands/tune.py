@@ -34,12 +34,11 @@ from harness.processes.observe import tensor_table
 from harness.processes.runner import run
 from harness.programs.flags.command_lines import serving_arguments
 from harness.reports import plots
-from harness.schema.bench_settings import Phase
 from harness.schema.build import SERVER
 from harness.schema.recipe import Recipe
 from harness.schema.record import Record
-from harness.schema.speed import Ratio, Row, SpeedTest, Tuning
-from harness.schema.speed_observations import Measured, SearchEnding
+from harness.schema.settings import Phase
+from harness.schema.speed import Measured, Ratio, Row, SearchEnding, SpeedTest, Tuning
 from harness.system import files
 from harness.system.progress import Advance, Progress
 from harness.verdicts.recorder import Recorder

@@ -25,7 +25,7 @@ from harness.records.store import load_record
 from harness.schema.build import SERVER
 from harness.schema.recipe import Recipe
 from harness.schema.record import CellMark, Record
-from harness.schema.server_settings import ServerSettings
+from harness.schema.settings import ServerSettings
 from harness.system.progress import Progress
 from harness.verdicts.judge import CHECKS
 from harness.verdicts.recorder import Recorder

@@ -10,8 +10,7 @@ from harness.errors import UsageError
 from harness.features.watch.follow import Asked, watch_program
 from harness.recipe.expectations import load_expectations
 from harness.redaction import Secrets
-from harness.schema.record import Record
-from harness.schema.watch import Watch
+from harness.schema.record import Record, Watch
 from harness.system import environment
 from harness.system.progress import Progress
 from harness.verdicts.recorder import Recorder

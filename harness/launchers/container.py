@@ -18,7 +18,7 @@ from harness.backends import BACKENDS
 from harness.errors import PrerequisiteError
 from harness.launchers.base import Command, Launch, Launcher, Live
 from harness.recipe.inputs import files_named_by
-from harness.schema.artifact import Image
+from harness.schema.build import Image
 from harness.system.containers import Engine
 
 _SHELL = "/bin/sh"

@@ -11,7 +11,7 @@ from harness.errors import HarnessError
 from harness.models.gguf_file import open_unhashed
 from harness.models.identity import identify
 from harness.schema.model import ModelIdentity, Shard
-from harness.schema.trace import OpenedFile
+from harness.schema.observation import OpenedFile
 from harness.system import files
 
 _DELAY_SECONDS = 60

@@ -7,7 +7,7 @@ from pathlib import Path
 from harness.models.convert import check_tool, converter_packages, staged
 from harness.models.remembered import remembered
 from harness.models.safetensors_folder import Weights
-from harness.schema.weights import PROBES, Original
+from harness.schema.model import PROBES, Original
 from harness.system import process
 from harness.system.progress import Progress
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import psutil
 
-from harness.observers.libraries import mapped_names
-from harness.schema.server_settings import WILDCARDS, is_loopback
+from harness.observers.live_process import mapped_names
+from harness.schema.settings import WILDCARDS, is_loopback
 from harness.system import files
 
 _CLOCK_TICK = 0.011
@@ -171,9 +171,8 @@ def _sockets_of(process: psutil.Process) -> list[Binding]:
 def _is_llama(pid: int | None) -> bool:
     with suppress(psutil.Error):
         if pid is not None:
-            return "llama" in psutil.Process(pid).name() or any(
-                each.startswith("libllama.") for each in mapped_names(pid)
-            )
+            name = psutil.Process(pid).name()
+            return "llama" in name or any(each.startswith("libllama.") for each in mapped_names(pid))
     return False
 
 

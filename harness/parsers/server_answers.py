@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from harness.parsers.answers import Call, read_call
 from harness.parsers.lines import Log
-from harness.schema.server_observations import Choice, Continuation
+from harness.schema.server import Choice, Continuation
 
 CHAT, COMPLETION, METRICS = "/v1/chat/completions", "/completion", "/metrics"
 REQUESTS = "requests.jsonl"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from harness.parsers import device_names
 from harness.parsers.lines import Line, Log
 from harness.parsers.scheduler_dump import Node
-from harness.schema.trace import GraphLine, LoadLine, OpenedFile, OperationLine, UnusableLine, WeightsLine
+from harness.schema.observation import GraphLine, LoadLine, OpenedFile, OperationLine, UnusableLine, WeightsLine
 
 SUFFIX = ".trace.jsonl"
 

@@ -12,9 +12,9 @@ from harness.programs.clean_environment import Sandbox
 from harness.programs.flags.help import Flags
 from harness.programs.llama_cli import ask_flags
 from harness.records.run_folder import RunFolder
+from harness.schema.model import Workload
 from harness.schema.recipe import Recipe
 from harness.schema.record import RecordPart
-from harness.schema.workload import Workload
 from harness.system import process
 from harness.system.progress import Progress
 

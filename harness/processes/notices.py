@@ -7,7 +7,7 @@ from harness.processes.context import Context
 from harness.processes.observe import has_experts
 from harness.programs.flags.ineffective import find_limits, warn_about_ineffective_settings
 from harness.programs.flags.to_settings import flags_to_settings, warn_about_overridden_settings
-from harness.schema.run_settings import RunSettings
+from harness.schema.settings import RunSettings
 
 
 def about_flags(context: Context) -> Iterator[str]:

@@ -9,8 +9,8 @@ from typing import Any, Literal
 from harness.launchers.base import Live
 from harness.models.extra import Extra
 from harness.models.gguf_file import Model
-from harness.observers.gpu_memory import read_driver
-from harness.observers.libraries import loaded_files
+from harness.observers.live_process import loaded_files
+from harness.observers.resource_usage import read_driver
 from harness.observers.tracer import Tracer
 from harness.parsers.llama_log import IMITATION
 from harness.processes.workloads import has_kv_cache

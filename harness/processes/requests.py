@@ -11,7 +11,7 @@ from typing import Any
 from harness.checks.retrieval import DOCUMENTS, QUERY, TEXTS
 from harness.parsers.server_answers import CHAT, shape_of
 from harness.programs.endpoint import BindingEndpoint, Endpoint
-from harness.schema.workload import Answers, Description, Results, Token, Workload
+from harness.schema.model import Answers, Description, Results, Token, Workload
 
 _EMBEDDINGS, _RERANK = "/embeddings", "/v1/rerank"
 _QUESTION = "What colour and shape is in this picture?"

@@ -18,8 +18,8 @@ from harness.programs.endpoint import Endpoint, await_health, connect
 from harness.programs.flags.command_lines import server_arguments
 from harness.schema.build import SERVER
 from harness.schema.observation import Observation
-from harness.schema.server_observations import FailedRequest, Health
-from harness.schema.server_settings import ServerSettings
+from harness.schema.server import FailedRequest, Health
+from harness.schema.settings import ServerSettings
 from harness.system import host, logfile
 
 _LOG_LAG_SECONDS, _SECONDS_TO_END = 5, 60

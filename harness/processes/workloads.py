@@ -10,9 +10,9 @@ from harness.models.extra import Extra
 from harness.models.gguf_file import Model
 from harness.programs.flags.help import Flags
 from harness.schema.build import BINDING, COMPLETION, SERVER
+from harness.schema.model import ENCODERS, Workload
 from harness.schema.recipe import Recipe
-from harness.schema.run_settings import RunSettings
-from harness.schema.workload import ENCODERS, Workload
+from harness.schema.settings import RunSettings
 
 _UNDRIVEN = {
     **dict.fromkeys(("dream", "llada", "llada-moe", "rnd1"), "a diffusion model, which only llama-diffusion-cli runs"),

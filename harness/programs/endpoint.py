@@ -23,9 +23,8 @@ from harness.parsers.server_answers import (
     read_tokens_counted,
     shape_of,
 )
-from harness.schema.server import Message
-from harness.schema.server_observations import Health
-from harness.schema.server_settings import is_loopback
+from harness.schema.server import Health, Message
+from harness.schema.settings import is_loopback
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ from harness.llama_flags import OVERRIDE_TENSOR, flag_named
 from harness.programs.flags.from_settings import ALL_LAYERS, setting_arguments
 from harness.programs.flags.help import Flags
 from harness.schema.recipe import Recipe
-from harness.schema.run_settings import OF_A_SERVER, RunSettings
+from harness.schema.settings import OF_A_SERVER, RunSettings
 from harness.schema.speed import SpeedTest
 
 _FIT_MARGIN_MIB = "1024"  # what llama-cli leaves

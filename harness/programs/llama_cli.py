@@ -10,7 +10,7 @@ from harness.errors import StageError
 from harness.parsers.llama_log import read_facts
 from harness.programs.clean_environment import Sandbox
 from harness.programs.flags.help import Flags
-from harness.schema.artifact import Declared
+from harness.schema.build import Declared
 from harness.system import logfile
 
 _PROBE_SECONDS = 300  # a first start can compile GPU kernels

@@ -19,7 +19,7 @@ from harness.launchers.base import Launch, Live
 from harness.parsers.server_answers import RequestError
 from harness.programs.clean_environment import Sandbox
 from harness.redaction import Secrets
-from harness.schema.server_settings import CLIENT_PORT, WILDCARDS, ServerSettings
+from harness.schema.settings import CLIENT_PORT, WILDCARDS, ServerSettings
 from harness.system import process
 
 

@@ -11,7 +11,7 @@ from harness.programs import llama_server
 from harness.programs.clean_environment import Sandbox
 from harness.programs.endpoint import await_health, connect
 from harness.schema.build import SERVER
-from harness.schema.server_settings import LOOPBACK, ServerSettings
+from harness.schema.settings import LOOPBACK, ServerSettings
 from harness.system import logfile
 
 

@@ -13,7 +13,7 @@ from tempfile import TemporaryFile
 from harness.errors import PrerequisiteError, StageError
 from harness.recipe.held_out import Example
 from harness.schema.server import Message
-from harness.schema.server_settings import ServerSettings
+from harness.schema.settings import ServerSettings
 from harness.system import files, process
 
 _TRACEBACK = re.compile(r'^ +File ".*", line \d+', re.MULTILINE)

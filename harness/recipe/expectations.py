@@ -9,7 +9,7 @@ from harness.recipe import validation
 from harness.recipe.load import load_recipe, parse_override
 from harness.recipe.yaml_text import KeyPath
 from harness.schema.recipe import PORTABILITY_KEYS, Expectations, Recipe
-from harness.schema.server_settings import ServerSettings
+from harness.schema.settings import ServerSettings
 from harness.system.installation import page
 
 _NOT_OF_PLACEMENT = ("reply", *PORTABILITY_KEYS)

@@ -8,8 +8,8 @@ from typing import Any
 from harness.errors import UsageError
 from harness.recipe import pins, shipped
 from harness.recipe.load import load_recipe
-from harness.schema.bench_settings import BenchSettings, Decode
 from harness.schema.recipe import Recipe
+from harness.schema.settings import BenchSettings, Decode
 
 BRIEF = BenchSettings(decode=Decode(tokens=64, depths=(0,)), repetitions=2)
 """Shorter measurements, for commands that start many processes."""

@@ -12,7 +12,7 @@ from harness.recipe import pins
 from harness.recipe.yaml_text import KeyPath
 from harness.redaction import HIDDEN
 from harness.schema.recipe import Recipe
-from harness.schema.server_settings import is_loopback
+from harness.schema.settings import is_loopback
 
 _MAX_BYTES = 16 << 20
 _PLAIN_VALUE = re.compile(r"[\w.,;*+-]*")

@@ -14,12 +14,10 @@ from harness.recipe.extra_models import by_key, in_arguments
 from harness.recipe.validation import Mistake, nearest, validate
 from harness.recipe.yaml_text import KeyPath
 from harness.redaction import HIDDEN, hide_logins, is_secret
-from harness.schema.bench_settings import MAX_POINTS, BenchSettings
 from harness.schema.build import APP, CLI, SERVER
+from harness.schema.model import Workload
 from harness.schema.recipe import CANARY, CANARY_REPLY, ArtifactSettings, ModelSettings, Recipe, Sdist
-from harness.schema.run_settings import OF_A_SERVER, SETTINGS
-from harness.schema.server_settings import ServerSettings
-from harness.schema.workload import Workload
+from harness.schema.settings import MAX_POINTS, OF_A_SERVER, SETTINGS, BenchSettings, ServerSettings
 
 _LOADS_CODE = re.compile(r"env\.((DY)?LD_.*|GGML_BACKEND_PATH)")
 

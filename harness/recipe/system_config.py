@@ -13,7 +13,7 @@ from typing import NamedTuple
 from harness.errors import UsageError
 from harness.recipe import rules
 from harness.redaction import Secrets, hide_settings
-from harness.schema.artifact import Image
+from harness.schema.build import Image
 from harness.schema.recipe import Recipe
 
 SYSTEM_CONFIG = Path("/etc/llama.cpp/config.ini")

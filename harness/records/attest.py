@@ -15,17 +15,18 @@ from securesystemslib.signer import CryptoSigner, Key, SSlibKey
 
 from harness.errors import UsageError
 from harness.records.store import MAX_BYTES, RECORD, Stored
-from harness.schema.artifact import Artifact
+from harness.schema.build import Artifact
 from harness.schema.record import Record
 from harness.system import files
 
 BUNDLE = "attestation.intoto.jsonl"
 PASSWORD = "LLAMA_HARNESS_KEY_PASSWORD"
 _PAYLOAD = "application/vnd.in-toto+json"
+_STATEMENT = "https://in-toto.io/Statement/v1"
 _PROVENANCE = "https://slsa.dev/provenance/v1"
 _TEST_RESULT = "https://in-toto.io/attestation/test-result/v0.1"
 _BUILD_TYPE = "urn:llama-harness:build:v1"
-_LISTS = {"passedTests": ("pass", "confirmed"), "warnedTests": ("unavailable",)}
+_LISTS = {"pass": "passedTests", "confirmed": "passedTests", "unavailable": "warnedTests"}
 _BAD_KEY = (OSError, ValueError, TypeError, UnsupportedAlgorithm)
 
 Json = dict[str, Any]
@@ -95,12 +96,10 @@ def statements(stored: Stored, keyid: str) -> Iterator[Json]:
         yield _statement([*shipped, *binaries], _PROVENANCE, _provenance(record, [*commit, *patches], itself, keyid))
     if record.kind != "build" or not has_provenance:
         is_remote = record.server and record.server.is_model_unverified
+        models = [] if is_remote else [model, *(each.identity for each in record.extra_models)]
         # A patched build says nothing about the plain commit.
         tested = [*shipped, *(() if patches else commit), *binaries]
-        tested += [_resource(model.filename, model.sha256)] if model and not is_remote else []
-        tested += [
-            _resource(each.identity.filename, each.identity.sha256) for each in record.extra_models if not is_remote
-        ]
+        tested += [_resource(each.filename, each.sha256) for each in models if each]
         yield _statement(tested or [itself], _TEST_RESULT, _test_result(record, itself))
 
 
@@ -111,12 +110,7 @@ def _shipped(artifact: Artifact) -> list[Json]:
 
 
 def _statement(subjects: list[Json], kind: str, predicate: Json) -> Json:
-    return {
-        "_type": "https://in-toto.io/Statement/v1",
-        "subject": subjects,
-        "predicateType": kind,
-        "predicate": predicate,
-    }
+    return {"_type": _STATEMENT, "subject": subjects, "predicateType": kind, "predicate": predicate}
 
 
 def _resource(name: str, sha256: str) -> Json:
@@ -149,9 +143,7 @@ def _test_result(record: Record, itself: Json) -> Json:
     """The format has no `inconclusive`, so that is FAILED. So is a build that ran nothing."""
     lists: dict[str, list[str]] = {}
     for check in record.checks:
-        lists.setdefault(next((key for key, of in _LISTS.items() if check.status in of), "failedTests"), []).append(
-            check.name
-        )
+        lists.setdefault(_LISTS.get(check.status, "failedTests"), []).append(check.name)
     model = [_resource(record.model.filename, record.model.sha256)] if record.model else []
     is_pass = record.verdict == "pass" and record.kind != "build"
     return {"result": "PASSED" if is_pass else "FAILED", "configuration": [itself, *model], **lists}

@@ -21,15 +21,11 @@ _NOT_SETTINGS = (
 def diff(a: Record, b: Record) -> tuple[Difference, ...]:
     found = []
     for group in (_outcome, _subject, _placement, _model, _build, _speed, _watch, _settings, _options, _host):
-        old, new = _known(group(a)), _known(group(b))
+        old, new = ({topic: str(value) for topic, value in group(each) if value is not None} for each in (a, b))
         if group in _LISTS and not (old and new):
             old, new = ({_LISTS[group]: f"{len(side)} recorded"} if side else {} for side in (old, new))
         found += [Difference(topic=topic, a=old.get(topic), b=new.get(topic)) for topic in old | new]
     return tuple(each for each in found if each.a != each.b)
-
-
-def _known(facts: Facts) -> dict[str, str]:
-    return {topic: str(value) for topic, value in facts if value is not None}
 
 
 def _outcome(record: Record) -> Facts:
@@ -70,11 +66,8 @@ def _model(record: Record) -> Facts:
         yield "template", model.chat_template_sha256
     yield "workload", record.workload
     for role in dict.fromkeys(each.role for each in record.extra_models):
-        own = (each for each in record.extra_models if each.role == role)
-        yield (
-            role,
-            ", ".join(each.identity.sha256 + ("" if each.scale is None else f" at {each.scale:g}") for each in own),
-        )
+        own = ((each.identity.sha256, each.scale) for each in record.extra_models if each.role == role)
+        yield role, ", ".join(digest if scale is None else f"{digest} at {scale:g}" for digest, scale in own)
 
 
 def _placement(record: Record) -> Facts:

@@ -10,10 +10,9 @@ from harness.models.hashing import Hashing
 from harness.models.safetensors_folder import names_in, used_files
 from harness.recipe.inputs import InputFile, input_files, is_file
 from harness.records.settings import Settings, derive_key
-from harness.schema.fingerprint import Fingerprint
 from harness.schema.model import ModelIdentity
 from harness.schema.recipe import CANARY, Recipe
-from harness.schema.record import Record
+from harness.schema.record import Fingerprint, Record
 from harness.system import files
 from harness.system.progress import SILENT
 

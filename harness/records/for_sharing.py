@@ -11,7 +11,7 @@ from pathlib import Path
 
 from harness.records import store
 from harness.system import files, tar_files
-from harness.system.facts import ask
+from harness.system.host import ask
 
 _HOME = re.compile(rb"/(?:home|Users)/(?:[^/\n\"\\]{1,64}(?=/)|[^/\s\"'\\]+)")
 # A name may be an ordinary word, such as `test` or `cuda`. So it is replaced only in a folder's name or an address.

@@ -10,10 +10,9 @@ from functools import cached_property
 from pathlib import PurePath
 
 from harness.errors import Exit
-from harness.records.find import RUN_FOLDER, Gathered
 from harness.records.settings import Settings
-from harness.records.store import RECORD, Stored, folder_name
-from harness.schema.gate import Damaged
+from harness.records.store import RECORD, RUN_FOLDER, Gathered, Stored, folder_name
+from harness.schema.matrix import Damaged
 from harness.schema.record import Record
 
 UNKNOWN_SOURCE = "its binaries are of unknown source"

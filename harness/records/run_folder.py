@@ -1,8 +1,10 @@
 """A run's folder: steps write evidence into it, and the judge reads it back."""
 
-from collections.abc import Callable, Hashable
+import uuid
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from pydantic import BaseModel
 
@@ -11,7 +13,7 @@ from harness.parsers.lines import Log
 from harness.records.store import RECORD
 from harness.redaction import Secrets
 from harness.schema.record import Record
-from harness.system import files, logfile
+from harness.system import files, interrupts, logfile
 from harness.system.hidden_files import copy_hiding, hide_in_file
 
 
@@ -28,10 +30,9 @@ class StoredEvidence:
 
     def read(self, name: str, kind: type[Observed]) -> Observed | None:
         path = self.root / observed(name)
-        version = self._version(path.name)
-        return (
-            self._once((path, version, kind), lambda: kind.model_validate_json(path.read_bytes())) if version else None
-        )
+        if not (version := self._version(path.name)):
+            return None
+        return self._once((path, version, kind), lambda: kind.model_validate_json(path.read_bytes()))
 
     def parse(self, filename: str, parser: Callable[..., T], *args: Hashable) -> T:
         version = self._version(filename)
@@ -45,8 +46,7 @@ class StoredEvidence:
     def _once(self, key: Hashable, compute: Callable[[], T]) -> T:
         if key not in self._results:
             self._results[key] = compute()
-        result: T = self._results[key]
-        return result
+        return cast("T", self._results[key])
 
 
 class RunFolder(StoredEvidence):
@@ -79,13 +79,23 @@ class RunFolder(StoredEvidence):
         return {name: files.sha256(self.path(name)) for name in names if self._version(name)}
 
     def _version(self, filename: str) -> Hashable:
-        if not self.path(filename).is_file():
+        if not (path := self.path(filename)).is_file():
             return None
-        if self._state(filename) not in self._without_secrets:
-            hide_in_file(self.path(filename), self.secrets)
-        self._without_secrets.add(state := self._state(filename))
+        if (filename, files.signature(path)) not in self._without_secrets:
+            hide_in_file(path, self.secrets)
+        self._without_secrets.add(state := (filename, files.signature(path)))
         return state
 
-    def _state(self, filename: str) -> Hashable:
-        stat = self.path(filename).stat()
-        return filename, stat.st_ino, stat.st_size, stat.st_ctime_ns
+
+@contextmanager
+def hidden_if_killed(folder: Path, secrets: Secrets) -> Iterator[None]:
+    """Have the guardian hide the secrets in a run's folder if the harness is killed inside this block.
+
+    Blocks may be nested, to add secrets. The record is left alone: it is sealed, and written without secrets.
+    """
+    key = uuid.uuid4().hex
+    interrupts.add_cleanup(key, {"folder": str(folder.absolute()), "secrets": secrets.values, "except": RECORD})
+    try:
+        yield
+    finally:
+        interrupts.remove_cleanup(key)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,8 +11,7 @@ from pathlib import PurePath
 from typing import Any
 
 from harness.backends import BACKENDS
-from harness.records.secrets import secrets_of
-from harness.redaction import HIDDEN
+from harness.redaction import HIDDEN, Secrets
 from harness.schema.build import as_numbers
 from harness.schema.recipe import CANARY, Recipe
 
@@ -37,6 +37,24 @@ _ADDS_A_CHECK = (
     *("model.sha256", "model.tokenizer_", "model.chat_"),
 )
 _ARCHITECTURES = {f"build.options.{name}" for backend in BACKENDS.values() for name in backend.architecture_options}
+
+
+def secrets_of(recipe: Recipe | None, api_key: str | None = None) -> Secrets:
+    """Collect the secrets of the environment, of a recipe and of a server's API key."""
+    secrets = Secrets.of_shell(os.environ) | Secrets.among([{"API_KEY": api_key or ""}], ())
+    if recipe is None:
+        return secrets
+    places = [place for place in recipe.source.from_ if isinstance(place, str)]
+    secrets |= Secrets.among([recipe.build.env, recipe.build.options, recipe.run.env], places)
+    secrets |= Secrets.among([], recipe.run.args)
+    if recipe.artifact:
+        settings = (word.removeprefix("--env=").partition("=") for word in recipe.artifact.image_options)
+        secrets |= Secrets.among([{name: value} for name, _, value in settings], ())
+    if server := recipe.server:
+        secrets |= Secrets.among([{"API_KEY": os.environ.get(server.api_key_env or "", "")}], server.args)
+        secrets |= Secrets.among([], server.client)
+        secrets |= Secrets.among([], server.held_out.command if server.held_out else ())
+    return secrets
 
 
 @lru_cache(maxsize=4096)

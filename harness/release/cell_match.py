@@ -68,9 +68,8 @@ class CellIndex:
         if key not in self._fitting:
             self._fitting[key] = []
             for by_hash in (False, True) if entry.settings.artifact else (False,):
-                cells = [
-                    cell for cell in self._candidates(entry, by_hash) if not any(differences(entry, cell.settings))
-                ]
+                candidates = self._candidates(entry, by_hash)
+                cells = [cell for cell in candidates if not any(differences(entry, cell.settings))]
                 named = [cell for cell in cells if cell.settings.recipe.name == entry.settings.recipe.name]
                 self._fitting[key] += named or cells
         return self._fitting[key]
@@ -94,7 +93,8 @@ def infer_cells(entries: Sequence[Entry]) -> list[tuple[Entry, CellHistory]]:
     indexes: dict[str | None, CellIndex] = defaultdict(CellIndex)
     cells: dict[object, tuple[Entry, CellHistory]] = {}
     # Verified recipes come first, so that a failed `bench` finds its cell.
-    plain = sorted((each for each in reversed(entries) if not each.described_by.cell), key=_is_partial)
+    plain = [each for each in reversed(entries) if not each.described_by.cell]
+    plain.sort(key=lambda each: each.record.kind != "verify")
     for entry in (*(each for each in entries if each.described_by.cell), *plain):
         mark, commit = entry.described_by.cell, version_of(entry.described_by)
         key = (commit, (mark.id, entry.settings.artifact) if mark else entry.settings)
@@ -108,10 +108,6 @@ def infer_cells(entries: Sequence[Entry]) -> list[tuple[Entry, CellHistory]]:
     for _, cell in cells.values():
         cell.entries.sort(key=position.__getitem__)
     return list(cells.values())
-
-
-def _is_partial(entry: Entry) -> bool:
-    return entry.record.kind != "verify"
 
 
 def differences(entry: Entry, wanted: Settings) -> Iterator[str]:

@@ -120,9 +120,8 @@ def select(
     for pattern in wanted:
         if not any(is_named(cell, pattern) for cell in cells):
             advice = validation.nearest(pattern, [cell.id for cell in cells])
-            raise UsageError(
-                f"--only {pattern} selects no cell; {advice}", "`llama-harness matrix --list` has the ids."
-            )
+            hint = "`llama-harness matrix --list` has the ids."
+            raise UsageError(f"--only {pattern} selects no cell; {advice}", hint)
     if chosen := [cell for cell in cells if (not wanted or any(is_named(cell, p) for p in wanted)) and keep(cell)]:
         return chosen
     raise UsageError("the selection is empty: none of these cells has failed", "Leave out --failed, or check --logs.")

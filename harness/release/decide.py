@@ -10,16 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from harness.recipe.extra_models import by_key
-from harness.records.find import Gathered
 from harness.records.fingerprint import HashOf, LocalInputs
 from harness.records.history import UNKNOWN_SOURCE, Doubts, Entry, commit_of, deciding, entries_of
 from harness.records.settings import Settings, describe_difference
-from harness.records.store import Stored
+from harness.records.store import Gathered, Stored
 from harness.release.cell_match import CellHistory, CellIndex, differences
 from harness.release.cells import Cell, is_named
-from harness.schema.audit import Audit
-from harness.schema.gate import CellResult, Gate, Status
-from harness.schema.matrix import Waiver
+from harness.schema.matrix import CellResult, Gate, Status, Waiver
+from harness.schema.printed import Audit
 from harness.schema.recipe import Recipe
 from harness.schema.record import CellMark, Record
 
@@ -95,7 +93,10 @@ class CellDecider:
         """`cells` must be the whole matrix, because a plain run counts only if it fits no other cell."""
         self._policy, self._doubts = policy, Doubts(found.problems, policy.now)
         self._here = {cell.id: policy.hash_of_artifact(cell.recipe) for cell in cells if cell.recipe.artifact}
-        self._histories = {cell.id: CellHistory(mark_of(cell), self._settings_of(cell)) for cell in cells}
+        self._histories: dict[str, CellHistory] = {}
+        for cell in cells:
+            digest = (cell.recipe.artifact.sha256 or self._here[cell.id]) if cell.recipe.artifact else None
+            self._histories[cell.id] = CellHistory(mark_of(cell), Settings.of_recipe(cell.recipe, digest))
         self._index = CellIndex(self._histories.values())
         self._similar: dict[tuple[str | None, ...], Entry] = {}
         self._by_mark: dict[str, list[Entry]] = defaultdict(list)
@@ -108,10 +109,6 @@ class CellDecider:
             if mark:
                 self._by_mark[mark.id].append(entry)
 
-    def _settings_of(self, cell: Cell) -> Settings:
-        named = cell.recipe.artifact
-        return Settings.of_recipe(cell.recipe, (named.sha256 or self._here[cell.id]) if named else None)
-
     def decide(self, cell: Cell) -> CellResult:
         found, digest = self._decide(cell), self._histories[cell.id].settings.artifact
         return found.model_copy(update={"artifact": digest}) if digest else found
@@ -120,25 +117,21 @@ class CellDecider:
         """The newest run decides. If it is inconclusive or altered, an older pass does not replace it."""
         history, inputs = self._histories[cell.id], LocalInputs(cell.recipe, self._policy.hash_of)
         if (here := self._here.get(cell.id)) and here != history.settings.artifact:
-            return result_of(
-                cell, "missing", f"the artefact on this host has the hash {here[:12]}, not artifact.sha256"
-            )
+            reason = f"the artefact on this host has the hash {here[:12]}, not artifact.sha256"
+            return result_of(cell, "missing", reason)
         objection = cache(lambda entry: next(self._objections(entry, cell.recipe, inputs), None))
         # What an edited record says of itself cannot excuse it.
         newest = deciding(history.entries, lambda entry: not (entry.stored.is_sealed and objection(entry)))
         if newest is None:
             entry = history.entries[0] if history.entries else self._most_similar(cell)
             if entry is None:
-                return result_of(
-                    cell, "missing", f"no record of this {'artefact' if cell.recipe.artifact else 'commit'} and recipe"
-                )
+                subject = "artefact" if cell.recipe.artifact else "commit"
+                return result_of(cell, "missing", f"no record of this {subject} and recipe")
             why = self._why_not_assigned(entry, history) or objection(entry)
             return result_of(cell, "missing", f"the newest record does not count: {why}", entry.record.id)
+        sealed = [each for each in history.entries if each.stored.is_sealed]
         flaky = all(
-            any(
-                each.record.verdict == verdict and each.stored.is_sealed and not objection(each)
-                for each in history.entries
-            )
+            any(each.record.verdict == verdict and not objection(each) for each in sealed)
             for verdict in ("fail", "pass")
         )
         record, audited = newest.record, self._policy.audit(newest.stored)
@@ -156,9 +149,8 @@ class CellDecider:
         if last is None:
             return self._doubts.has_damaged_run(cell.recipe.name)
         # A pass at this commit that does not count had other settings.
-        return (
-            not last.is_pass or bool(cell.recipe.artifact) or commit_of(last.described_by) == cell.recipe.source.commit
-        )
+        is_of_this_version = bool(cell.recipe.artifact) or commit_of(last.described_by) == cell.recipe.source.commit
+        return not last.is_pass or is_of_this_version
 
     def is_current(self, cell: Cell, record_id: str) -> bool:
         """Whether a run that this host made of the cell had today's recipe and files, and has not been overtaken."""

@@ -1,23 +1,66 @@
-"""The `gate` command: decide from the records whether a matrix has passed."""
+"""The `gate` command, and how it reads a matrix from its flags. `matrix` and `report` read theirs in the same way."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import cache, partial
 from pathlib import Path
 
+from harness.commands.pin import resolve
+from harness.errors import UsageError
 from harness.features.artifacts.choose import hash_on_this_host
-from harness.records.find import Gathered, gather
 from harness.records.fingerprint import hash_file
+from harness.records.store import Gathered, gather
 from harness.release import decide as rules
 from harness.release import screens as release
-from harness.release.cells import cells_of, is_named
-from harness.release.open_matrix import MatrixChoice, open_matrix, resolve_branches
+from harness.release.cells import MatrixFile, cells_of, is_named, read_matrix, rules_for_other_pins
 from harness.release.pages import formats
-from harness.schema.gate import Gate
-from harness.schema.matrix import Matrix
+from harness.schema.matrix import Gate, Matrix
+from harness.schema.recipe import UPSTREAM
 from harness.system.progress import Progress
 from harness.verdicts.audit import audit
+
+
+@dataclass(frozen=True)
+class MatrixChoice:
+    """The argument and flags that determine a matrix's cells."""
+
+    file: str | None = None
+    pin: str | None = None
+    source: str | None = None
+    at: str = ""
+
+    @property
+    def commits(self) -> dict[str, str]:
+        """The commit of each branch that --at names."""
+        if not re.fullmatch(r"([^=,]+=[0-9a-f]{40}(,|$))*", self.at):
+            raise UsageError(f"--at {self.at}: not BRANCH=COMMIT", "Give the commit's full hash.")
+        return dict(re.findall(r"([^=,]+)=(\w+)", self.at))
+
+    def arguments(self, commits: Mapping[str, str]) -> list[str]:
+        """Return the arguments with which another process gets the same cells."""
+        flags = {"pin": self.pin, "source": self.source, "at": as_at_flag(commits)}
+        return [*([self.file] if self.file else ()), *(f"--{name}={value}" for name, value in flags.items() if value)]
+
+
+def as_at_flag(commits: Mapping[str, str]) -> str:
+    return ",".join(f"{name}={commit}" for name, commit in commits.items())
+
+
+def open_matrix(choice: MatrixChoice, progress: Progress) -> MatrixFile:
+    file = read_matrix(choice.file, choice.pin or None, choice.source)
+    for index in rules_for_other_pins(file):
+        progress.notice(f"rules.{index} does not apply to {choice.pin}.")
+    return file
+
+
+def resolve_branches(file: MatrixFile, at: Mapping[str, str], progress: Progress) -> dict[str, str]:
+    """Return one commit for each branch, which all its cells use."""
+    if unknown := at.keys() - set(file.branches):
+        hint = "Use --pin for another commit."
+        raise UsageError(f"--at names {unknown.pop()}, which the matrix does not follow", hint)
+    return {name: at.get(name) or resolve(name, file.source or UPSTREAM, progress).commit for name in file.branches}
 
 
 @dataclass(frozen=True)

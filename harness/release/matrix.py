@@ -27,22 +27,21 @@ from harness.features.artifacts.base import Subject
 from harness.features.artifacts.choose import subject_for
 from harness.features.artifacts.source import SourceBuild
 from harness.recipe.inputs import model_bytes
-from harness.records.find import gather
+from harness.records.store import gather
 from harness.redaction import hide_logins
 from harness.release import ci_jobs
 from harness.release.cells import Cell, MatrixFile, cells_of, is_claimed, select
 from harness.release.decide import CellDecider, describe_trouble, mark_of, result_of
-from harness.release.gate import policy_for
-from harness.release.open_matrix import MatrixChoice, as_at_flag, open_matrix, resolve_branches
-from harness.release.schedulers.base import Job, JobResult, Scheduler
-from harness.release.schedulers.slurm import SlurmScheduler
+from harness.release.gate import MatrixChoice, as_at_flag, open_matrix, policy_for, resolve_branches
+from harness.release.scheduler import Job, JobResult, Scheduler
+from harness.release.slurm import SlurmScheduler
 from harness.schema.base import Frozen
-from harness.schema.gate import CellResult, Status
+from harness.schema.matrix import CellResult, Status
 from harness.schema.recipe import Recipe
 from harness.schema.record import Kind, Record
 from harness.schema.results import FailureClass
 from harness.system import files, installation, locks
-from harness.system.gpus import find_gpus
+from harness.system.host import find_gpus
 from harness.system.progress import Progress
 
 # Older progress is from the previous night, and is not resumed.
@@ -57,10 +56,6 @@ class MatrixOptions:
     failed: bool = False
     build_only: bool = False
     slurm: bool = False
-
-    @property
-    def kind(self) -> Kind:
-        return "build" if self.build_only else "verify"
 
 
 def list_cells(choice: MatrixChoice, options: MatrixOptions, progress: Progress) -> tuple[list[Cell], dict[str, str]]:
@@ -223,9 +218,8 @@ def _result_from(cell: Cell, record: Record) -> CellResult:
         status = "built"
     result = result_of(cell, status, "nothing was run" if status == "built" else describe_trouble(record), record.id)
     artifact = record.artifact.sha256 if cell.recipe.artifact and record.artifact else result.artifact
-    return result.model_copy(
-        update={"artifact": artifact, "not_checked": record.not_checked if status == "pass" else ()}
-    )
+    not_checked = record.not_checked if status == "pass" else ()
+    return result.model_copy(update={"artifact": artifact, "not_checked": not_checked})
 
 
 class _JobOutput(BaseModel):
@@ -286,5 +280,6 @@ def _record_lost_job(cell: Cell, outcome: Outcome, options: MatrixOptions, progr
     subject: Subject = SourceBuild()
     with suppress(HarnessError):
         subject = subject_for(cell.recipe)
-    recorder = recorder_for(options.kind, cell.recipe, subject, options.logs, progress, cell=mark_of(cell))
+    kind: Kind = "build" if options.build_only else "verify"
+    recorder = recorder_for(kind, cell.recipe, subject, options.logs, progress, cell=mark_of(cell))
     return recorder.run(partial(recorder.stop, outcome))

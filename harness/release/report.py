@@ -8,13 +8,13 @@ from functools import cache, partial
 from pathlib import Path
 
 from harness.errors import UsageError
-from harness.records.find import Gathered, gather
 from harness.records.fingerprint import HashOf, remembered_hash
 from harness.records.history import Entry
+from harness.records.store import Gathered, gather
 from harness.release.decide import describe_audit, why_outdated
 from harness.release.pages import formats, html_page
 from harness.release.pages.overview import Overview, RunSummary, overview_of
-from harness.schema.gate import Gate
+from harness.schema.matrix import Gate
 from harness.system import files
 from harness.verdicts.audit import audit
 

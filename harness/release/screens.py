@@ -10,9 +10,8 @@ from harness.release.cells import Cell
 from harness.reports.screens.base import Screen
 from harness.reports.screens.speed import listed, of_differences
 from harness.reports.text import size
-from harness.schema.audit import Audit
-from harness.schema.bundle import Bundle
-from harness.schema.gate import CellResult, Gate
+from harness.schema.matrix import CellResult, Gate
+from harness.schema.printed import Audit, Bundle
 from harness.schema.record import Difference
 
 _WORDS = {Exit.PASS: "PASS", Exit.FAIL: "FAIL", Exit.PREREQUISITE: "INCOMPLETE", Exit.INCONCLUSIVE: "INCONCLUSIVE"}
@@ -82,9 +81,8 @@ def of_audit(audit: Audit, hardware: str) -> Screen:
         *([("signed by", audit.signed_by)] if audit.signed_by else ()),
     ]
     if audit.artifact and audit.result == "sound":
-        return Screen(
-            *_OF_A_FILE[audit.artifact], (*rows, *([("ran on", hardware)] if audit.artifact == "passed" else ()))
-        )
+        ran_on = [("ran on", hardware)] if audit.artifact == "passed" else []
+        return Screen(*_OF_A_FILE[audit.artifact], (*rows, *ran_on))
     return Screen(audit.result.upper(), _AUDITS[audit.result], tuple(rows))
 
 
@@ -94,14 +92,12 @@ def of_diff(a: str, b: str, found: Sequence[Difference]) -> Screen:
 
 def of_bundle(bundle: Bundle) -> Screen:
     parts = Counter(name.partition("/")[0] for name in bundle.files)
+    command = [f"python{bundle.python}", PurePath(bundle.path).name, "self-test", bundle.recipes[0]]
     rows = (
         ("for", f"{bundle.platform}, Python {bundle.python}"),
         ("recipes", ", ".join(bundle.recipes)),
         *((name, str(parts[name])) for name in ("sources", "wheels", "models")),
         ("sha256", bundle.sha256),
-        (
-            "run it with",
-            shlex.join([f"python{bundle.python}", PurePath(bundle.path).name, "self-test", bundle.recipes[0]]),
-        ),
+        ("run it with", shlex.join(command)),
     )
     return Screen("", f"{bundle.path}, {size(bundle.bytes)}", rows)

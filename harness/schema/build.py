@@ -1,9 +1,39 @@
-"""The `source` and `build` parts of a record."""
+"""The `host`, `source`, `build` and `artifact` parts of a record: which binaries ran, and on what."""
 
+import hashlib
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from typing import Literal
 
 from harness.backends import BackendName
 from harness.schema.base import Frozen
+
+
+class Gpu(Frozen):
+    vendor: str
+    name: str
+    driver: str
+    architecture: str | None = None
+    """NVIDIA's compute capability (`9.0`) or AMD's target (`gfx1100`)."""
+    memory_bytes: int | None = None
+
+
+class Host(Frozen):
+    os: str
+    kernel: str
+    machine: str
+    cpu: str
+    cpu_features: tuple[str, ...] = ()
+    """The CPU's extensions, by llama.cpp's names. Empty except on Linux for x86-64 and arm64."""
+    physical_cores: int | None
+    usable_cores: int
+    """Logical cores within the affinity mask and the container's quota."""
+    memory_bytes: int
+    gpus: tuple[Gpu, ...]
+
+    @property
+    def drivers(self) -> list[str]:
+        return sorted({gpu.driver for gpu in self.gpus})
 
 
 class Compiler(Frozen):
@@ -96,3 +126,49 @@ class Build(Frozen):
 def as_numbers(version: str) -> tuple[int, ...]:
     numbers = tuple(map(int, version.split(".")))
     return numbers + (0,) * (4 - len(numbers))
+
+
+class Declared(Frozen):
+    """What the binaries say of themselves. Nothing checks it."""
+
+    version: str | None = None
+    commit: str | None = None
+    compiler: str | None = None
+
+
+class Image(Frozen):
+    name: str
+    id: str
+    """The SHA-256 of its configuration, which names every layer by its hash."""
+    workdir: str | None = None
+    digests: tuple[str, ...] = ()
+    """The digests by which registries know it, as NAME@sha256:..."""
+    env: dict[str, str] = {}
+    """Its own variables that steer llama.cpp, the drivers or the loader."""
+
+
+class Artifact(Frozen):
+    kind: Literal["folder", "archive", "image", "wheel", "python"]
+    name: str
+    sha256: str
+    """Of the file. For an image, its id. For several files, of the lines that sha256sum prints for them."""
+    parts: dict[str, str] = {}
+    """For several archives, the hash of each. `sha256` is then of these hashes, sorted, with one on each line."""
+    image: Image | None = None
+    """The image that the programs ran in."""
+    declared: Declared = Declared()
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} ({self.sha256[:12]})"
+
+    @property
+    def cache_name(self) -> str:
+        """The folder that it is unpacked into."""
+        return f"pack-{self.sha256[:12]}"
+
+
+def hash_of_parts(hashes: Iterable[str]) -> str:
+    """Return one hash for several archives, whatever their names and their order. One archive keeps its own."""
+    lines = "".join(f"{each}\n" for each in sorted(set(hashes)))
+    return lines[:-1] if lines.count("\n") == 1 else hashlib.sha256(lines.encode()).hexdigest()

@@ -1,18 +1,18 @@
-"""What a matrix file holds. The published JSON Schema is generated from these classes."""
+"""What a matrix file holds, which has a published JSON Schema, and what `matrix` and `gate` print."""
 
 from datetime import date
-from typing import Annotated
+from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
-from harness.schema.base import Frozen
+from harness.schema.base import LIST, Count, Frozen, Natural, Scalar, Text, shaped
 from harness.schema.recipe import ArtifactSettings
-from harness.schema.values import Count, Natural, Scalar, Text, as_list, shaped
 
-Names = Annotated[tuple[Text, ...], BeforeValidator(as_list, json_schema_input_type=list[str] | str)]
+Names = Annotated[tuple[Text, ...], LIST]
 Word = Annotated[str, shaped(r"[A-Za-z0-9][A-Za-z0-9._-]*", "is not a plain word")]
 Label = Annotated[str, shaped(r"\w[\w .:/=,@+-]*", "is not a plain label")]
 Branch = Annotated[str, shaped(r"[A-Za-z0-9][A-Za-z0-9./_-]*", "is not the name of a branch")]
+Status = Literal["pass", "fail", "inconclusive", "missing", "built", "not run"]
 
 
 class Slurm(Frozen):
@@ -39,7 +39,7 @@ class Selector(Frozen):
 
 class Traits(Frozen):
     required: bool = True
-    labels: Annotated[tuple[Label, ...], BeforeValidator(as_list, json_schema_input_type=list[str] | str)] = ()
+    labels: Annotated[tuple[Label, ...], LIST] = ()
     """The labels of the CI runner. Without any, a hosted runner takes the cell."""
     image: Label | None = None
     """The container for its CI job."""
@@ -75,7 +75,7 @@ class Matrix(Frozen):
     recipes: Names = ()
     pins: Names = ()
     """Without pins or branches, each recipe has its own pin."""
-    branches: Annotated[tuple[Branch, ...], BeforeValidator(as_list, json_schema_input_type=list[str] | str)] = ()
+    branches: Annotated[tuple[Branch, ...], LIST] = ()
     models: Names = ()
     source: Text | None = None
     """As --source."""
@@ -85,3 +85,47 @@ class Matrix(Frozen):
     rules: tuple[Rule, ...] = ()
     max_age_days: Annotated[int, Field(ge=1, le=36500)] = 7
     waivers: tuple[Waiver, ...] = ()
+
+
+class Damaged(Frozen):
+    path: str
+    problem: str
+    may_hide_a_run: bool = Field(default=True, exclude=True)
+    """False for a stray file with no log beside it."""
+
+
+class CellResult(Frozen):
+    id: str
+    commit: str
+    artifact: str | None = None
+    """For a cell that names an artefact, its hash. Empty if that is not known."""
+    required: bool
+    status: Status
+    reason: str = ""
+    record: str | None = None
+    flaky: bool = False
+    """Whether the cell has both passed and failed."""
+    waiver: Waiver | None = None
+    not_checked: tuple[str, ...] = ()
+    """For a pass, the checks that were unavailable, and the settings whose files this host could not compare."""
+    signed_by: str | None = None
+
+    @property
+    def caveat(self) -> str:
+        return f"not checked: {', '.join(self.not_checked)}" if self.not_checked else ""
+
+    @property
+    def blocks(self) -> bool:
+        return self.required and self.status != "pass" and not self.waiver
+
+    @property
+    def notes(self) -> list[str]:
+        return [note for note, holds in (("optional", not self.required), ("flaky", self.flaky)) if holds]
+
+
+class Gate(Frozen):
+    verdict: Literal["pass", "fail"]
+    summary: str
+    signatures_checked: bool = False
+    cells: tuple[CellResult, ...]
+    damaged: tuple[Damaged, ...]

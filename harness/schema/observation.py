@@ -1,10 +1,15 @@
-"""What steps store beside the logs for the checks to read: the `*.observed.json` files."""
+"""What steps store beside the logs for the checks to read: the `*.observed.json` files, and the tracer's lines."""
 
 from typing import Literal
 
+from pydantic import NonNegativeInt
+
 from harness.schema.base import Frozen
 from harness.schema.build import CLI
-from harness.schema.workload import Answers
+from harness.schema.model import Answers, ModelIdentity
+from harness.schema.recipe import Expectations
+
+StoppedBy = Literal["user", "enforce"]
 
 
 class DriverReading(Frozen):
@@ -95,3 +100,130 @@ class BackendOps(Frozen):
     """The exit status of each test-backend-ops process, by its log's name. Null if it ran out of time."""
 
     statuses: dict[str, int | None]
+
+
+class Errors(Frozen):
+    """Normalised mean squared errors. Null stands for logits that are not all finite, or are all equal."""
+
+    scenario: str
+    part: str
+    """A weight type or `attention` in a generated model, and `logits` in the user's."""
+    rows: int
+    mean: float | None
+    worst: float | None
+
+
+class Divergence(Frozen):
+    tensor: str
+    operation: str
+    """With the types and shapes of its inputs and its result."""
+    error: float | None
+
+
+class ComparedCase(Frozen):
+    """Its two processes are arithmetic-NAME-device and arithmetic-NAME-cpu."""
+
+    name: str
+    method: Literal["probe", "server"] | None = "probe"
+    """Null if these binaries offer no way to get logits."""
+    gap: str | None = None
+    """Why there are no errors."""
+    errors: tuple[Errors, ...] = ()
+    on_host: tuple[str, ...] = ()
+    """The parts that the device's process computed on the host."""
+    left_out: tuple[str, ...] = ()
+    """What these binaries could not run, or a software device is too slow to compile."""
+    rounding_types: tuple[str, ...] = ()
+    """The model's weight types for whose products some devices round the activations coarsely."""
+    has_experts: bool = False
+    divergence: Divergence | None = None
+
+
+class ComparedLogits(Frozen):
+    cases: tuple[ComparedCase, ...]
+
+
+# The lines that the tracer writes. Each is known by its first key.
+
+
+class OpenedFile(Frozen):
+    path: str
+    """As the program gave it. Empty for a model that was read from memory."""
+    inode: int
+    bytes: int
+    modified: int
+    """In nanoseconds."""
+
+
+class LoadLine(Frozen):
+    load: str
+    """The id of this load of a model."""
+    files: tuple[OpenedFile, ...]
+    cwd: str
+
+
+class WeightsLine(Frozen):
+    weights: str
+    """The name of the buffers that hold them."""
+    bytes: NonNegativeInt
+    model: str
+    slice: bool
+    """These are one device's slices of the tensors in a tensor-parallel buffer."""
+    device: str
+    description: str
+    tensors: tuple[tuple[str, NonNegativeInt], ...]
+
+
+class GraphLine(Frozen):
+    graph: Literal["prompt", "decode"]
+    tokens: int
+    kv_cache: tuple[str, ...]
+    models: tuple[str, ...]
+    groups: NonNegativeInt
+    """How many operation lines follow."""
+
+
+class OperationLine(Frozen):
+    """The nodes of a graph that differ only in their layer's number. The names are those of the first."""
+
+    operation: str
+    backend: str
+    count: NonNegativeInt
+    node: str
+    weight: str
+
+
+class UnusableLine(Frozen):
+    unusable: str
+    path: str
+
+
+class ExaminedLoad(Frozen):
+    """What was observed of the process that loaded a model, and of the model's files."""
+
+    identity: ModelIdentity | None = None
+    error: str | None = None
+    """Why there is no identity."""
+    loaded: dict[str, str] | None = None
+    unloaded_backends: tuple[str, ...] = ()
+    """The backends' libraries that lie beside the loaded ones, and are not in the process."""
+    driver: DriverReading | None = None
+
+
+class WatchObservation(Frozen):
+    """watch.observed.json, which belongs to watch.trace.jsonl."""
+
+    command: str
+    """The name of the program."""
+    expect: Expectations
+    backend: str | None
+    status: int
+    crash: int | None = None
+    """The signal with which any of its processes that had loaded a model crashed."""
+    lost: str | None = None
+    """What became of a process that had loaded a model, if it may have ended before its work did."""
+    stopped_by: StoppedBy | None
+    gap: str | None
+    """Why the trace may lack something that the program did."""
+    loads: dict[str, ExaminedLoad]
+    """By the trace's id of the load."""

@@ -5,26 +5,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, ValidatorFunctionWrapHandler, WrapValidator
 
 from harness.backends import BACKENDS, BackendName
-from harness.schema.base import Frozen
-from harness.schema.bench_settings import BenchSettings
-from harness.schema.run_settings import RunSettings
-from harness.schema.server_settings import ServerSettings
-from harness.schema.values import (
-    ANY_CASE,
-    COMMAS,
-    Count,
-    Name,
-    Quantization,
-    Scalar,
-    Seconds,
-    Sha256,
-    Share,
-    Text,
-    as_list,
-    on_or_off,
-    shaped,
-)
-from harness.schema.workload import Workload
+from harness.schema.base import ANY_CASE, COMMAS, LIST, Count, Frozen, Name, Scalar, Share, Text, as_list, shaped
+from harness.schema.model import Workload
+from harness.schema.settings import BenchSettings, Quantization, RunSettings, Seconds, ServerSettings, on_or_off
 
 UPSTREAM = "https://github.com/ggml-org/llama.cpp.git"
 CANARY = "canary"
@@ -36,10 +19,9 @@ def _path_alone(value: object) -> object:
     return {"path": value} if isinstance(value, str) else value
 
 
-Commit = Annotated[
-    str, ANY_CASE, shaped("[0-9a-f]{40}", "is not a full commit hash: `llama-harness pin REF` resolves one")
-]
-_LIST = BeforeValidator(as_list, json_schema_input_type=list[str] | str)
+_FULL_HASH = shaped("[0-9a-f]{40}", "is not a full commit hash: `llama-harness pin REF` resolves one")
+Commit = Annotated[str, ANY_CASE, _FULL_HASH]
+Sha256 = Annotated[str, ANY_CASE, shaped("[0-9a-f]{64}", "is not a SHA-256 of 64 hex digits")]
 Program = Annotated[str, shaped(r"(llama|test|ggml|rpc)(-[\w-]+)?", "is not a program's name, such as llama-server")]
 FurtherBackend = Annotated[Literal["cpu-variants", "rpc", "metal", "cuda", "vulkan", "hip", "sycl"], ANY_CASE]
 Version = Annotated[Scalar, shaped(r"\d{1,4}(\.\d{1,4}){1,3}", "is not a version such as 2.28 or 3.4.25")]
@@ -62,6 +44,7 @@ def _one_place(value: object, handler: ValidatorFunctionWrapHandler) -> Any:
 
 
 Place = Annotated[str | Sdist, WrapValidator(_one_place)]
+Places = Annotated[tuple[Place, ...], BeforeValidator(as_list, json_schema_input_type=list[Place] | Place)]
 
 
 class Pin(Frozen):
@@ -71,11 +54,9 @@ class Pin(Frozen):
     """The full hash. It is the identity of the source."""
     tag: Scalar | None = None
     """A place that has this tag on another commit is an error."""
-    from_: Annotated[tuple[Place, ...], BeforeValidator(as_list, json_schema_input_type=list[Place] | Place)] = Field(
-        default=(UPSTREAM,), validation_alias="from", serialization_alias="from"
-    )
+    from_: Places = Field(default=(UPSTREAM,), validation_alias="from", serialization_alias="from")
     """Git URLs, clones, bundles and sdists, tried in order."""
-    patches: Annotated[tuple[Text, ...], _LIST] = ()
+    patches: Annotated[tuple[Text, ...], LIST] = ()
     """Patch files, applied in order to a copy of the commit. Such a build never counts as the plain commit."""
 
 
@@ -83,7 +64,7 @@ class PatchedPin(Frozen):
     """A short form, which is expanded when a recipe is loaded."""
 
     pin: Text
-    patches: Annotated[tuple[Text, ...], _LIST] = ()
+    patches: Annotated[tuple[Text, ...], LIST] = ()
 
 
 class BuildSettings(Frozen):
@@ -96,9 +77,9 @@ class BuildSettings(Frozen):
     timeout: Seconds = 6 * 3600
     probe: bool = True
     """Whether to make the checks of `doctor` before a cold build."""
-    targets: Annotated[tuple[Program, ...], _LIST] = ()
+    targets: Annotated[tuple[Program, ...], LIST] = ()
     """The programs to build and to pack. By default, llama-cli and those that the recipe's checks need."""
-    backends: Annotated[tuple[FurtherBackend, ...], _LIST] = ()
+    backends: Annotated[tuple[FurtherBackend, ...], LIST] = ()
     """Further backends, which are loaded when a program starts. Only the recipe's own backend is verified."""
     wheel: bool = False
     """Build a wheel of llama-cpp-python from the pin's sdist, in place of the programs."""
@@ -211,17 +192,13 @@ class Expectations(Frozen):
     """The newest glibc that the binaries may need, such as 2.28."""
     max_glibcxx: Version | None = None
     """The newest libstdc++ that they may need, by its GLIBCXX version, such as 3.4.25."""
-    libraries: Annotated[tuple[Text, ...], _LIST] | None = None
+    libraries: Annotated[tuple[Text, ...], LIST] | None = None
     """The outside libraries that they may need beside the C and C++ runtimes. Each may be a pattern."""
 
 
 PORTABILITY_KEYS = ("max_glibc", "max_glibcxx", "libraries")
-
-
-Witness = Annotated[
-    Literal["off", "on", "required"],
-    BeforeValidator(on_or_off, json_schema_input_type=Literal["off", "on", "required"] | bool),
-]
+_Level = Literal["off", "on", "required"]
+Witness = Annotated[_Level, BeforeValidator(on_or_off, json_schema_input_type=_Level | bool)]
 Operation = Annotated[str, shaped(r"\w+", "is not the name of a ggml operation, such as MUL_MAT, or `all`")]
 
 
@@ -235,7 +212,7 @@ class Witnesses(Frozen):
     """Whether `arithmetic` brings the comparison with the original weights along."""
     tolerance: Annotated[float, Field(gt=0, lt=1)] = 0.02
     """How far the device's logits may be from the CPU's, as a normalised mean squared error."""
-    backend_ops: Annotated[tuple[Operation, ...], BeforeValidator(as_list, json_schema_input_type=list[str] | str)] = ()
+    backend_ops: Annotated[tuple[Operation, ...], LIST] = ()
     """Operations for llama.cpp's test-backend-ops to test on each device, or `all`."""
 
 

@@ -4,25 +4,29 @@ from typing import Final, Literal
 
 from pydantic import AwareDatetime
 
-from harness.schema.artifact import Artifact
 from harness.schema.base import Frozen
-from harness.schema.build import Build, Source
-from harness.schema.fingerprint import Fingerprint
-from harness.schema.host import Host
-from harness.schema.model import ExtraModel, ModelIdentity
-from harness.schema.offload import Offload
-from harness.schema.recipe import Recipe
-from harness.schema.results import Check, Failure, Verdict
+from harness.schema.build import Artifact, Build, Host, Source
+from harness.schema.model import ExtraModel, ModelIdentity, Workload
+from harness.schema.observation import StoppedBy
+from harness.schema.recipe import Expectations, Recipe
+from harness.schema.results import Check, Failure, Offload, Verdict
 from harness.schema.server import Server
 from harness.schema.speed import Bench, Bisection, Comparison, Row, Tuning
-from harness.schema.watch import Watch
-from harness.schema.workload import Workload
 
 FORMAT: Final = 1
 EVIDENCE_FORMAT: Final = 5
 
 Kind = Literal["verify", "build", "check-server", "bench", "tune", "compare", "bisect", "watch"]
 SubjectKind = Literal["source", "folder", "archive", "server", "image", "wheel", "python"]
+
+
+class Fingerprint(Frozen):
+    """The inputs of a run that its stored recipe and `model` do not show. The three together identify the run."""
+
+    files: dict[str, str | None] = {}
+    """A digest of each file that a setting names, by `SETTING[POSITION]`. Null if there was no readable file."""
+    secrets: dict[str, str] = {}
+    """The scrypt digest of each setting in which the record hides a secret, by the setting's dotted key."""
 
 
 class Run(Frozen):
@@ -41,6 +45,32 @@ class Run(Frozen):
     """As llama.cpp prints them. They are no measurement of speed. An emulated run has none."""
     cpu_features: tuple[str, ...] = ()
     """The extensions of the CPU backend that ran, as llama.cpp logs them."""
+
+
+class WatchedModel(Frozen):
+    """A model, a draft model or a projector. Loads of one file with the same placement are listed once."""
+
+    path: str
+    """Empty for a model that was not read from a named file."""
+    identity: ModelIdentity | None
+    """Null if the file could not be hashed as it was loaded."""
+    offload: Offload
+    computed: bool
+    """False for a model that was only loaded, such as a projector that got no image."""
+
+
+class Watch(Frozen):
+    argv: tuple[str, ...]
+    env: dict[str, str]
+    """The variables that steer llama.cpp, the drivers and the loader."""
+    expect: Expectations = Expectations()
+    backend: str | None = None
+    status: int | None = None
+    """The program's exit status, or minus the signal that ended it."""
+    stopped_by: StoppedBy | None = None
+    models: tuple[WatchedModel, ...] = ()
+    libraries: dict[str, str] = {}
+    """The SHA-256 of each executable that loaded a model, and of its llama.cpp libraries, by path."""
 
 
 class CellMark(Frozen):
@@ -120,21 +150,6 @@ class Record(Frozen):
         return tuple(dict.fromkeys(each.name for each in self.checks if each.status == "unavailable"))
 
 
-RecordPart = (
-    Recipe
-    | Fingerprint
-    | Source
-    | Build
-    | Artifact
-    | ModelIdentity
-    | Run
-    | Server
-    | Row
-    | Tuning
-    | Comparison
-    | Bisection
-    | Watch
-    | Workload
-    | ExtraModel
-)
+_Inputs = Recipe | Fingerprint | Source | Build | Artifact | ModelIdentity | Workload | ExtraModel
+RecordPart = _Inputs | Run | Server | Row | Tuning | Comparison | Bisection | Watch
 """A part of the record. It is kept under its class's name, but for the model."""

@@ -1,4 +1,4 @@
-"""What stages conclude: failures, checks, and the lines that show them."""
+"""What stages conclude: failures, checks, where the weights were, and the lines that show them."""
 
 from enum import StrEnum
 from typing import Literal
@@ -8,22 +8,12 @@ from pydantic import Field
 from harness.schema.base import Frozen
 
 Verdict = Literal["pass", "fail", "inconclusive"]
+Placement = Literal["full", "partial", "none", "unknown"]
 Stage = Literal["model", "source", "build", "run", "canary", "witness", "server", "bench"]
-FailureClass = Literal[
-    "source",
-    "build-environment",
-    "runtime-environment",
-    "usage",
-    "model-file",
-    "model-compatibility",
-    "allocation",
-    "device",
-    "placement",
-    "output",
-    "performance",
-    "timeout",
-    "crash",
-]
+_OfTheSetup = Literal["source", "build-environment", "runtime-environment", "usage"]
+_OfTheModel = Literal["model-file", "model-compatibility"]
+_OfTheRun = Literal["allocation", "device", "placement", "output", "performance", "timeout", "crash"]
+FailureClass = Literal[_OfTheSetup, _OfTheModel, _OfTheRun]
 Status = Literal["pass", "fail", "inconclusive", "confirmed", "contradicted", "unavailable"]
 """The last three are a witness's."""
 
@@ -73,3 +63,51 @@ class Check(Frozen):
     name: str
     status: Status
     detail: str
+
+
+class Layers(Frozen):
+    claimed: int | None = None
+    """What the log says."""
+    placed: int | None = None
+    """Layers with every tensor on a device, as far as the evidence shows. The output layer counts as one."""
+    total: int | None = None
+
+
+class Device(Frozen):
+    name: str
+    description: str | None
+    software: bool
+    """It computes on the CPU."""
+    weight_bytes: int
+
+
+class Offload(Frozen):
+    placement: Placement = "unknown"
+    backend: str | None = None
+    """The backend that holds the weights: cpu for none, and null if no buffer names it. Several are joined with `+`."""
+    summary: str = "the model was not run"
+    layers: Layers = Layers()
+    devices: tuple[Device, ...] = ()
+    """The devices that hold weights."""
+    host_bytes: int | None = None
+    """The weights on the host, inputs included."""
+    kv_cache: Literal["device", "host", "mixed", "unknown"] = "unknown"
+    source: Literal["trace", "log"] = "log"
+    """The evidence that gives this placement."""
+    host_tensors: tuple[str, ...] = ()
+    """The tensors that a partial offload leaves on the host, without the inputs. Only a trace shows them."""
+    host_operations: dict[str, int] = {}
+    """How often the host ran each operation for one token, if any weights are on a device. Only a trace shows them."""
+    evidence: tuple[Citation, ...] = ()
+
+
+class Explanation(Frozen):
+    """What `explain` returns."""
+
+    offload: Offload
+    failure: Failure | None
+    verdict: Verdict = Field(exclude=True)
+    doubt: str | None = Field(default=None, exclude=True)
+    """Why the verdict is inconclusive."""
+    failed_tries: tuple[Failure, ...] = ()
+    """For a pass, the latest of the earlier starts that failed with other settings."""

@@ -1,11 +1,14 @@
-"""The `bench`, `tuning`, `comparison` and `bisection` parts of a record."""
+"""The `bench`, `tuning`, `comparison` and `bisection` parts of a record, and what the steps store for their checks."""
 
 from typing import Literal
 
+from harness.backends import BackendName
 from harness.schema.base import Frozen
-from harness.schema.bench_settings import Phase
-from harness.schema.offload import Offload
-from harness.schema.results import Failure, Verdict
+from harness.schema.observation import Observation
+from harness.schema.recipe import Expectations
+from harness.schema.results import Failure, Offload, Verdict
+from harness.schema.server import FailedRequest
+from harness.schema.settings import Phase
 
 
 class SpeedTest(Frozen):
@@ -75,6 +78,8 @@ class Bench(Frozen):
 
 
 Change = Literal["faster", "slower", "no change", "inconclusive"]
+Question = Literal["build", "placement", "output", "score", "speed"]
+Answer = Literal["good", "bad", "skipped"]
 
 
 class Ratio(SpeedTest):
@@ -117,10 +122,6 @@ class Tuning(Frozen):
     seconds: float
 
 
-Question = Literal["build", "placement", "output", "score", "speed"]
-Answer = Literal["good", "bad", "skipped"]
-
-
 class BisectStep(Frozen):
     commit: str
     subject: str
@@ -139,3 +140,47 @@ class Bisection(Frozen):
     steps: tuple[BisectStep, ...] = ()
     first_bad: tuple[str, ...] = ()
     """One commit, or several where skipped ones hide which it is."""
+
+
+class TimedRequest(Frozen):
+    """Seconds on one clock."""
+
+    sent: float
+    first_token: float
+    done: float
+
+
+class RowObservation(Observation):
+    """What was observed for one row. The rows of one server share a log."""
+
+    log: str
+    test: SpeedTest
+    repetitions: int
+    expect: Expectations
+    """The row's own, since a sweep can change the placement."""
+    backend: BackendName
+    vouched_splits: int = 0
+    """Those of the run whose operations were confirmed, which may be in another record."""
+    rounds: tuple[tuple[TimedRequest, ...], ...] = ()
+    failed_request: FailedRequest | None = None
+    not_started: Failure | None = None
+
+
+class Measured(Frozen):
+    """Written after the last row."""
+
+    rows: int
+    beside: tuple[str, ...] = ()
+    """The processes that measured the loss of quality."""
+
+
+class SearchEnding(Frozen):
+    """How the search of `tune` ended."""
+
+    ending: Literal["winner", "no winner", "no time"]
+
+
+class Commits(Frozen):
+    """The commits that `bisect` searches, from the good end to the bad one."""
+
+    commits: tuple[str, ...]

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import PrerequisiteError, UsageError
-from harness.schema.artifact import Image
-from harness.system import cache, files, guardian_pipe, process, tar_files
+from harness.schema.build import Image
+from harness.system import cache, files, interrupts, process, tar_files
 
 ENGINE_VARIABLE = "LLAMA_HARNESS_ENGINE"
 _SECONDS = 3600
@@ -74,22 +74,21 @@ class Engine:
         """A container is no child of the harness, so it is removed by name, also after a kill."""
         name = Name(f"llama-harness-{uuid.uuid4().hex[:16]}")
         remove = [self.program, "rm", "--force", "--volumes", name.text]
-        guardian_pipe.add_task(name.text, {"command": remove})
+        interrupts.add_cleanup(name.text, {"command": remove})
         try:
             yield name
         finally:
             if not name.keep:
                 process.run(remove, timeout=120)
-            guardian_pipe.remove_task(name.text)
+            interrupts.remove_cleanup(name.text)
 
 
 def find_image(name: str) -> tuple[Engine, Image]:
     """Return the first engine that has the image. Raises `UsageError` if none has."""
     wanted = [os.environ[ENGINE_VARIABLE]] if os.environ.get(ENGINE_VARIABLE) else ["podman", "docker"]
     if not (programs := list(filter(None, map(shutil.which, wanted)))):
-        raise PrerequisiteError(
-            f"an image needs {' or '.join(wanted)}", f"Install it, or name it in {ENGINE_VARIABLE}."
-        )
+        hint = f"Install it, or name it in {ENGINE_VARIABLE}."
+        raise PrerequisiteError(f"an image needs {' or '.join(wanted)}", hint)
     for program in programs:
         if (done := _ask(program, "image", "inspect", name)).ok:
             return _described(program, name, json.loads(done.output)[0])

@@ -38,9 +38,8 @@ def _after_sourcing(script: SetupScript, env: dict[str, str]) -> dict[str, str]:
         return env
     # Intel's script reads the shell's arguments as its own, so they are cleared first. It refuses to run if it is $0.
     shell = 's=$1 p=$2 c=$3; set --; source "$s" >/dev/null && "$p" -I -c "$c"'
-    done = process.run(
-        ["bash", "-c", shell, "bash", paths[0], sys.executable, _PRINT_ENVIRONMENT], env=env, timeout=120
-    )
+    argv: process.Argv = ["bash", "-c", shell, "bash", paths[0], sys.executable, _PRINT_ENVIRONMENT]
+    done = process.run(argv, env=env, timeout=120)
     return dict(json.loads(done.last_line)) if done.ok and done.last_line.startswith("{") else env
 
 

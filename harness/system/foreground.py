@@ -3,17 +3,17 @@
 import ctypes
 import os
 import signal
-import subprocess
 import sys
 import termios
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
 
 import psutil
 
 from harness.errors import UsageError
-from harness.system import guardian_pipe, process
+from harness.system import interrupts, process
 from harness.system.process_tree import SHARED_DAEMONS
 
 _STOPS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
@@ -28,45 +28,32 @@ class _GroupListener:
     `kill PID`, which it does not. llama-server skips its cleanup at a second signal."""
 
     def __init__(self) -> None:
-        self._shell = self._start()
+        self._start()
 
-    @staticmethod
-    def _start() -> subprocess.Popen[bytes]:
+    def _start(self) -> None:
         names = " ".join(number.name.removeprefix("SIG") for number in _PASSED_ON)
         argv = ["/bin/sh", "-c", f"trap exit {names}; read line"]
-        return subprocess.Popen(
-            argv, env={}, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-        )
-
-    @property
-    def pid(self) -> int:
-        return self._shell.pid
+        self.shell = Popen(argv, env={}, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL)
 
     def was_signalled(self) -> bool:
-        with suppress(subprocess.TimeoutExpired):
-            self._shell.wait(0.2)
+        with suppress(TimeoutExpired):
+            self.shell.wait(0.2)
             self.close()
-            self._shell = self._start()
+            self._start()
             return True
         return False
 
     def close(self) -> None:
-        self._shell.communicate()
+        self.shell.communicate()
 
 
 class Program:
     """The program, and what it has started."""
 
-    def __init__(
-        self,
-        child: subprocess.Popen[bytes],
-        signals: list[int],
-        group: _GroupListener,
-        ignored: Sequence[int],
-        own_children: set[psutil.Process],
-    ) -> None:
-        self.child, self._signals, self._group = child, signals, group
-        self._ignored, self._own_children = ignored, own_children
+    def __init__(self, child: Popen[bytes], signals: list[int], ignored: list[int], own: set[psutil.Process]) -> None:
+        """`own` are the children that the harness had before this one."""
+        self.child, self._signals, self._ignored, self._own_children = child, signals, ignored, own
+        self.group = _GroupListener()
         self._last_stop = float("-inf")
         self._owed_to_the_rest: int | None = None
         self._was_stopped = False
@@ -105,15 +92,13 @@ class Program:
     def _pass_on_signals(self, has_ended: bool) -> None:
         if not self._signals:
             return
-        reached_the_group = self._group.was_signalled()
+        reached_the_group = self.group.was_signalled()
         numbers = dict.fromkeys(self._signals.pop(0) for _ in range(len(self._signals)))
         for number in numbers:
             if number in _STOPS:
                 self._stops.add(number)
-                if number not in (
-                    *self._ignored,
-                    signal.SIGHUP,
-                ):  # to a program that handles it, a hangup means "reload"
+                # To a program that handles it, a hangup means "reload".
+                if number not in (*self._ignored, signal.SIGHUP):
                     self._last_stop = time.monotonic()
                 # A daemon is in no group of ours, and a shell's background job ignores Ctrl-C.
                 self._owed_to_the_rest = number if not reached_the_group else signal.SIGTERM if has_ended else None
@@ -132,7 +117,7 @@ class Program:
         found: set[psutil.Process] = set()
         for child in set(psutil.Process().children()) - self._own_children:
             with suppress(psutil.Error, ChildProcessError):
-                if child.pid in (self.child.pid, self._group.pid):
+                if child.pid in (self.child.pid, self.group.shell.pid):
                     continue
                 if (ended := os.waitpid(child.pid, os.WNOHANG))[0]:
                     self.orphans[child.pid] = os.waitstatus_to_exitcode(ended[1])
@@ -160,10 +145,10 @@ def start(argv: Sequence[str], env: Mapping[str, str], stdout_to_stderr: bool) -
                 stack.callback(signal.signal, number, signal.signal(number, lambda caught, _: signals.append(caught)))
 
         # The program inherits what is ignored, as under nohup. It may still set a handler of its own.
-        ignored = [number for number in _PASSED_ON if signal.getsignal(number) is signal.SIG_IGN]
+        ignored: list[int] = [number for number in _PASSED_ON if signal.getsignal(number) is signal.SIG_IGN]
         catch([number for number in _PASSED_ON if number not in ignored])
         terminal = _terminal_settings()
-        guardian_pipe.start()
+        interrupts.start_guardian()
         own_children = {*psutil.Process().children()}
         _adopt_orphans(True)
         stack.callback(_adopt_orphans, False)
@@ -174,8 +159,8 @@ def start(argv: Sequence[str], env: Mapping[str, str], stdout_to_stderr: bool) -
             raise UsageError(f"{argv[0]} cannot be started: {error.strerror}", hint) from error
         stack.callback(process.release, child.pid)
         catch(ignored)
-        stack.callback((group := _GroupListener()).close)
-        program = Program(child, signals, group, ignored, own_children)
+        program = Program(child, signals, ignored, own_children)
+        stack.callback(program.group.close)
         try:
             yield program
         finally:

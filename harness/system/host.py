@@ -4,25 +4,39 @@ import math
 import os
 import platform
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from typing import Any, TypeVar
 
 import psutil
 
 from harness.parsers.cpu_features import features_in_cpuinfo
-from harness.schema.host import Host
+from harness.schema.build import Gpu, Host
 from harness.system import process
-from harness.system.facts import ask
 from harness.system.files import read_fact
-from harness.system.gpus import find_gpus
+
+T = TypeVar("T")
+Default = TypeVar("Default")
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _CAPABILITIES = {"ipc_lock": 14, "sys_nice": 23}
+_BUSY = "class/drm/renderD*/device/gpu_busy_percent"
+_PCI_VENDORS = {"0x1002": "AMD", "0x8086": "Intel", "0x10de": "NVIDIA"}
+
+
+def ask(probe: Callable[[], T], otherwise: Default) -> T | Default:
+    """Return the probe's answer. Drivers and emulated kernels fail in ways that their libraries do not declare."""
+    try:
+        return probe()
+    except Exception:
+        return otherwise
 
 
 def describe() -> Host:
     return Host(
-        os=os_name(),
+        os=_os_name(),
         kernel=platform.release(),
         machine=platform.machine(),
         cpu=_cpu_name(),
@@ -34,7 +48,7 @@ def describe() -> Host:
     )
 
 
-def os_name() -> str:
+def _os_name() -> str:
     if platform.system() == "Darwin":
         return f"macOS {platform.mac_ver()[0]}"
     return ask(lambda: platform.freedesktop_os_release()["PRETTY_NAME"], platform.system())
@@ -72,10 +86,8 @@ def has_capability(name: str) -> bool:
 def usable_cores(cgroups: Path = _CGROUPS) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for group in _own_cgroups(cgroups, "cpu"):
-        limit = (
-            read_fact(group / "cpu.max")
-            or f"{read_fact(group / 'cpu.cfs_quota_us')} {read_fact(group / 'cpu.cfs_period_us')}"
-        )
+        older = (read_fact(group / name) for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us"))
+        limit = read_fact(group / "cpu.max") or " ".join(older)
         if quota := re.fullmatch(r"([1-9]\d*) ([1-9]\d*)", limit):
             cores = min(cores, math.ceil(int(quota[1]) / int(quota[2])))
     return cores
@@ -90,9 +102,8 @@ def usable_memory(cgroups: Path = _CGROUPS) -> int:
 
 def oom_kills() -> int:
     """Return how many processes were killed for lack of memory: in this control group or, without one, on this host."""
-    own = (
-        group / name for group in _own_cgroups(_CGROUPS, "memory") for name in ("memory.events", "memory.oom_control")
-    )
+    names = ("memory.events", "memory.oom_control")
+    own = (group / name for group in _own_cgroups(_CGROUPS, "memory") for name in names)
     counts = (re.search(r"^oom_kill (\d+)", read_fact(path), re.MULTILINE) for path in (*own, Path("/proc/vmstat")))
     return next((int(found[1]) for found in counts if found), 0)
 
@@ -107,3 +118,81 @@ def _own_cgroups(root: Path, controller: str) -> Iterator[Path]:
         if not controllers or controller in controllers.split(","):
             group = Path(name.lstrip("/"))
             yield from (root / controllers / part for part in (group, *group.parents))
+
+
+def find_gpus(sysfs: Path = Path("/sys")) -> tuple[Gpu, ...]:
+    if platform.system() == "Darwin":
+        on_chip = platform.machine() == "arm64"
+        return (Gpu(vendor="Apple", name="Apple silicon GPU", driver="Metal"),) if on_chip else ()
+    nvidia, others = _ask_each_nvidia_gpu(_nvidia_gpu), ask(lambda: list(_drm_gpus(sysfs)), ())
+    return (*nvidia, *(gpu for gpu in others if not (nvidia and gpu.vendor == "NVIDIA")))
+
+
+@contextmanager
+def nvml() -> Iterator[Any]:
+    """NVIDIA's management library, started. Raises `pynvml.NVMLError` where there is no driver."""
+    import pynvml
+
+    pynvml.nvmlInit()
+    try:
+        yield pynvml
+    finally:
+        ask(pynvml.nvmlShutdown, None)
+
+
+def utilisation(sysfs: Path = Path("/sys")) -> int | None:
+    """The percentage of the busiest GPU, whoever is using it. NVIDIA's and AMD's drivers give one."""
+    figures = [int(text) for path in sysfs.glob(_BUSY) if (text := read_fact(path)).isdigit()]
+    figures += _ask_each_nvidia_gpu(lambda library, handle: library.nvmlDeviceGetUtilizationRates(handle).gpu)
+    return max(figures, default=None)
+
+
+def handles(library: Any) -> list[Any]:
+    """Return the GPUs that NVML will open. It counts those too that a job may not use, or that have been lost."""
+    found = (ask(partial(library.nvmlDeviceGetHandleByIndex, n), None) for n in range(library.nvmlDeviceGetCount()))
+    return [handle for handle in found if handle is not None]
+
+
+def _ask_each_nvidia_gpu(read: Callable[[Any, Any], T]) -> list[T]:
+    """`read` takes the library and a GPU's handle. The list is empty if NVML fails."""
+    with suppress(Exception), nvml() as library:
+        return [read(library, handle) for handle in handles(library)]
+    return []
+
+
+def _nvidia_gpu(library: Any, handle: Any) -> Gpu:
+    """Under WSL, driver 555 gives a name that is not text. Unified memory has no size, nor has MIG for a user."""
+    return Gpu(
+        vendor="NVIDIA",
+        name=ask(lambda: library.nvmlDeviceGetName(handle), "NVIDIA GPU"),
+        driver=ask(library.nvmlSystemGetDriverVersion, "unknown"),
+        architecture=ask(lambda: "{}.{}".format(*library.nvmlDeviceGetCudaComputeCapability(handle)), None),
+        memory_bytes=ask(lambda: library.nvmlDeviceGetMemoryInfo(handle).total, None),
+    )
+
+
+def _drm_gpus(sysfs: Path) -> Iterator[Gpu]:
+    targets = _amd_targets(sysfs)
+    for node in sorted(sysfs.glob("class/drm/renderD*")):
+        device = node / "device"
+        vendor_id, memory = read_fact(device / "vendor"), read_fact(device / "mem_info_vram_total")
+        vendor = _PCI_VENDORS.get(vendor_id, vendor_id or "unknown")
+        yield Gpu(
+            vendor=vendor,
+            name=f"{vendor} device {read_fact(device / 'device') or node.name}",
+            driver=(device / "driver").resolve().name,
+            architecture=targets.get(node.name),
+            memory_bytes=int(memory) if memory.isdigit() else None,
+        )
+
+
+def _amd_targets(sysfs: Path) -> dict[str, str]:
+    """The gfx target behind each render node, from the topology that ROCm's kernel driver publishes."""
+    targets = {}
+    for path in sysfs.glob("class/kfd/kfd/topology/nodes/*/properties"):
+        with suppress(KeyError):
+            numbers = dict(re.findall(r"^(\w+) (\d+)$", read_fact(path), re.MULTILINE))
+            if version := int(numbers["gfx_target_version"]):
+                name = f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}"
+                targets[f"renderD{numbers['drm_render_minor']}"] = name
+    return targets

@@ -18,11 +18,8 @@ _IS_CHECKOUT = not (_PACKAGE / "recipes").is_dir()
 PROJECT = _PACKAGE.parent if _IS_CHECKOUT else _PACKAGE / "project"
 _PROJECT_FILES = ("pyproject.toml", "CMakeLists.txt", "README.md", "constraints.txt", "native/*", "docs/**/*.md")
 # A user's own recipes lie in the same folder of a checkout, and may hold secrets.
-_SHIPPED = (
-    *(f"{name}.yaml" for name in (*BACKENDS, "vulkan-software", "portable")),
-    "pins/default.yaml",
-    "sets/prose.txt",
-)
+_RECIPES = (*BACKENDS, "vulkan-software", "portable")
+_SHIPPED = (*(f"{name}.yaml" for name in _RECIPES), "pins/default.yaml", "sets/prose.txt")
 
 
 def origin() -> str:

@@ -13,7 +13,7 @@ from datetime import datetime
 from itertools import takewhile
 from pathlib import Path
 
-from harness.system.facts import ask
+from harness.system.host import ask
 from harness.system.progress import Progress
 
 # Not under TMPDIR or the cache, which differ between the users and jobs of one host.
@@ -137,7 +137,8 @@ def _command() -> str:
 
 def _read_note(note: Path) -> tuple[float, str] | None:
     """Return when a live holder took the lock, and its description. A dead holder's note is removed."""
-    with suppress(OSError), open(note, "rb", buffering=0, opener=_open_untrusted) as file:
+    untrusted = os.O_NONBLOCK | os.O_NOFOLLOW
+    with suppress(OSError), open(note, "rb", opener=lambda path, flags: os.open(path, flags | untrusted)) as file:
         text, stat = os.pread(file.fileno(), _NOTE_BYTES, 0).decode(errors="replace"), os.fstat(file.fileno())
         if not (found := re.fullmatch(r"(\d+) (.+)", text)) or not text.isprintable():
             return None
@@ -147,7 +148,3 @@ def _read_note(note: Path) -> tuple[float, str] | None:
             return stat.st_mtime, f"`{found[2]}` (pid {found[1]}, user {user}) since {since}"
         note.unlink()
     return None
-
-
-def _open_untrusted(path: str, flags: int) -> int:
-    return os.open(path, flags | os.O_NONBLOCK | os.O_NOFOLLOW)

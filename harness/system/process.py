@@ -11,13 +11,14 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, TypeVar
+from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 import psutil
 
 from harness.redaction import Secrets
-from harness.system import files, guardian_pipe
+from harness.system import files, interrupts
 from harness.system.process_tree import MARK, Tree
 
 if TYPE_CHECKING:
@@ -98,12 +99,12 @@ def run(
 ) -> Finished:
     """Run a child to its end. Its output is appended to `log`, and `watch` is given the latest part now and then."""
     words = [str(word) for word in argv]
-    guardian_pipe.start()
+    interrupts.start_guardian()
     with log.open("a+b", buffering=0) if log else tempfile.TemporaryFile(buffering=0) as file:
         file.write(os.fsencode(f"$ {shlex.join(Secrets(()).hide_in_command(words))}\n"))
         start = file.tell()
         try:
-            child = _start_child(words, env, cwd, stdin, file, stderr or file)
+            child = _start_child(words, env, stdin, cwd=cwd, stdout=file, stderr=stderr or file)
         except OSError as error:
             file.write(os.fsencode(f"{words[0]}: cannot start: {error.strerror}\n"))
             return Finished(_CANNOT_START, _tail(file, start, _KEPT_BYTES), errno=error.errno)
@@ -148,8 +149,8 @@ def _tail(file: IO[bytes], start: int, limit: int) -> str:
 
 def launch(argv: Argv, *, env: Mapping[str, str], cwd: Path, log: IO[bytes]) -> subprocess.Popen[bytes]:
     """Start a child without waiting for it. The caller ends it with `end_tree` or leaves it, then calls `release`."""
-    guardian_pipe.start()
-    return _start_child([str(word) for word in argv], env, cwd, None, log, log)
+    interrupts.start_guardian()
+    return _start_child([str(word) for word in argv], env, cwd=cwd, stdout=log, stderr=log)
 
 
 def in_foreground(argv: Sequence[str], env: Mapping[str, str], stdout_to_stderr: bool) -> subprocess.Popen[bytes]:
@@ -174,7 +175,7 @@ def on_terminal(
         return pexpect.spawn(program, args, env=marked, cwd=str(cwd), echo=False, preexec_fn=redirect)
 
     program, *args = (str(word) for word in argv)
-    guardian_pipe.start()
+    interrupts.start_guardian()
     child = _start_tree(spawn, env)
     assert child.pid is not None
     child.delaybeforesend = None
@@ -189,39 +190,29 @@ def on_terminal(
             release(child.pid)
 
 
-def _start_child(
-    words: list[str],
-    env: Mapping[str, str] | None,
-    cwd: Path | None,
-    stdin: IO[bytes] | None,
-    stdout: IO[bytes],
-    stderr: IO[bytes],
-) -> _Child:
-    def spawn(marked: dict[str, str]) -> _Child:
-        source = stdin or subprocess.DEVNULL
-        return _Child(words, env=marked, cwd=cwd, stdin=source, stdout=stdout, stderr=stderr, start_new_session=True)
-
-    return _start_tree(spawn, os.environ if env is None else env)
+def _start_child(argv: Argv, env: Mapping[str, str] | None, stdin: IO[bytes] | None = None, **options: Any) -> _Child:
+    start = partial(_Child, argv, stdin=stdin or subprocess.DEVNULL, start_new_session=True, **options)
+    return _start_tree(lambda marked: start(env=marked), os.environ if env is None else env)
 
 
 def _start_tree(spawn: Callable[[dict[str, str]], _Started], env: Mapping[str, str]) -> _Started:
     """Start a child with a mark in its environment, and have the guardian kill its tree if the harness is killed."""
     mark, older = uuid.uuid4().hex, frozenset(psutil.pids())
     # A signal can come when the child exists and its pid is not yet known. Until then, the mark alone finds it.
-    guardian_pipe.add_task(mark, {"leader": None, "mark": mark})
+    interrupts.add_cleanup(mark, {"leader": None, "mark": mark})
     with _TREES_LOCK:
         _keep_exit_statuses(True)
         try:
             child = spawn({**env, MARK: mark})
             assert child.pid is not None
             _trees[child.pid] = Tree(child.pid, mark, older)
-            guardian_pipe.add_task(str(child.pid), {"leader": child.pid, "mark": mark})
+            interrupts.add_cleanup(str(child.pid), {"leader": child.pid, "mark": mark})
         except KeyboardInterrupt:
             Tree(None, mark, older).kill()
             raise
         finally:
             _keep_exit_statuses(bool(_trees))
-            guardian_pipe.remove_task(mark)
+            interrupts.remove_cleanup(mark)
     return child
 
 
@@ -236,7 +227,7 @@ def _keep_exit_statuses(keep: bool) -> None:
 
 def release(leader: int) -> None:
     """Stop looking after a child that has ended, or that is meant to outlive the harness."""
-    guardian_pipe.remove_task(str(leader))
+    interrupts.remove_cleanup(str(leader))
     with _TREES_LOCK:
         _trees.pop(leader, None)
         _keep_exit_statuses(bool(_trees))

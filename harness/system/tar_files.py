@@ -168,13 +168,10 @@ def _create(tar: tarfile.TarFile, member: tarfile.TarInfo, root: Path, name: str
 
 def make_link(root: Path, name: str, target: str) -> None:
     # Once normalised, a target has `..` only at its start, where it passes through real folders.
-    if _leaves_archive(name, target := posixpath.normpath(target)):
+    target = posixpath.normpath(target)
+    if target.startswith("/") or PurePosixPath(target).parts.count("..") >= len(PurePosixPath(name).parts):
         raise ArchiveError(f"{name!r} is a link to a place outside the archive")
     place_for(root, name).symlink_to(target)
-
-
-def _leaves_archive(name: str, target: str) -> bool:
-    return target.startswith("/") or PurePosixPath(target).parts.count("..") >= len(PurePosixPath(name).parts)
 
 
 def place_for(root: Path, name: str) -> Path:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from harness.schema.doctor import Finding
+from harness.schema.printed import Finding
 
 Commands = Mapping[str, Sequence[str]]
 """Each language's compiler, with its arguments."""

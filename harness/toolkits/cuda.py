@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from harness.backends import BACKENDS, is_on
-from harness.schema.doctor import Finding
+from harness.schema.printed import Finding
 from harness.schema.results import Reason
 from harness.system import process
 from harness.toolkits.base import Commands, Setup, Toolkit

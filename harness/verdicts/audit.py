@@ -13,9 +13,9 @@ from harness.parsers.lines import Log
 from harness.parsers.server_answers import RequestError
 from harness.records.run_folder import StoredEvidence, observed
 from harness.records.store import RECORD, Stored, judge_hash
-from harness.schema.audit import Audit, Result
-from harness.schema.offload import Offload
+from harness.schema.printed import Audit, AuditResult
 from harness.schema.record import EVIDENCE_FORMAT, Record
+from harness.schema.results import Offload
 from harness.system import files
 from harness.verdicts import migrations
 from harness.verdicts.findings import with_findings
@@ -44,14 +44,14 @@ _AGAINST = ("fail", "contradicted", "inconclusive")
 def audit(stored: Stored, trusted: Sequence["Key"] = ()) -> Audit:
     record = stored.record
 
-    def found(result: Result, *problems: str) -> Audit:
+    def found(result: AuditResult, *problems: str) -> Audit:
         return Audit(id=record.id, verdict=record.verdict, result=result, problems=problems)
 
     if changes := list(_changes(stored)):
         return found("altered", *changes)
     if record.finished is None and record.verdict == "inconclusive":
         return found("unfinished", "the run is still going, or was killed")
-    disagreement: Result = "altered" if record.judge == judge_hash() else "judged otherwise"
+    disagreement: AuditResult = "altered" if record.judge == judge_hash() else "judged otherwise"
     try:
         derived, conflicts = _derive(stored)
     except _UNREADABLE as error:

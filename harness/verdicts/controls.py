@@ -7,11 +7,11 @@ from harness.backends import BACKENDS
 from harness.checks.evidence import Evidence
 from harness.features.arithmetic.checks import logits as arithmetic
 from harness.features.run.checks.canary import on_devices
-from harness.schema.logits import ComparedLogits
+from harness.schema.observation import ComparedLogits
+from harness.schema.printed import Distance, Trial, TrialResult
 from harness.schema.recipe import CANARY_REPLY, ModelSettings, Recipe, Witnesses
 from harness.schema.record import Record
 from harness.schema.results import FailureClass
-from harness.schema.self_test import Distance, Result, Trial
 
 RECIPE, HIDDEN = "recipe", "devices-hidden"
 _TENSOR = "blk.1.ffn_down.weight"
@@ -124,12 +124,12 @@ def control_recipe(control: Control, recipe: Recipe, devices: tuple[str, ...], d
     return control.change(canary if chooses_devices else _with_run(canary, devices=devices[:1]), damaged)
 
 
-def skipped(control: Control, result: Result, why: str) -> Trial:
+def skipped(control: Control, result: TrialResult, why: str) -> Trial:
     return Trial(name=control.name, expected=f"fail: {control.class_}", result=result, detail=why)
 
 
 def judge_control(control: Control, record: Record) -> Trial:
-    result: Result = "inconclusive" if record.verdict == "inconclusive" else "wrong"
+    result: TrialResult = "inconclusive" if record.verdict == "inconclusive" else "wrong"
     if record.failure and record.failure.class_ == control.class_ and control.shows(record):
         # Without any device, SYCL ends the program, where the other backends go on with the CPU.
         checks = (control.check, "run") if control.class_ == "device" else (control.check,)
@@ -139,7 +139,7 @@ def judge_control(control: Control, record: Record) -> Trial:
 
 
 def judge_recipe(record: Record) -> Trial:
-    results: dict[str, Result] = {"pass": "as expected", "fail": "wrong", "inconclusive": "inconclusive"}
+    results: dict[str, TrialResult] = {"pass": "as expected", "fail": "wrong", "inconclusive": "inconclusive"}
     return Trial(
         name=RECIPE, expected="pass", result=results[record.verdict], detail=_describe(record), record=record.id
     )

@@ -12,10 +12,9 @@ from harness.features.server.checks.process import counting_process, server_offl
 from harness.features.speed import checks as speed
 from harness.features.speed.checks.rows import judged_rows
 from harness.features.watch.checks import found_by_watch
-from harness.schema.offload import Offload
 from harness.schema.record import Record
-from harness.schema.server import Server
-from harness.schema.server_observations import Adapters, ClientRun, Identity
+from harness.schema.results import Offload
+from harness.schema.server import Adapters, ClientRun, Identity, Server
 from harness.schema.speed import Bench
 
 

@@ -23,9 +23,9 @@ from harness.schema.build import RESULTS, SERVER
 from harness.schema.observation import BackendOps, Distances, Observation
 from harness.schema.recipe import ModelSettings, Pin, Recipe
 from harness.schema.record import Record
-from harness.schema.server_observations import Sample, ScoredSet, ServerTarget, TemplateComparison
-from harness.schema.server_settings import ServerSettings
-from harness.schema.speed_observations import Measured, SearchEnding
+from harness.schema.server import Sample, ScoredSet, ServerTarget, TemplateComparison
+from harness.schema.settings import ServerSettings
+from harness.schema.speed import Measured, SearchEnding
 from harness.verdicts.judge import CHECKS, Judgement
 
 _NO_EVIDENCE = (requests.HEALTH, identity.NAME, adapters.NAME, client.NAME, "bisect")

@@ -12,10 +12,10 @@ from harness.errors import VERDICT_EXITS, Exit, HarnessError, StageError, as_har
 from harness.records import store
 from harness.records.diff import diff
 from harness.records.fingerprint import fingerprint_of
-from harness.records.run_folder import RunFolder
-from harness.records.secrets import hidden_if_killed, secrets_of
+from harness.records.run_folder import RunFolder, hidden_if_killed
+from harness.records.settings import secrets_of
 from harness.redaction import Secrets
-from harness.schema.artifact import Artifact
+from harness.schema.build import Artifact
 from harness.schema.model import ExtraModel, ModelIdentity
 from harness.schema.recipe import Recipe
 from harness.schema.record import EVIDENCE_FORMAT, FORMAT, CellMark, Kind, Record, RecordPart, Repeat, SubjectKind

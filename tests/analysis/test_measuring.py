@@ -18,8 +18,8 @@ from harness.features.speed.search import Search, most_that_fit
 from harness.features.speed.tuning import about_context, about_devices, about_trials, axes_for, start_of, without_hidden
 from harness.redaction import Secrets
 from harness.reports import csv_files
-from harness.schema.offload import Device, Offload
-from harness.schema.run_settings import RunSettings
+from harness.schema.results import Device, Offload
+from harness.schema.settings import RunSettings
 from harness.schema.speed import Row, SpeedTest, Tuning, Usage
 from harness.system import locks
 from harness.system.progress import SILENT

@@ -9,9 +9,8 @@ from harness.features.arithmetic.checks.logits import Limits, judge_cases
 from harness.features.arithmetic.compare import parts_on_host
 from harness.features.arithmetic.distances import Node, compare, first_divergence, has_no_number
 from harness.features.server.checks.callers import differ
-from harness.schema.logits import ComparedCase, Divergence, Errors
-from harness.schema.observation import Distances
-from harness.schema.server_observations import Choice, Continuation
+from harness.schema.observation import ComparedCase, Distances, Divergence, Errors
+from harness.schema.server import Choice, Continuation
 from harness.verdicts.migrations import _judge_distances
 
 LOGITS = np.random.default_rng(0).normal(0, 3, (200, 500)).astype(np.float32)

@@ -3,8 +3,8 @@
 import pytest
 
 from harness.features.server.checks.log_tie import why_impossible, why_untied
-from harness.schema.log_tie import Challenge, ListeningProcess, LogTie
-from harness.schema.offload import Layers, Offload
+from harness.schema.results import Layers, Offload
+from harness.schema.server import Challenge, ListeningProcess, LogTie
 from tests.support.logs import WRAPPINGS, facts_of
 from tests.support.server_logs import (
     BANNER,

@@ -14,11 +14,11 @@ from harness.checks.operations import judge_operations
 from harness.checks.outcome import as_required, passed, unavailable, verdict_of
 from harness.checks.placement.check import expectations_of
 from harness.features.arithmetic.checks.backend_ops import judge_backend_ops
-from harness.observers.gpu_memory import read_driver
+from harness.observers.resource_usage import read_driver
 from harness.parsers.lines import Log
 from harness.parsers.scheduler_dump import last_graph
 from harness.schema.observation import Observation
-from harness.schema.offload import Device, Offload
+from harness.schema.results import Device, Offload
 from tests.support.logs import facts_of
 
 MIB, PID = 2**20, 4242

@@ -16,9 +16,8 @@ from harness.models.gguf_file import open_model
 from harness.records import store
 from harness.records.diff import diff
 from harness.schema.build import Compiler
-from harness.schema.model import Shard
+from harness.schema.model import ExaminedWeights, FileWeights, Outputs, Shard, TokenizerSettings, ZeroRun
 from harness.schema.recipe import ModelSettings
-from harness.schema.weights import ExaminedWeights, FileWeights, Outputs, TokenizerSettings, ZeroRun
 from harness.system.progress import SILENT
 from harness.verdicts.audit import audit
 from tests.records.test_audit import key_pair

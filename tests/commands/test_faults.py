@@ -13,7 +13,7 @@ import pytest
 from harness import HarnessError, load_recipe, verify
 from harness.features.run.prepare_model import ModelPreparer
 from harness.launchers.base import LOCAL
-from harness.observers.libraries import from_lsof
+from harness.observers.live_process import from_lsof
 from harness.programs import terminal
 from harness.programs.clean_environment import Sandbox
 from harness.programs.llama_server import Running, serving

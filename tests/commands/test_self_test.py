@@ -7,8 +7,8 @@ import tarfile
 import pytest
 
 from harness.records import store
-from harness.records.find import gather
 from harness.records.for_sharing import _name_hider
+from harness.records.store import gather
 from harness.verdicts.audit import audit
 from tests.support.command import TAR_FILTER
 

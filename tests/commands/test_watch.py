@@ -10,8 +10,8 @@ import pytest
 
 from harness import load_record
 from harness.commands.watch import watch as run_watch
-from harness.records.find import gather
 from harness.records.history import entries_of
+from harness.records.store import gather
 from harness.system import host
 from harness.system.progress import SILENT
 from tests.records.test_audit_derives_every_check import assert_each_deleted_check_is_found, assert_each_loss_is_found

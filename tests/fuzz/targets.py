@@ -9,7 +9,7 @@ from harness import HarnessError, explain, inspect_model, load_recipe
 from harness.models.canary import write_model
 from harness.records import store
 from harness.records.diff import diff
-from harness.records.find import Gathered
+from harness.records.store import Gathered
 from harness.release.cells import cells_of, read_matrix
 from harness.release.pages import formats, html_page
 from harness.release.pages.overview import overview_of

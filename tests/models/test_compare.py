@@ -10,8 +10,8 @@ from harness.features.originals.compare import compare_weights
 from harness.features.originals.scan import scan_weights
 from harness.models.gguf_file import open_model
 from harness.models.header import read_header
+from harness.schema.model import ExaminedWeights, Outputs
 from harness.schema.recipe import ModelSettings
-from harness.schema.weights import ExaminedWeights, Outputs
 from harness.system.progress import SILENT
 
 NAMES = [f"blk.{number}.ffn_up.weight" for number in range(8)]

@@ -15,8 +15,7 @@ from harness.features.originals.checks.tokenizer import overridden_key
 from harness.models import convert, derived
 from harness.models.remembered import remembered
 from harness.models.safetensors_folder import model_folder
-from harness.schema.model import Shard
-from harness.schema.weights import PROBES
+from harness.schema.model import PROBES, Shard
 from harness.system import cache, files
 from tests.support.weights import ADAPTER, MODEL, Maker, StandIns, safetensors, under, write_folder, write_tar
 

@@ -1,6 +1,6 @@
 import pytest
 
-from harness.observers.server_limits import gpu_layers, is_cpu_only
+from harness.observers.live_process import gpu_layers, is_cpu_only
 
 HOST = ["/lib/libggml-base.so.0", "/lib/libggml-cpu-haswell.so"]
 

@@ -10,7 +10,7 @@ from harness.programs.flags.help import Flags
 from harness.programs.flags.ineffective import Limits, warn_about_ineffective_settings, without_a_server
 from harness.programs.flags.to_settings import flags_to_settings, warn_about_overridden_settings
 from harness.programs.llama_bench import applied, bench_arguments, left_out
-from harness.schema.run_settings import SETTINGS, RunSettings
+from harness.schema.settings import SETTINGS, RunSettings
 from harness.schema.speed import SpeedTest
 from tests.support.command import FIXTURES
 from tests.support.logs import explained

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from harness import load_recipe
-from harness.schema.weights import PROBES
+from harness.schema.model import PROBES
 from harness.system import files
 from tests.support.command import Harness, lacking
 from tests.support.weights import write_folder

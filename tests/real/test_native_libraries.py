@@ -11,8 +11,7 @@ import pytest
 
 from harness.features.arithmetic.checks import plan
 from harness.features.arithmetic.probe import Request
-from harness.observers.tracer import tracing
-from harness.observers.tracer_calls import listening, next_call
+from harness.observers.tracer import listening, next_call, tracing
 from tests.support import models
 from tests.support.command import ROOT, need
 from tests.support.preloaded import (

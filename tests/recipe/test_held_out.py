@@ -14,7 +14,7 @@ from harness.parsers.answers import are_same_calls
 from harness.programs.user_scripts import ClientError, Program, runnable
 from harness.recipe.expectations import load_recipe_for_server
 from harness.recipe.held_out import Example, parse_set, read_set
-from harness.schema.server_settings import HeldOut
+from harness.schema.settings import HeldOut
 
 ROWS = [("Capital of France?", "", "Paris"), ('Who said "oui; non"?', "Zoé did,\nthen left.", "Zoé")]
 WANTED = [

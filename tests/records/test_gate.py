@@ -3,7 +3,7 @@ from functools import partial
 
 import pytest
 
-from harness.records.find import gather
+from harness.records.store import gather
 from harness.release.cells import cells_of, read_matrix
 from harness.release.decide import Policy, gate
 from harness.system import files

@@ -6,8 +6,8 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from harness import load_recipe
-from harness.records.find import gather
 from harness.records.fingerprint import hash_file
+from harness.records.store import gather
 from harness.release.cells import Cell
 from harness.release.decide import Policy, gate
 from harness.schema.matrix import Traits

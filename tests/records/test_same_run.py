@@ -6,8 +6,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from harness import load_recipe, load_record
-from harness.records.find import gather
 from harness.records.fingerprint import LocalInputs, fingerprint_of, hash_file, with_build_of
+from harness.records.store import gather
 from harness.release.cells import cells_of, read_matrix
 from harness.release.decide import CellDecider, Policy
 from harness.release.pages.overview import overview_of

@@ -21,7 +21,7 @@ from harness.errors import UsageError
 from harness.parsers.llama_log import read_facts
 from harness.parsers.scheduler_dump import last_graph
 from harness.records import store
-from harness.records.secrets import secrets_of
+from harness.records.settings import secrets_of
 from harness.redaction import HIDDEN, Secrets
 from harness.schema.observation import Observation, TensorTable
 from harness.schema.results import Reason
@@ -220,7 +220,7 @@ def test_a_killed_harness_leaves_no_secret(tmp_path):
     script = """if True:
         import sys
         from pathlib import Path
-        from harness.records.secrets import hidden_if_killed
+        from harness.records.run_folder import hidden_if_killed
         from harness.redaction import Secrets
         from harness.system import process
         with hidden_if_killed(Path("other"), Secrets(("planted-value",))):

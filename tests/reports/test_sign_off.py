@@ -10,7 +10,7 @@ import pytest
 from harness import load_recipe
 from harness.records.diff import diff
 from harness.records.store import load_record
-from harness.release.pages.speed_steps import steps_in
+from harness.release.pages.changes import steps_in
 from harness.reports.screens.speed import of_differences
 from harness.schema.record import Difference
 from tests.support.nights import commit_on, write_nights

@@ -5,12 +5,11 @@ import subprocess
 
 import pytest
 
-from harness.records.find import gather
+from harness.records.store import gather
+from harness.release.gate import MatrixChoice
 from harness.release.matrix import MatrixOptions, run_matrix
-from harness.release.open_matrix import MatrixChoice
-from harness.release.schedulers.base import Job
-from harness.release.schedulers.slurm import SlurmScheduler
-from harness.release.schedulers.slurm_resources import read_nodes, resources_for
+from harness.release.scheduler import Job
+from harness.release.slurm import SlurmScheduler, read_nodes, resources_for
 from harness.schema.matrix import Traits
 from harness.system.progress import SILENT
 from harness.verdicts.audit import audit

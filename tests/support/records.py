@@ -10,7 +10,7 @@ from itertools import count
 from harness.records.fingerprint import fingerprint_of
 from harness.records.store import folder_name, judge_hash, seal_of
 from harness.redaction import Secrets
-from harness.schema.audit import Audit
+from harness.schema.printed import Audit
 from harness.system import files
 from tests.support.command import FIXTURES, TAR_FILTER
 

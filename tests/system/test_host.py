@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from harness.system import host
-from harness.system.gpus import find_gpus
+from harness.system.host import find_gpus
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and /sys")
 

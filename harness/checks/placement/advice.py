@@ -3,7 +3,7 @@
 from harness.parsers import device_names
 from harness.parsers.log_facts import LogFacts
 from harness.parsers.wording import worded
-from harness.schema.offload import Offload
+from harness.schema.results import Offload
 
 
 def advice_for(offload: Offload, facts: LogFacts) -> str:

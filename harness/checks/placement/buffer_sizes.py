@@ -9,9 +9,9 @@ from harness.ggml_types import TENSOR_TYPES
 from harness.parsers import device_names
 from harness.parsers.lines import Line
 from harness.parsers.log_facts import Load, LogFacts
+from harness.schema.model import ENCODERS
 from harness.schema.observation import TensorTable
-from harness.schema.offload import Placement
-from harness.schema.workload import ENCODERS
+from harness.schema.results import Placement
 
 # llama.cpp keeps these on the host whatever is asked: LLM_TENSOR_LAYER_INPUT in src/llama-arch.cpp.
 INPUT = re.compile(

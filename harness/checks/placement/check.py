@@ -10,8 +10,8 @@ from harness.checks.placement.from_trace import describe_host, differences, offl
 from harness.parsers import device_names
 from harness.parsers.log_facts import LogFacts
 from harness.parsers.wording import worded
-from harness.schema.offload import Offload
 from harness.schema.recipe import Expectations, Recipe
+from harness.schema.results import Offload
 
 NAME = "placement"
 _NOT_IN_TRACE = "the run was traced, but its trace is damaged or does not show the model"

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 
 from harness.checks.outcome import Outcome, failed, passed, undecided
-from harness.schema.offload import Device, Offload
 from harness.schema.recipe import Expectations
+from harness.schema.results import Device, Offload
 
 _NAME = "placement"
 

@@ -11,7 +11,7 @@ from harness.parsers import device_names
 from harness.parsers.lines import Line
 from harness.parsers.log_facts import LogFacts
 from harness.schema.observation import TensorTable
-from harness.schema.offload import Device, Layers, Offload
+from harness.schema.results import Device, Layers, Offload
 
 _HOST_FIRST = re.compile("mem required|system memory used")
 

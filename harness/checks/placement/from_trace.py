@@ -8,7 +8,7 @@ from harness.checks.placement.from_log import side_of
 from harness.parsers import device_names
 from harness.parsers.log_facts import LogFacts
 from harness.parsers.trace import Graph, TracedModel, Weights
-from harness.schema.offload import Device, Layers, Offload, Placement
+from harness.schema.results import Device, Layers, Offload, Placement
 
 _NAMED = 3
 

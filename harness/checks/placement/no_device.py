@@ -5,8 +5,8 @@ from harness.checks.evidence import Process
 from harness.checks.outcome import Outcome, failed, failed_with
 from harness.checks.placement.expectations import only_software
 from harness.parsers import device_names
-from harness.schema.offload import Offload
 from harness.schema.recipe import Expectations
+from harness.schema.results import Offload
 
 
 def missed_backend(expect: Expectations, backend: str | None, offload: Offload) -> bool:

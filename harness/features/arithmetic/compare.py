@@ -38,11 +38,10 @@ from harness.processes.server import serve
 from harness.programs.flags.help import Flags
 from harness.recipe.shipped import RECIPES
 from harness.schema.build import SERVER
-from harness.schema.logits import ComparedCase, Errors
-from harness.schema.observation import Observation
+from harness.schema.model import Workload
+from harness.schema.observation import ComparedCase, Errors, Observation
 from harness.schema.recipe import Expectations, Recipe
-from harness.schema.server_settings import ServerSettings
-from harness.schema.workload import Workload
+from harness.schema.settings import ServerSettings
 from harness.system import files, native
 
 _PROBE = "probe"

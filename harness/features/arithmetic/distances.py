@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.schema.logits import Divergence, Errors
+from harness.schema.observation import Divergence, Errors
 
 Logits = NDArray[np.float32]
 """A row for each token."""

@@ -11,11 +11,10 @@ from harness.features.run.checks.canary import may_change_attention, splits_tens
 from harness.features.run.checks.each_device import as_word, devices_of_the_run
 from harness.processes.context import Context, Parts, Step
 from harness.schema.build import BACKEND_OPS, SERVER
-from harness.schema.logits import ComparedCase, ComparedLogits
-from harness.schema.observation import BackendOps
-from harness.schema.offload import Device
+from harness.schema.model import Workload
+from harness.schema.observation import BackendOps, ComparedCase, ComparedLogits
 from harness.schema.recipe import Recipe
-from harness.schema.workload import Workload
+from harness.schema.results import Device
 
 
 def steps_for(recipe: Recipe) -> tuple[Step, ...]:

@@ -14,7 +14,7 @@ from harness.features.artifacts.base import Installation, Request
 from harness.features.artifacts.folder import ELSEWHERE, NO_PROGRAM, STARTING, Folder, folders_of_programs, programs_in
 from harness.features.artifacts.pack import is_pack, open_pack
 from harness.features.artifacts.unpacked import ArchiveFile, unpacked
-from harness.schema.artifact import Artifact, hash_of_parts
+from harness.schema.build import Artifact, hash_of_parts
 from harness.schema.record import SubjectKind
 from harness.system import tar_files
 from harness.system.progress import Progress

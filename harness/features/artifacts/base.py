@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from harness.builds.binaries import Binaries
-from harness.schema.artifact import Artifact
+from harness.schema.build import Artifact
 from harness.schema.recipe import Recipe
 from harness.schema.record import Record, SubjectKind
 from harness.system.progress import Progress

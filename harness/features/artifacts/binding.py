@@ -20,8 +20,7 @@ from harness.features.artifacts.folder import describe, libraries_in
 from harness.features.artifacts.unpacked import ArchiveFile, unpacked
 from harness.launchers.python import Interpreter
 from harness.programs import scripts
-from harness.schema.artifact import Artifact, Declared
-from harness.schema.build import BINDING, TOKENIZE
+from harness.schema.build import BINDING, TOKENIZE, Artifact, Declared
 from harness.schema.record import SubjectKind
 from harness.system import cache, environment, process
 from harness.system.progress import SILENT, Progress

@@ -13,8 +13,7 @@ from harness.features.artifacts.base import Installation, Request, Subject
 from harness.features.artifacts.folder import ANSWERING, NO_PROGRAM, PROGRAMS, Folder, is_app, programs_in
 from harness.features.artifacts.source import SourceBuild
 from harness.records.fingerprint import hash_file
-from harness.schema.artifact import hash_of_parts
-from harness.schema.build import APP, CLI, SERVER
+from harness.schema.build import APP, CLI, SERVER, hash_of_parts
 from harness.schema.recipe import Recipe
 from harness.system.progress import Progress
 

@@ -10,7 +10,6 @@ from harness.backends import BackendName
 from harness.builds.binaries import Binaries, digest_of, hash_binaries, is_binary
 from harness.features.artifacts.base import Installation, Request
 from harness.parsers.library_names import is_llama_library
-from harness.schema.artifact import Artifact
 from harness.schema.build import (
     APP,
     BACKEND_OPS,
@@ -24,6 +23,7 @@ from harness.schema.build import (
     SERVER,
     SUBCOMMANDS,
     TOKENIZE,
+    Artifact,
     Build,
 )
 from harness.schema.record import SubjectKind

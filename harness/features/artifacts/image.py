@@ -22,8 +22,7 @@ from harness.features.artifacts.unpacked import unpacked
 from harness.launchers.container import Container
 from harness.parsers.library_names import is_llama_library
 from harness.recipe.system_config import SYSTEM_CONFIG, check_image
-from harness.schema.artifact import Artifact, Image
-from harness.schema.build import APP, CLI, SERVER, Build
+from harness.schema.build import APP, CLI, SERVER, Artifact, Build, Image
 from harness.schema.recipe import Recipe
 from harness.schema.record import SubjectKind
 from harness.system import environment, tar_files

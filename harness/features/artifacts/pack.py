@@ -10,8 +10,7 @@ from harness.errors import StageError, UsageError
 from harness.features.artifacts.base import Installation, Request
 from harness.records import store
 from harness.records.fingerprint import hash_file
-from harness.schema.artifact import Artifact
-from harness.schema.build import Source
+from harness.schema.build import Artifact, Source
 from harness.schema.recipe import Recipe
 from harness.schema.record import Record, SubjectKind
 from harness.system import tar_files

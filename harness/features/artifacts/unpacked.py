@@ -11,7 +11,7 @@ from pathlib import Path
 
 from harness.errors import StageError, UsageError
 from harness.models.derived import need_room
-from harness.schema.artifact import Artifact
+from harness.schema.build import Artifact
 from harness.system import cache, files, tar_files, zip_files
 from harness.system.progress import Progress
 from harness.system.tar_files import ArchiveError

@@ -11,7 +11,7 @@ from harness.ggml_types import TENSOR_TYPES
 from harness.models.gguf_file import Model
 from harness.models.header import Array, Value
 from harness.models.tensor_data import Stored, tensors_of
-from harness.schema.weights import Comparison, TensorError
+from harness.schema.model import Comparison, TensorError
 from harness.system.progress import Advance
 
 _BLOCK, _STRETCH = 32, 8192

@@ -16,9 +16,8 @@ from harness.features.originals.original_outputs import NoOutputsError, original
 from harness.models.remembered import remembered
 from harness.models.safetensors_folder import Weights, has_tensors
 from harness.processes.context import Context
+from harness.schema.model import Outputs, Workload
 from harness.schema.observation import Observation
-from harness.schema.weights import Outputs
-from harness.schema.workload import Workload
 
 _TOKENS = 256
 _TOKEN_TYPES = "the document's token type, which llama.cpp leaves out, so that its scores differ from transformers'"

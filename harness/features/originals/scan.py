@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from harness.ggml_types import TENSOR_TYPES, TensorType
 from harness.models.gguf_file import Model
 from harness.models.tensor_data import Stored, tensors_of
-from harness.schema.weights import FileWeights, ZeroRun
+from harness.schema.model import FileWeights, ZeroRun
 from harness.system.progress import Advance
 
 LONG_RUN = 256 << 10

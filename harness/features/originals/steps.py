@@ -9,7 +9,7 @@ from harness.features.run.prepare_model import ModelPreparer, PreparedModel
 from harness.models.safetensors_folder import Weights
 from harness.processes.context import Context, Parts, Step
 from harness.records.run_folder import RunFolder
-from harness.schema.weights import Original
+from harness.schema.model import Original
 
 
 def examine_files(folder: RunFolder, preparer: ModelPreparer, prepared: PreparedModel, wanted: Container[str]) -> None:

@@ -9,8 +9,8 @@ from harness.models.gguf_file import Model
 from harness.programs.clean_environment import Sandbox
 from harness.programs.llama_tokenize import tokenize
 from harness.schema.build import SERVER, TOKENIZE
+from harness.schema.model import Original, TokenizerSettings
 from harness.schema.observation import TokenComparison
-from harness.schema.weights import Original, TokenizerSettings
 from harness.system.progress import Progress
 
 

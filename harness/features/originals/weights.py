@@ -6,7 +6,7 @@ from harness.models.gguf_file import Model
 from harness.models.left_out import encoders_of
 from harness.models.remembered import remembered
 from harness.models.safetensors_folder import Weights, has_tensors
-from harness.schema.weights import Comparison, ExaminedWeights, FileWeights
+from harness.schema.model import Comparison, ExaminedWeights, FileWeights
 from harness.system.progress import Progress
 
 _READER = ("ggml_types.py", "models/tensor_data.py")

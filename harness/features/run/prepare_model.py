@@ -25,9 +25,8 @@ from harness.models.safetensors_folder import Weights, check_tensors, has_tensor
 from harness.programs.clean_environment import sandbox
 from harness.recipe import extra_models
 from harness.schema.build import APP, IMATRIX, QUANTIZE, TOKENIZE
-from harness.schema.model import LineageStep, Role
+from harness.schema.model import LineageStep, Original, Role
 from harness.schema.recipe import ExtraSettings, Recipe
-from harness.schema.weights import Original
 from harness.system import cache, process
 from harness.system.progress import Progress
 

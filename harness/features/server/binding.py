@@ -4,9 +4,9 @@ import argparse
 
 from harness.features.server.session import Session
 from harness.observers.listener import Listener
-from harness.observers.server_limits import arguments_of
+from harness.observers.live_process import arguments_of
 from harness.parsers.server_answers import RequestError
-from harness.schema.server_observations import Adapter, Identity
+from harness.schema.server import Adapter, Identity
 
 _SETTINGS = ("model", "lora_path", "config_file")
 

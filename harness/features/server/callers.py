@@ -8,7 +8,7 @@ from harness.features.server.checks.callers import CACHE, CALLERS, differ
 from harness.features.server.session import Requests, Session
 from harness.parsers.server_answers import COMPLETION, read_continuation
 from harness.schema.recipe import CANARY_REPLY
-from harness.schema.server_observations import Continuation, Repeated
+from harness.schema.server import Continuation, Repeated
 
 _CALLERS = 4
 _TOKENS = 6

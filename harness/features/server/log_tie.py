@@ -9,14 +9,14 @@ from pathlib import Path
 from pydantic import BaseModel, FiniteFloat
 
 from harness.features.server.checks.log_tie import shows_challenge
-from harness.observers import server_limits
+from harness.observers import live_process
 from harness.observers.listener import Binding, Writer, describe_listener, find_bindings, find_writers
 from harness.parsers.log_facts import Timing
 from harness.parsers.server_answers import RequestError
 from harness.parsers.server_log import read_timings
 from harness.programs.endpoint import BindingEndpoint, Endpoint
-from harness.schema.log_tie import Challenge, Inputs, ListeningProcess, LogTie
-from harness.schema.workload import Workload
+from harness.schema.model import Workload
+from harness.schema.server import Challenge, Inputs, ListeningProcess, LogTie
 from harness.system import logfile
 
 WAIT_SECONDS = 5.0
@@ -101,7 +101,7 @@ def _size_of(log: Path) -> int:
 def _listening_process(bindings: list[Binding], writers: list[Writer]) -> ListeningProcess | None:
     if (listener := describe_listener(bindings)) is None:
         return None
-    arguments = server_limits.arguments_of(listener.pid)
+    arguments = live_process.arguments_of(listener.pid)
     has_log_open = any(each.pid == listener.pid for each in writers)
     return ListeningProcess(
         pid=listener.pid,
@@ -109,7 +109,7 @@ def _listening_process(bindings: list[Binding], writers: list[Writer]) -> Listen
         port=listener.port,
         started=listener.started,
         has_log_open=has_log_open,
-        other_log=None if has_log_open or not listener.cwd else server_limits.stderr_file(listener.pid),
-        gpu_layers=server_limits.gpu_layers(arguments),
-        is_cpu_only=server_limits.is_cpu_only(arguments, listener.mapped),
+        other_log=None if has_log_open or not listener.cwd else live_process.stderr_file(listener.pid),
+        gpu_layers=live_process.gpu_layers(arguments),
+        is_cpu_only=live_process.is_cpu_only(arguments, listener.mapped),
     )

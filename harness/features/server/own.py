@@ -17,9 +17,8 @@ from harness.recipe.server_inputs import ServerInputs
 from harness.schema.build import SERVER
 from harness.schema.observation import Observation
 from harness.schema.recipe import Recipe
-from harness.schema.server import Server
-from harness.schema.server_observations import FailedRequest
-from harness.schema.server_settings import is_loopback
+from harness.schema.server import FailedRequest, Server
+from harness.schema.settings import is_loopback
 
 
 def check_own(

@@ -15,8 +15,8 @@ from harness.processes.observe import tensor_table
 from harness.processes.requests import ask
 from harness.processes.workloads import prompt_for
 from harness.programs.endpoint import BindingEndpoint
-from harness.schema.server_observations import Adapter, Adapters, Identity, Meta, Props, Served
-from harness.schema.workload import Workload
+from harness.schema.model import Workload
+from harness.schema.server import Adapter, Adapters, Identity, Meta, Props, Served
 from harness.system import files
 
 

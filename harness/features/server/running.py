@@ -15,10 +15,9 @@ from harness.features.server.session import Requests, Session, send
 from harness.launchers.base import Live
 from harness.llama_flags import REPOSITORY
 from harness.models.gguf_file import Model, open_model
-from harness.observers.gpu_memory import read_driver
-from harness.observers.libraries import loaded_files
 from harness.observers.listener import Listener, find_listener
-from harness.observers.server_limits import arguments_of
+from harness.observers.live_process import arguments_of, loaded_files
+from harness.observers.resource_usage import read_driver
 from harness.processes.context import Parts
 from harness.processes.observe import observation
 from harness.processes.server import failed_request
@@ -27,7 +26,7 @@ from harness.programs.endpoint import BindingEndpoint, await_health
 from harness.recipe.extra_models import Named, in_arguments
 from harness.schema.build import SERVER
 from harness.schema.observation import LoadedFiles, Observation
-from harness.schema.server_observations import Adapter, Adapters, ServedExtra, ServedExtras
+from harness.schema.server import Adapter, Adapters, ServedExtra, ServedExtras
 from harness.system import files
 
 

@@ -15,9 +15,8 @@ from harness.parsers.answers import are_same_calls
 from harness.parsers.server_answers import Completion, RequestError
 from harness.programs.user_scripts import ClientError, Program, runnable, scripts_of
 from harness.recipe.held_out import Example
-from harness.schema.server import Client, Message
-from harness.schema.server_observations import ClientRun, ScoredSet
-from harness.schema.server_settings import HeldOut, ServerSettings
+from harness.schema.server import Client, ClientRun, Message, ScoredSet
+from harness.schema.settings import HeldOut, ServerSettings
 from harness.system import environment
 
 Ask = Callable[[Example], Completion]

@@ -11,10 +11,9 @@ from harness.parsers.server_answers import RequestError
 from harness.programs.endpoint import Endpoint
 from harness.recipe.server_inputs import ServerInputs
 from harness.records.run_folder import RunFolder
+from harness.schema.model import Original, Workload
 from harness.schema.recipe import Recipe
-from harness.schema.server_observations import FailedRequest
-from harness.schema.weights import Original
-from harness.schema.workload import Workload
+from harness.schema.server import FailedRequest
 from harness.system.progress import Progress
 
 Requests = Iterable[tuple[str, Callable[[], None]]]

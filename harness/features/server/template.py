@@ -12,7 +12,7 @@ from harness.features.server.session import Session
 from harness.models.header import read_token
 from harness.models.template import TemplateError, renderings
 from harness.programs.endpoint import BindingEndpoint
-from harness.schema.server_observations import Prompt, Props, Sample, TemplateComparison
+from harness.schema.server import Prompt, Props, Sample, TemplateComparison
 from harness.system import files
 
 

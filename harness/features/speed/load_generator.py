@@ -10,8 +10,7 @@ from itertools import cycle, islice
 from harness.parsers.lines import Log
 from harness.parsers.server_answers import RequestError, shape_of
 from harness.programs.endpoint import Endpoint
-from harness.schema.speed import SpeedTest
-from harness.schema.speed_observations import TimedRequest
+from harness.schema.speed import SpeedTest, TimedRequest
 
 _PATH = "/completion"
 _TEXT = (

@@ -15,10 +15,10 @@ from harness.processes.context import Context
 from harness.processes.notices import about_limits
 from harness.processes.observe import has_experts, observation, tensor_table
 from harness.processes.runner import answer
+from harness.schema.model import Workload
 from harness.schema.recipe import Recipe
-from harness.schema.run_settings import DEFAULT_MICRO_BATCH
+from harness.schema.settings import DEFAULT_MICRO_BATCH
 from harness.schema.speed import Row, SpeedTest, Usage
-from harness.schema.workload import Workload
 from harness.system import files, logfile
 
 _TRIES = 5

@@ -14,10 +14,9 @@ from harness.observers.resource_usage import Monitor
 from harness.processes.context import Context
 from harness.schema.build import APP, BENCH, SERVER
 from harness.schema.observation import Observation
-from harness.schema.offload import Offload
-from harness.schema.run_settings import SETTINGS, RunSettings
-from harness.schema.speed import Row, SpeedTest, Usage
-from harness.schema.speed_observations import RowObservation
+from harness.schema.results import Offload
+from harness.schema.settings import SETTINGS, RunSettings
+from harness.schema.speed import Row, RowObservation, SpeedTest, Usage
 from harness.system import environment
 
 _CORE = re.compile(r"lib(llama|ggml[\w-]*)\.(so|dylib)")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from harness.redaction import HIDDEN
-from harness.schema.run_settings import DEFAULT_BATCH, DEFAULT_MICRO_BATCH, RunSettings
+from harness.schema.settings import DEFAULT_BATCH, DEFAULT_MICRO_BATCH, RunSettings
 from harness.schema.speed import Ratio, Row, SpeedTest
 
 _IDLE_PERCENT = 50

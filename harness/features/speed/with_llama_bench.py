@@ -16,10 +16,10 @@ from harness.processes.runner import run_tool
 from harness.programs import llama_bench
 from harness.programs.flags.to_settings import flags_to_settings
 from harness.schema.build import BENCH
+from harness.schema.model import Workload
 from harness.schema.recipe import Recipe
-from harness.schema.run_settings import RunSettings
+from harness.schema.settings import RunSettings
 from harness.schema.speed import Row, SpeedTest
-from harness.schema.workload import Workload
 
 
 def prepared(context: Context) -> Recipe:

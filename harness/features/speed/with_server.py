@@ -16,7 +16,7 @@ from harness.programs.flags.help import Flags
 from harness.programs.flags.to_settings import flags_to_settings
 from harness.schema.build import SERVER
 from harness.schema.recipe import Recipe
-from harness.schema.server_settings import ServerSettings
+from harness.schema.settings import ServerSettings
 from harness.schema.speed import Row, SpeedTest, Usage
 from harness.system import logfile
 from harness.system.progress import Progress

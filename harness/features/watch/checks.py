@@ -13,9 +13,9 @@ from harness.parsers.library_names import is_gpu_backend
 from harness.parsers.lines import Log
 from harness.parsers.llama_log import read_facts
 from harness.parsers.trace import SUFFIX, Trace, TracedModel, read_trace
-from harness.schema.observation import Observation
+from harness.schema.observation import ExaminedLoad, Observation, WatchObservation
+from harness.schema.record import Watch, WatchedModel
 from harness.schema.results import Failure
-from harness.schema.watch import ExaminedLoad, Watch, WatchedModel, WatchObservation
 
 NAME = "watch"
 

@@ -17,14 +17,13 @@ from harness.checks.process import Wanted
 from harness.features.watch.checks import NAME, judge_load
 from harness.launchers.base import Live
 from harness.models.loaded_file import LoadedFile
-from harness.observers.gpu_memory import read_driver
-from harness.observers.libraries import loaded_files, unloaded_backends
-from harness.observers.tracer import Tracer, tracing
-from harness.observers.tracer_calls import Call, listening, next_call
+from harness.observers.live_process import loaded_files, unloaded_backends
+from harness.observers.resource_usage import read_driver
+from harness.observers.tracer import Call, Tracer, listening, next_call, tracing
 from harness.parsers.trace import TracedModel
 from harness.records.run_folder import RunFolder
+from harness.schema.observation import ExaminedLoad, WatchObservation
 from harness.schema.recipe import Expectations
-from harness.schema.watch import ExaminedLoad, WatchObservation
 from harness.system import foreground, host, native
 from harness.system.progress import Progress
 

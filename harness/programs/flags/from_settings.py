@@ -6,7 +6,7 @@ from harness.errors import StageError
 from harness.llama_flags import FLAGS
 from harness.programs.flags.help import Flags
 from harness.schema.build import BENCH
-from harness.schema.run_settings import PRIORITIES, RunSettings
+from harness.schema.settings import PRIORITIES, RunSettings
 
 ALL_LAYERS = "999"
 

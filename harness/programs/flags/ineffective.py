@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.errors import StageError
-from harness.schema.run_settings import DEFAULT_BATCH, OF_A_SERVER, PRIORITIES, RunSettings
+from harness.schema.settings import DEFAULT_BATCH, OF_A_SERVER, PRIORITIES, RunSettings
 from harness.system import host
 
 _NICE = {1: -5, 2: -10, 3: -20}

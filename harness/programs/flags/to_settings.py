@@ -6,7 +6,7 @@ from pydantic import ValidationError
 
 from harness.llama_flags import FLASH_ATTENTION, LOAD_MODE, flag_named
 from harness.programs.flags.help import Flags
-from harness.schema.run_settings import SETTINGS, RunSettings
+from harness.schema.settings import SETTINGS, RunSettings
 
 _LOAD_MODES = ("none", "mmap", "mlock", "mmap+mlock")
 

@@ -1,19 +1,32 @@
 """When a cell began to fail or changed its speed, and what else changed then."""
 
+import math
 import os
 import re
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from harness.release.pages.overview import Overview, RunSummary, Speed, short
-from harness.release.pages.speed_steps import steps_in
-from harness.schema.host import Host
+from harness.schema.build import Host
 
 Points = Sequence[tuple[RunSummary, Speed]]
 _MOST_POINTS = 200
 _COMMIT = re.compile("[0-9a-f]{40}")
+_SHORTEST = 3
+"""A speed must last for this many runs to count as a level."""
+_MOST_STEPS = 6
+_SMALLEST = 0.03
+_LEAST_NOISE = 0.003
+_PENALTY = 4.0
+"""Beside 2 ln(n), as in Schwarz's criterion. It keeps false alarms under 1 in 20 histories."""
+_OUTLIER = 4.0
 
 
 @dataclass(frozen=True)
@@ -111,9 +124,8 @@ def _changes(old: RunSummary, new: RunSummary) -> Iterator[tuple[str, str]]:
     pairs = {"driver": (a.host.drivers, b.host.drivers), "host": (_machine(a.host), _machine(b.host))}
     for name, (before, after) in pairs.items():
         if before != after:
-            gone, come = (
-                ", ".join(x for x in one if x not in other) for one, other in ((before, after), (after, before))
-            )
+            gone = ", ".join(each for each in before if each not in after)
+            come = ", ".join(each for each in after if each not in before)
             yield name, f"from {gone or 'none'} to {come or 'none'}"
     if a.model and b.model and a.model.sha256 != b.model.sha256:
         yield "model", f"now {b.model.sha256[:12]}"
@@ -131,6 +143,53 @@ def bisect_command(good: RunSummary, bad: RunSummary, *flags: str) -> str:
     if (failure := bad.record.failure) and failure.stage in ("model", "source"):
         return ""
     record = os.path.join(os.curdir, os.path.relpath(bad.stored.path))  # noqa: PTH118
-    return shlex.join(
-        ["llama-harness", "bisect", record, "--trust-record", "--good", ends[0][0], "--bad", ends[1][0], *flags]
-    )
+    span = ["--good", ends[0][0], "--bad", ends[1][0]]
+    return shlex.join(["llama-harness", "bisect", record, "--trust-record", *span, *flags])
+
+
+class Step(NamedTuple):
+    start: int
+    """The index of the first run at the new level."""
+    before: float
+    after: float
+
+
+def steps_in(speeds: Sequence[float]) -> list[Step]:
+    """Return the lasting steps. Binary segmentation places them, and a penalty decides how many are real."""
+    if len(speeds) < 2 * _SHORTEST:
+        return []
+    logs = _without_outliers(np.log(speeds))
+    choices = [[len(logs)]]
+    while len(choices) <= min(_MOST_STEPS, len(logs) // (2 * _SHORTEST)) and (cut := _best_cut(logs, choices[-1])):
+        choices.append(sorted([*choices[-1], cut]))
+    ends = min(choices, key=lambda each: _cost(logs, each))
+    levels = [math.exp(part.mean()) for part in np.split(logs, ends[:-1])]
+    steps = (Step(int(end), *pair) for end, pair in zip(ends, pairwise(levels), strict=False))
+    return [each for each in steps if abs(each.after / each.before - 1) >= _SMALLEST]
+
+
+def _best_cut(logs: NDArray[np.float64], ends: Sequence[int]) -> int:
+    """Return where one more step lowers the squared error most, or 0 if no level is long enough to be cut."""
+    gains = [(0.0, 0)]
+    for start, end in pairwise([0, *ends]):
+        part = logs[start:end]
+        sums, size = np.cumsum(part - part.mean()), len(part)
+        cuts = range(_SHORTEST, size - _SHORTEST + 1)
+        gains += [(sums[n - 1] ** 2 * size / (n * (size - n)), start + n) for n in cuts]
+    return max(gains)[1]
+
+
+def _without_outliers(logs: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Replace a disturbed night by the median of the runs around it."""
+    windows = np.lib.stride_tricks.sliding_window_view(logs, 2 * _SHORTEST - 1)
+    medians = np.pad(np.median(windows, axis=1), _SHORTEST - 1, mode="edge")
+    noise = max(1.05 * float(np.median(np.abs(np.diff(logs)))), _LEAST_NOISE)
+    return np.where(np.abs(logs - medians) > _OUTLIER * noise, medians, logs)
+
+
+def _cost(logs: NDArray[np.float64], ends: Sequence[int]) -> float:
+    count, steps = len(logs), len(ends) - 1
+    variance = sum(part.var() * len(part) for part in np.split(logs, ends[:-1])) / count
+    # A short series estimates its own noise badly, and so pays more for a step.
+    penalty = (2 * math.log(count) + _PENALTY) * (1 + 2 / count)
+    return count * math.log(variance + _LEAST_NOISE**2) + steps * penalty

@@ -7,7 +7,7 @@ from harness.release.pages.changes import Regression, SpeedStep, series_of
 from harness.release.pages.overview import Overview, RunSummary, short
 from harness.release.pages.sign_off import answer_of, problems_of
 from harness.reports.text import aligned, inert
-from harness.schema.gate import CellResult
+from harness.schema.matrix import CellResult
 
 Table = Sequence[Mapping[str, str]]
 _MOST_COMMITS, _MOST_MARKS, _MOST_LINES = 20, 20, 50
@@ -17,24 +17,24 @@ _MARKS = {"pass": "+", "fail": "F", "inconclusive": "?", "built": "b"}
 def _tables(overview: Overview) -> Iterator[tuple[str, Table]]:
     columns, histories = overview.columns(), overview.histories
     newest, problems = overview.latest, problems_of(overview)
-    causes = [
+    tables: dict[str, Table] = {}
+    tables["What has not passed"] = [
         {"what": each.name, "status": ", ".join(filter(None, [each.status.upper(), each.note])), "cause": each.cause}
         for each in problems
     ]
-    changes: list[tuple[str, Regression | SpeedStep]] = [
-        (each.name, each.regression) for each in problems if each.regression
-    ]
+    changes: list[tuple[str, Regression | SpeedStep]] = []
+    changes += [(each.name, each.regression) for each in problems if each.regression]
     changes += [(series.title, step) for series in series_of(overview) for step in series.steps]
-    since = [
+    tables["What changed"] = [
         {"what": name * (not index), "change": text}
         for name, change in changes
         for index, text in enumerate(filter(None, [change.describe(), change.command]))
     ]
-    grid = [
+    tables["Backends by commit"] = [
         {"commit": short(commit), **{column: _word(runs[column]) if column in runs else "-" for column in columns}}
         for commit, runs in list(overview.grid().items())[:_MOST_COMMITS]
     ]
-    cells = [
+    tables["Cells (+ pass, F fail, ? inconclusive, b built; the newest last)"] = [
         {
             "cell": cell,
             "history": "".join(_MARKS[run.status] for run in runs[-_MOST_MARKS:]),
@@ -43,31 +43,19 @@ def _tables(overview: Overview) -> Iterator[tuple[str, Table]]:
         }
         for cell, runs in histories.items()
     ]
-    evidence = [
+    tables["Evidence"] = [
         {"record": run.id, "line": f"{each.file}:{each.line}", "text": " ".join(each.text.split())}
         for run in _open_troubles(overview)
         for each in run.evidence[:3]
     ]
-    speeds = [
+    tables["Speed, the newest last"] = [
         {"speed": points[-1][1].title, "tokens/s": " ".join(f"{each.tokens_per_second:.1f}" for _, each in points[-6:])}
         for points in overview.speeds()
     ]
-    damaged = [each.model_dump() for each in overview.damaged]
-    titles = (
-        "What has not passed",
-        "What changed",
-        "Backends by commit",
-        "Cells (+ pass, F fail, ? inconclusive, b built; the newest last)",
-        "Evidence",
-        "Speed, the newest last",
-        "Damaged records",
-    )
-    for title, table in zip(titles, (causes, since, grid, cells, evidence, speeds, damaged), strict=True):
+    tables["Damaged records"] = [each.model_dump() for each in overview.damaged]
+    for title, table in tables.items():
         if table:
-            yield (
-                f"{title}{f', {_MOST_LINES} of {len(table)}' if len(table) > _MOST_LINES else ''}",
-                table[:_MOST_LINES],
-            )
+            yield f"{title}, {_MOST_LINES} of {len(table)}" if len(table) > _MOST_LINES else title, table[:_MOST_LINES]
 
 
 def _word(run: RunSummary) -> str:
@@ -133,22 +121,14 @@ def as_junit(overview: Overview) -> str:
     from xml.etree import ElementTree as Xml
 
     kinds = {"fail": "failure", "inconclusive": "error", "built": "skipped"}
-    cases = [
-        (
-            f"{run.column}.{short(run.commit)}",
-            f"{run.cell} ({run.id})",
-            kinds.get(run.status),
-            run.summary,
-            run.evidence,
-        )
-        for run in overview.runs
-    ]
+    cases = []
+    for run in overview.runs:
+        group = f"{run.column}.{short(run.commit)}"
+        cases.append((group, f"{run.cell} ({run.id})", kinds.get(run.status), run.summary, run.evidence))
     cases += (("gate", cell.id, "failure", cell.reason, ()) for cell in _gaps(overview))
     cases += (("damaged", each.path, "error", each.problem, ()) for each in overview.damaged)
-    counts = {
-        name: str(sum(case[2] == kind for case in cases))
-        for name, kind in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped"))
-    }
+    totals = {"failures": "failure", "errors": "error", "skipped": "skipped"}
+    counts = {name: str(sum(case[2] == kind for case in cases)) for name, kind in totals.items()}
     root = Xml.Element("testsuites")
     suite = Xml.SubElement(root, "testsuite", counts, name="llama-harness", tests=str(len(cases)))
     for group, name, kind, message, evidence in cases:

@@ -2,21 +2,32 @@
 
 import base64
 import hashlib
-from collections.abc import Callable
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import quote
 
 import jinja2
 
+from harness.records.diff import diff
 from harness.release.pages import sign_off
-from harness.release.pages.changes import Series, series_of
-from harness.release.pages.overview import Overview, short
-from harness.release.pages.run_details import details_of
+from harness.release.pages.changes import Series, last_pass_before, series_of
+from harness.release.pages.overview import Overview, RunSummary, short
+from harness.reports.screens.speed import Cells, of_differences
 from harness.reports.text import inert, size
+from harness.schema.record import Record
+from harness.schema.results import Check
 
 _FOLDER = Path(__file__).with_name("html")
 _MOST_SERIES, _MOST_DETAILED = 60, 1000
+# A name in a record is untrusted: it must not lead out of its folder, or to a page that a browser would run.
+_LINKED = re.compile(r"\w[\w.+-]*\.(log|txt|jsonl|csv|png|diff|yaml)")
+_OF_A_WITNESS = ("confirmed", "contradicted", "unavailable")
+_MOST_LINKS, _MOST_DIFFERENCES = 30, 15
 
 
 class _Chart(NamedTuple):
@@ -49,7 +60,7 @@ def as_html(overview: Overview, folder: Path = Path()) -> str:
         charts=list(map(_chart, series[:_MOST_SERIES])),
         series=len(series),
         detailed={run.id for run in detailed},
-        details_of=partial(details_of, overview=overview, page_folder=folder),
+        details_of=partial(_details_of, overview=overview, page_folder=folder),
         script=script,
         # The page's policy lets this one script run, and nothing else.
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
@@ -58,12 +69,58 @@ def as_html(overview: Overview, folder: Path = Path()) -> str:
 
 def _chart(series: Series) -> _Chart:
     speeds = [speed.tokens_per_second for _, speed in series.points]
-    place: Callable[[float, float], tuple[float, float]] = partial(_place, len(speeds), max(speeds))
+
+    def place(index: float, speed: float) -> tuple[float, float]:
+        return round(6 + 288 * index / (len(speeds) - 1), 1), round(68 - 60 * speed / max(speeds), 1)
+
     levels = [place(step.index - 0.5, level) for step in series.steps for level in (step.before, step.after)]
     if series.steps:
         levels = [place(0, series.steps[0].before), *levels, place(len(speeds) - 1, series.steps[-1].after)]
     return _Chart(series, [place(*each) for each in enumerate(speeds)], levels)
 
 
-def _place(count: int, top: float, index: float, speed: float) -> tuple[float, float]:
-    return round(6 + 288 * index / (count - 1), 1), round(68 - 60 * speed / top, 1)
+@dataclass(frozen=True)
+class _Details:
+    """What an opened run shows."""
+
+    facts: list[tuple[str, str]]
+    checks: list[Check]
+    witnesses: list[Check]
+    links: dict[str, str]
+    last_pass: RunSummary | None
+    differences: list[Cells]
+
+
+def _details_of(run: RunSummary, overview: Overview, page_folder: Path) -> _Details:
+    record, last = run.record, last_pass_before(run, overview)
+    folder = quote(os.fsencode(os.path.relpath(run.stored.path.parent, page_folder)))
+    cited = {each.file for each in run.evidence}
+    names = sorted(filter(_LINKED.fullmatch, record.files), key=lambda name: name not in cited)[:_MOST_LINKS]
+    found = diff(last.record, record) if last else ()
+    more = {"what": f"{len(found) - _MOST_DIFFERENCES} more, which `diff` lists", "A": "", "B": ""}
+    return _Details(
+        facts=[(label, text) for label, text in _facts(record) if text],
+        checks=[each for each in record.checks if each.status not in _OF_A_WITNESS],
+        witnesses=[each for each in record.checks if each.status in _OF_A_WITNESS],
+        links={name: f"./{folder}/{quote(name)}" for name in ("record.json", *names)},
+        last_pass=last,
+        differences=[*of_differences(found[:_MOST_DIFFERENCES]), *[more] * (len(found) > _MOST_DIFFERENCES)],
+    )
+
+
+def _facts(record: Record) -> Iterator[tuple[str, str | None]]:
+    yield "Reply", record.run.reply if record.run else None
+    if score := record.server and record.server.held_out:
+        right = f"{score.right} of {score.total} in {score.filename}"
+        yield "Score", f"{score.score:.1%}: {right}; expected {score.expected:.1%}"
+    for row in record.bench.rows[:_MOST_DIFFERENCES] if record.bench else ():
+        yield row.title, f"{row.tokens_per_second:,.1f} tokens/s" if row.tokens_per_second else row.detail
+    yield "Commit", record.source.commit if record.source else None
+    if artifact := record.artifact:
+        yield "Artefact", f"{artifact.name}, sha256 {artifact.sha256}"
+    if model := record.model:
+        yield "Model", f"{model.filename}, {model.quantization}, sha256 {model.sha256}"
+        yield "Tokenizer", model.tokenizer.sha256 and f"sha256 {model.tokenizer.sha256}"
+    for each in record.extra_models:
+        yield each.role.capitalize(), f"{each.identity.filename}, sha256 {each.identity.sha256}"
+    yield "Driver", ", ".join(record.host.drivers)

@@ -9,15 +9,13 @@ from datetime import UTC, datetime
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from harness.records.find import Gathered
 from harness.records.history import Doubts, Entry, deciding, entries_of, version_of
-from harness.records.store import Stored
+from harness.records.store import Gathered, Stored
 from harness.release.cell_match import infer_cells
 from harness.release.decide import describe_trouble, hardware_of
-from harness.schema.gate import Damaged, Gate
-from harness.schema.offload import Offload
+from harness.schema.matrix import Damaged, Gate
 from harness.schema.record import Record
-from harness.schema.results import Citation
+from harness.schema.results import Citation, Offload
 
 Status = Literal["fail", "inconclusive", "built", "pass"]
 WORST_FIRST: tuple[Status, ...] = ("fail", "inconclusive", "built", "pass")
@@ -156,16 +154,13 @@ def overview_of(
             run = replace(runs[entry.stored.sha256], cell=label, commit=model.commit, is_graded=True, cell_id=cell_id)
             runs[entry.stored.sha256] = run
             if is_wanted(run):
-                own[entry] = replace(run, column=MODEL_COLUMN if _is_about_the_model(entry.record) else model.column)
+                # A model that cannot be fetched, converted or read says nothing about the backend.
+                is_about_the_model = entry.record.failure and entry.record.failure.stage == "model"
+                own[entry] = replace(run, column=MODEL_COLUMN if is_about_the_model else model.column)
         if own:
             states.append(_state(own, doubts))
     states.sort(key=lambda state: state.run.started, reverse=True)
     return Overview(list(filter(is_wanted, runs.values())), found.problems, list(_checked(states, objection)))
-
-
-def _is_about_the_model(record: Record) -> bool:
-    """A model that cannot be fetched, converted or read says nothing about the backend."""
-    return bool(record.failure and record.failure.stage == "model")
 
 
 def _target(record: Record) -> str:

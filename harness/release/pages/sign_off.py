@@ -1,12 +1,11 @@
 """What a report says first: whether a release can ship, and what stands in its way."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 from harness.release.pages.changes import Regression, regression_of
 from harness.release.pages.overview import Overview, RunSummary
-from harness.schema.gate import CellResult
+from harness.schema.matrix import CellResult
 
 _MOST_NAMES = 5
 
@@ -54,9 +53,18 @@ def answer_of(overview: Overview) -> Answer:
 def problems_of(overview: Overview) -> list[Problem]:
     """Return each cell that has not passed, then each other run that has not."""
     overview = overview.unfiltered or overview
-    cells = _of_the_gate(overview) if overview.gate else _of_the_records(overview)
-    others = (Problem(run.cell, run.status, run.summary, run, run.kind) for run in _outside(overview))
-    return [*cells, *others]
+    problems = []
+    if overview.gate:
+        for cell in sorted(overview.gate.cells, key=lambda each: not each.blocks):
+            if cell.status != "pass":
+                run = overview.by_id.get(cell.record or "")
+                regression = regression_of(run, overview) if run and cell.status == "fail" else None
+                problems.append(Problem(cell.id, cell.status, cell.reason, run, note_on(cell), regression))
+    else:
+        for name, run in sorted(overview.latest.items()):
+            if run.is_trouble:
+                problems.append(Problem(name, run.status, run.summary, run, regression=regression_of(run, overview)))
+    return [*problems, *(Problem(run.cell, run.status, run.summary, run, run.kind) for run in _outside(overview))]
 
 
 def _outside(overview: Overview) -> list[RunSummary]:
@@ -71,21 +79,6 @@ def _outside(overview: Overview) -> list[RunSummary]:
 
     strays = (run for run in overview.states if run.is_trouble and decided.isdisjoint([run.id, run.cell_id]))
     return [*filter(bears_on_the_release, strays), *overview.other_troubles()]
-
-
-def _of_the_records(overview: Overview) -> Iterator[Problem]:
-    for name, run in sorted(overview.latest.items()):
-        if run.is_trouble:
-            yield Problem(name, run.status, run.summary, run, regression=regression_of(run, overview))
-
-
-def _of_the_gate(overview: Overview) -> Iterator[Problem]:
-    assert overview.gate
-    for cell in sorted(overview.gate.cells, key=lambda each: not each.blocks):
-        if cell.status != "pass":
-            run = overview.by_id.get(cell.record or "")
-            regression = regression_of(run, overview) if run and cell.status == "fail" else None
-            yield Problem(cell.id, cell.status, cell.reason, run, note_on(cell), regression)
 
 
 def note_on(cell: CellResult) -> str:

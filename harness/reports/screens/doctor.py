@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from harness.reports.screens.base import Row, Screen
 from harness.reports.text import size
-from harness.schema.doctor import Diagnosis, Readiness
+from harness.schema.printed import Diagnosis, Readiness
 
 
 def screens(diagnosis: Diagnosis, in_full: bool) -> Iterator[Screen]:

@@ -10,15 +10,11 @@ from harness.features.speed.checks import reference_speeds
 from harness.reports.screens import speed
 from harness.reports.screens.base import Row, Screen
 from harness.reports.text import size
-from harness.schema.explanation import Explanation
-from harness.schema.model import LineageStep, ModelIdentity
-from harness.schema.offload import Offload
+from harness.schema.model import LineageStep, ModelIdentity, Workload
 from harness.schema.recipe import CANARY, Recipe
-from harness.schema.record import Record
-from harness.schema.results import Check, Citation, Failure
+from harness.schema.record import Record, Watch
+from harness.schema.results import Check, Citation, Explanation, Failure, Offload
 from harness.schema.server import Server
-from harness.schema.watch import Watch
-from harness.schema.workload import Workload
 
 _MOST_EVIDENCE = 6
 

@@ -1,7 +1,7 @@
 """What `self-test` found, as one table."""
 
 from harness.reports.screens.base import Screen
-from harness.schema.self_test import Distance, SelfTest, Trial
+from harness.schema.printed import Distance, SelfTest, Trial
 
 _LONGEST = 140
 

@@ -11,7 +11,7 @@ from harness.checks.placement.check import offload_of
 from harness.checks.process import judge_auxiliary
 from harness.features.arithmetic.checks.plan import ATTENTION, LOGITS
 from harness.parsers.lines import Log
-from harness.schema.logits import ComparedCase, ComparedLogits, Errors
+from harness.schema.observation import ComparedCase, ComparedLogits, Errors
 from harness.schema.recipe import Expectations, Witnesses
 
 NAME = "arithmetic"

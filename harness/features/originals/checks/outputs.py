@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from harness.checks.evidence import Evidence, recipe_of
 from harness.checks.outcome import Outcome, confirmed, contradicted, unavailable, undecided
+from harness.schema.model import Outputs
 from harness.schema.recipe import OutputLimits
-from harness.schema.weights import Outputs
 
 NAME = "outputs"
 

@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterable, Iterator
 
 from harness.checks.evidence import Evidence, recipe_of
 from harness.checks.outcome import Outcome, failed, passed, undecided
+from harness.schema.model import PROBES, TokenizerSettings
 from harness.schema.observation import TokenComparison
 from harness.schema.recipe import Recipe
-from harness.schema.weights import PROBES, TokenizerSettings
 
 NAME, SETTINGS, OF_SERVER = "tokenizer", "tokenizer.settings", "server.tokenizer"
 

@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from harness.checks.evidence import Evidence, recipe_of
 from harness.checks.outcome import Outcome, failed, passed, undecided, worst
-from harness.schema.model import ModelIdentity
+from harness.schema.model import Comparison, ExaminedWeights, FileWeights, ModelIdentity, TensorError
 from harness.schema.recipe import ModelSettings
-from harness.schema.weights import Comparison, ExaminedWeights, FileWeights, TensorError
 
 NAME = "weights"
 

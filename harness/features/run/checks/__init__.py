@@ -15,9 +15,9 @@ from harness.features.run.checks import canary, each_device
 from harness.features.run.checks.reply import check_reply, tokens_of
 from harness.parsers.scheduler_dump import last_graph
 from harness.schema.build import APP, BINDING, SERVER
+from harness.schema.model import Workload
 from harness.schema.observation import Observation
 from harness.schema.recipe import CANARY, Recipe
-from harness.schema.workload import Workload
 
 OPERATIONS = "operations"
 

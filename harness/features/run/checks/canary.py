@@ -10,9 +10,9 @@ from harness.checks.process import Wanted, judge_process
 from harness.features.run.checks.reply import check_reply
 from harness.llama_flags import FLASH_ATTENTION, OVERRIDE_TENSOR, SPLIT_MODE, TENSOR_SPLIT, VARIABLE, Effect, has_effect
 from harness.schema.build import SERVER
+from harness.schema.model import Workload
 from harness.schema.recipe import CANARY, CANARY_REPLY, Expectations, ModelSettings, Recipe
-from harness.schema.run_settings import RunSettings, Switch
-from harness.schema.workload import Workload
+from harness.schema.settings import RunSettings, Switch
 
 NO_FLASH_ATTENTION, SERVED = "canary.no_flash_attention", "canary.server"
 

@@ -5,8 +5,8 @@ from harness.checks.evidence import Process
 from harness.checks.outcome import Outcome, failed, failed_with, passed
 from harness.checks.placement.expectations import holds_words
 from harness.schema.build import COMPLETION
+from harness.schema.model import Workload
 from harness.schema.recipe import CANARY, CANARY_REPLY, Recipe
-from harness.schema.workload import Workload
 
 
 def tokens_of(process: Process) -> int:

@@ -19,9 +19,9 @@ from harness.features.server.checks import (
     template,
     workloads,
 )
-from harness.schema.logits import ComparedLogits
-from harness.schema.server_observations import FailedRequest
-from harness.schema.workload import Workload
+from harness.schema.model import Workload
+from harness.schema.observation import ComparedLogits
+from harness.schema.server import FailedRequest
 
 
 def _row(name: str, own: Judge, applies: Condition = bool, optional: Condition = lambda _: False) -> CheckRule:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from harness.checks.evidence import Evidence
 from harness.checks.outcome import Outcome, failed, passed, undecided, worst
 from harness.features.server.checks.identity import changed_since_start, unless_excused
-from harness.schema.server_observations import Adapters
+from harness.schema.server import Adapters
 
 NAME = "server.adapters"
 

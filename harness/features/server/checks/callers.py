@@ -5,7 +5,7 @@ from itertools import zip_longest
 
 from harness.checks.evidence import Evidence
 from harness.checks.outcome import Outcome, failed, passed, undecided
-from harness.schema.server_observations import Choice, Continuation, Repeated
+from harness.schema.server import Choice, Continuation, Repeated
 
 CALLERS, CACHE = "server.callers", "server.cache"
 

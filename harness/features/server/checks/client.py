@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from harness.checks.evidence import Evidence
 from harness.checks.outcome import Outcome, failed, passed, undecided
-from harness.schema.server_observations import ClientRun
+from harness.schema.server import ClientRun
 
 NAME = "server.client"
 

@@ -6,7 +6,7 @@ from harness.checks.evidence import Evidence, target_of
 from harness.checks.outcome import Outcome, failed, passed, unavailable, undecided
 from harness.features.server.checks.score import check_score
 from harness.schema.model import ModelIdentity
-from harness.schema.server_observations import Identity
+from harness.schema.server import Identity
 
 NAME = "server.identity"
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from itertools import pairwise
 
 from harness.parsers.log_facts import Address, LogFacts, ServerFacts, Timing
-from harness.schema.log_tie import Challenge, Inputs, ListeningProcess, LogTie
-from harness.schema.offload import Offload
+from harness.schema.results import Offload
+from harness.schema.server import Challenge, Inputs, ListeningProcess, LogTie
 
 _RESTART = "restart the server with -lv 4 and a new log file of its own"
 _GIVE_LIVE_LOG = "give --log the file that this server is writing at -lv 4"

@@ -12,10 +12,9 @@ from harness.checks.scope import Scope
 from harness.features.run.checks import check_operations, vouched_splits
 from harness.features.server.checks import identity
 from harness.features.server.checks.log_tie import why_impossible, why_untied
-from harness.schema.log_tie import LogTie
 from harness.schema.observation import LoadedFiles
-from harness.schema.offload import Offload
-from harness.schema.server_observations import Health, Identity
+from harness.schema.results import Offload
+from harness.schema.server import Health, Identity, LogTie
 
 PLACEMENT, WARNINGS, LIBRARIES = "server.placement", "server.warnings", "server.libraries"
 PROCESS, TIE = "server", "server.tie"

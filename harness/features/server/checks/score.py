@@ -11,9 +11,8 @@ from harness.checks.outcome import Outcome, failed, passed, undecided, worst
 from harness.features.server.checks.template import check_template
 from harness.parsers.answers import are_same_calls, as_json
 from harness.parsers.server_answers import json_lines
-from harness.schema.server import Score
-from harness.schema.server_observations import ScoredSet
-from harness.schema.server_settings import HeldOut
+from harness.schema.server import Score, ScoredSet
+from harness.schema.settings import HeldOut
 
 NAME = "server.score"
 ANSWERS = "answers.jsonl"

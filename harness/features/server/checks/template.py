@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 from harness.checks.evidence import Evidence
 from harness.checks.outcome import Outcome, failed, passed, undecided
 from harness.schema.results import Citation
-from harness.schema.server import Message
-from harness.schema.server_observations import Sample, TemplateComparison
+from harness.schema.server import Message, Sample, TemplateComparison
 
 NAME = "server.template"
 DIFF, OBSERVED = "template.diff", "template"

@@ -7,9 +7,8 @@ from harness.checks.answers import judge_images, judge_results
 from harness.checks.evidence import Evidence, recipe_of
 from harness.checks.outcome import Outcome, failed, passed, undecided
 from harness.checks.placement.expectations import holds_words
-from harness.schema.model import ExtraModel
-from harness.schema.server_observations import Served, ServedExtra, ServedExtras
-from harness.schema.workload import Workload
+from harness.schema.model import ExtraModel, Workload
+from harness.schema.server import Served, ServedExtra, ServedExtras
 
 EXTRAS = "server.extra_models"
 CHECKED = (Workload.COMPLETION, Workload.EMBEDDING, Workload.RERANK, Workload.VISION)

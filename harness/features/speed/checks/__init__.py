@@ -11,8 +11,7 @@ from harness.features.speed.checks import bisection, reference_speeds
 from harness.features.speed.checks.ratio import ratios_of
 from harness.features.speed.checks.reference_speeds import judge_references
 from harness.features.speed.checks.rows import judged_rows
-from harness.schema.speed import Ratio, Row, Tuning
-from harness.schema.speed_observations import Measured, SearchEnding
+from harness.schema.speed import Measured, Ratio, Row, SearchEnding, Tuning
 
 BENCH, COMPARE, TUNE = "bench", "compare", "tune"
 

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from harness.checks.evidence import Evidence
 from harness.checks.outcome import Outcome, passed, undecided
 from harness.schema.results import HOST_FAULTS, Check, Failure
-from harness.schema.speed import Answer, Comparison, Question
-from harness.schema.speed_observations import Commits
+from harness.schema.speed import Answer, Commits, Comparison, Question
 
 _ANSWERED_BY: Mapping[Question, tuple[str, ...]] = {
     "build": ("build",),

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from harness.checks.outcome import Outcome, failed, passed, unavailable, undecided
 from harness.checks.placement.expectations import holds_words
 from harness.redaction import HIDDEN
-from harness.schema.bench_settings import Reference
-from harness.schema.run_settings import DEFAULT_BATCH, DEFAULT_MICRO_BATCH, SETTINGS, RunSettings
+from harness.schema.settings import DEFAULT_BATCH, DEFAULT_MICRO_BATCH, SETTINGS, Reference, RunSettings
 from harness.schema.speed import Row
 
 NAME = "bench.reference"

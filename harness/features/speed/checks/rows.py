@@ -14,8 +14,7 @@ from harness.parsers.llama_bench import read_result
 from harness.parsers.llama_log import read_facts
 from harness.parsers.server_log import read_timings
 from harness.schema.build import BENCH, SERVER
-from harness.schema.speed import Row
-from harness.schema.speed_observations import RowObservation
+from harness.schema.speed import Row, RowObservation
 
 NAME = "bench"
 

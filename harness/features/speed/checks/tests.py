@@ -4,10 +4,10 @@ import statistics
 from collections.abc import Iterable, Mapping, Sequence
 
 from harness.llama_flags import OVERRIDE_TENSOR
-from harness.schema.bench_settings import BenchSettings, Decode, Prefill
+from harness.schema.model import Workload
 from harness.schema.recipe import Recipe
+from harness.schema.settings import BenchSettings, Decode, Prefill
 from harness.schema.speed import Percentiles, Row, SpeedTest
-from harness.schema.workload import Workload
 
 
 def speed_tests(bench: BenchSettings) -> list[SpeedTest]:

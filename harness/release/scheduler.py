@@ -1,4 +1,4 @@
-"""What a scheduler takes and returns."""
+"""What a scheduler takes and returns. It runs a whole command on another machine."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

@@ -1,21 +1,24 @@
-"""The llama.cpp files that a running process has mapped."""
+"""What a running process shows, whatever its log says: the llama.cpp files that it has mapped, and its arguments."""
 
 import os
 import re
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 from harness.launchers.base import Live
+from harness.llama_flags import DEVICE, GPU_LAYERS, OVERRIDE_TENSOR
 from harness.parsers.library_names import is_gpu_backend, is_llama_library
 from harness.system import files, native, process
 
 _GONE = "deleted"
 _INJECTING = ("LD_PRELOAD", "DYLD_INSERT_LIBRARIES", "GGML_BACKEND_PATH")
 _SYMBOL = re.compile(rb"\0_?(ggml|llama)_\w+\0")
+_GGML_LIBRARY = re.compile(r"/libggml-([a-z]+)[^/]*$")
+_OF_THE_HOST = {"base", "cpu", "blas"}
 
 
 def loaded_files(live: Live, env: Mapping[str, str]) -> dict[str, str] | None:
@@ -65,3 +68,30 @@ def from_lsof(pid: int) -> set[str]:
     done = process.run([lsof, "-n", "-P", "-p", str(pid), "-Fn"], env={"LC_ALL": "C"}, timeout=60)
     escaped = re.findall(r"^n(/.*)", done.output, re.MULTILINE)
     return {os.fsdecode(path.encode().decode("unicode_escape").encode("latin-1")) for path in escaped}
+
+
+def arguments_of(pid: int) -> list[str]:
+    with suppress(psutil.Error, OSError):
+        return psutil.Process(pid).cmdline()
+    return []
+
+
+def gpu_layers(arguments: Sequence[str]) -> int | None:
+    """Return the number of layers that a command line asks for, or `None` if it gives no number."""
+    value = ["", *GPU_LAYERS.values(arguments)][-1]
+    return int(value) if re.fullmatch("[0-9]{1,9}", value) else None
+
+
+def is_cpu_only(arguments: Sequence[str], mapped: Iterable[str]) -> bool:
+    """Whether the process cannot have weights on a device. A static build does not show its backends."""
+    backends = {found[1] for found in map(_GGML_LIBRARY.search, mapped) if found}
+    are_devices_off = DEVICE.values(arguments)[-1:] == ["none"] and not OVERRIDE_TENSOR.values(arguments)
+    return are_devices_off or ("cpu" in backends and backends <= _OF_THE_HOST)
+
+
+def stderr_file(pid: int) -> str | None:
+    """Return the regular file that a process's standard error goes to. Only Linux shows it."""
+    with suppress(OSError):
+        link = Path(f"/proc/{pid}/fd/2")
+        return os.fspath(link.readlink()) if link.is_file() else None
+    return None

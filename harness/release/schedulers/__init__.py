@@ -1,1 +1,0 @@
-"""How a whole command is run on another machine."""
