@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from harness.backends import BACKENDS, is_on
-from harness.schema.doctor import Finding
+from harness.schema.printed import Finding
 from harness.schema.results import Reason
 from harness.system import process
 

@@ -15,7 +15,7 @@ from harness.cli import progress
 from harness.errors import Exit, HarnessError
 from harness.reports.screens import Screen
 from harness.reports.text import aligned, inert
-from harness.system.guardian_pipe import open_standard_descriptors
+from harness.system.interrupts import open_standard_descriptors
 from harness.system.progress import Progress
 
 if TYPE_CHECKING:

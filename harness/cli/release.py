@@ -53,7 +53,7 @@ def matrix(
     """
     from harness.release import matrix as command
     from harness.release import screens
-    from harness.release.open_matrix import MatrixChoice
+    from harness.release.gate import MatrixChoice
 
     if listing + slurm + bool(emit) > 1:
         raise UsageError("--list, --slurm and --emit exclude one another", "Give one of them.")
@@ -108,8 +108,7 @@ def report(
     Example: llama-harness report release.yaml --pin v0.7.0 --output report.html
     """
     from harness.release import report as command
-    from harness.release.gate import GateOptions, decider_for
-    from harness.release.open_matrix import MatrixChoice
+    from harness.release.gate import GateOptions, MatrixChoice, decider_for
     from harness.release.pages import formats
 
     choice, asked = MatrixChoice(file, pin, source, at), GateOptions((), max_age, trust or ())
@@ -141,8 +140,7 @@ def gate(
 
     Example: llama-harness gate release.yaml --pin v0.7.0 --logs gathered --trust release.pub
     """
-    from harness.release.gate import GateOptions, gate
-    from harness.release.open_matrix import MatrixChoice
+    from harness.release.gate import GateOptions, MatrixChoice, gate
     from harness.release.screens import of_gate
 
     asked = GateOptions(logs or [Path("logs")], max_age, trust or (), summary)
@@ -166,7 +164,7 @@ def audit(
     from harness.commands.audit import audit_runs, exit_code, read_for_audit
     from harness.release.decide import hardware_of
     from harness.release.screens import of_audit
-    from harness.schema.audit import Audits
+    from harness.schema.printed import Audits
 
     records = [read_for_audit(each) for each in run]
     found = audit_runs(records, trust or (), artifact or ())

@@ -7,7 +7,7 @@ from harness.errors import Exit, HarnessError, UsageError
 from harness.records import store
 from harness.records.fingerprint import hash_file
 from harness.records.store import Stored
-from harness.schema.audit import Audit
+from harness.schema.printed import Audit
 from harness.schema.record import Record
 from harness.schema.results import Reason
 from harness.verdicts.audit import EXITS, audit

@@ -21,8 +21,8 @@ from harness.features.run.prepare_model import ModelPreparer
 from harness.models.derived import hash_shown
 from harness.models.gguf_file import enforce
 from harness.recipe.inputs import by_key, input_files, is_file
-from harness.records.secrets import secrets_of
-from harness.schema.bundle import Bundle, Manifest
+from harness.records.settings import secrets_of
+from harness.schema.printed import Bundle, Manifest
 from harness.schema.recipe import CANARY, Pin, Recipe
 from harness.system import cache, files, installation
 from harness.system.progress import Progress

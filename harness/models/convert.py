@@ -19,9 +19,8 @@ from harness.models.converter_faults import describe, repair, repairs_for
 from harness.models.derived import PACKAGES, Made, installed_packages, made, need_room, remembered
 from harness.models.header import HeaderError, read_header
 from harness.models.safetensors_folder import Weights
-from harness.schema.model import LineageStep
+from harness.schema.model import PROBES, LineageStep, Original
 from harness.schema.results import Citation, FailureClass
-from harness.schema.weights import PROBES, Original
 from harness.system import environment, installation, process
 from harness.system.progress import Progress
 

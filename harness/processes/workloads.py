@@ -9,9 +9,9 @@ from harness.llama_flags import TEMPLATE
 from harness.models.gguf_file import Extra, Model
 from harness.programs.flags import Flags
 from harness.schema.build import BINDING, COMPLETION, SERVER
+from harness.schema.model import ENCODERS, Workload
 from harness.schema.recipe import Recipe
-from harness.schema.run_settings import RunSettings
-from harness.schema.workload import ENCODERS, Workload
+from harness.schema.settings import RunSettings
 
 _UNDRIVEN = {
     **dict.fromkeys(("dream", "llada", "llada-moe", "rnd1"), "a diffusion model, which only llama-diffusion-cli runs"),

@@ -12,10 +12,14 @@ import httpx
 from pydantic import TypeAdapter
 
 from harness.parsers import server_answers as answers
-from harness.parsers.server_answers import CHAT, Completion, RequestError, shape_of
-from harness.schema.server import Message
-from harness.schema.server_observations import Health
-from harness.schema.server_settings import is_loopback
+from harness.parsers.server_answers import (
+    CHAT,
+    Completion,
+    RequestError,
+    shape_of,
+)
+from harness.schema.server import Health, Message
+from harness.schema.settings import is_loopback
 
 T = TypeVar("T")
 

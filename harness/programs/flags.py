@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from harness.errors import StageError
 from harness.llama_flags import FLAGS, FLASH_ATTENTION, LOAD_MODE, flag_named
 from harness.schema.build import BENCH, SERVER
-from harness.schema.run_settings import PRIORITIES, SETTINGS, RunSettings
+from harness.schema.settings import PRIORITIES, SETTINGS, RunSettings
 
 ALL_LAYERS = "999"
 

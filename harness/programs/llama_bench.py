@@ -6,7 +6,7 @@ from pathlib import Path
 from harness.llama_flags import OVERRIDE_TENSOR, flag_named
 from harness.programs.flags import ALL_LAYERS, Flags, setting_arguments
 from harness.schema.recipe import Recipe
-from harness.schema.run_settings import OF_A_SERVER, RunSettings
+from harness.schema.settings import OF_A_SERVER, RunSettings
 from harness.schema.speed import SpeedTest
 
 _FIT_MARGIN_MIB = "1024"  # what llama-cli leaves

@@ -14,7 +14,7 @@ from harness.parsers.server_answers import RequestError
 from harness.programs import llama_server
 from harness.programs.clean_environment import Sandbox
 from harness.schema.build import SERVER, TOKENIZE
-from harness.schema.server_settings import LOOPBACK, ServerSettings
+from harness.schema.settings import LOOPBACK, ServerSettings
 from harness.system import logfile, process
 
 _IDS = re.compile(r"^\[[\d, ]*\]$", re.MULTILINE)

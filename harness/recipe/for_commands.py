@@ -11,9 +11,8 @@ from harness.parsers.device_names import ONLY_IN_LOGS
 from harness.recipe import pins, shipped, validation
 from harness.recipe.load import load_recipe, parse_override
 from harness.recipe.yaml_text import KeyPath
-from harness.schema.bench_settings import BenchSettings, Decode
 from harness.schema.recipe import PORTABILITY_KEYS, Expectations, Recipe
-from harness.schema.server_settings import ServerSettings
+from harness.schema.settings import BenchSettings, Decode, ServerSettings
 from harness.system.installation import page
 
 BRIEF = BenchSettings(decode=Decode(tokens=64, depths=(0,)), repetitions=2)

@@ -8,7 +8,7 @@ from harness.programs.command_lines import cli_arguments, serving_arguments
 from harness.programs.flags import Flags, flags_to_settings, setting_arguments, warn_about_overridden_settings
 from harness.programs.ineffective import Limits, warn_about_ineffective_settings, without_a_server
 from harness.programs.llama_bench import applied, bench_arguments, left_out
-from harness.schema.run_settings import SETTINGS, RunSettings
+from harness.schema.settings import SETTINGS, RunSettings
 from harness.schema.speed import SpeedTest
 from tests.support.command import FIXTURES
 from tests.support.logs import explained

@@ -15,7 +15,7 @@ from harness.processes.server import LiveServer, serve
 from harness.programs.flags import Flags, flags_to_settings
 from harness.schema.build import SERVER
 from harness.schema.recipe import Recipe
-from harness.schema.server_settings import ServerSettings
+from harness.schema.settings import ServerSettings
 from harness.schema.speed import Row, SpeedTest, Usage
 from harness.system import logfile
 from harness.system.progress import Progress

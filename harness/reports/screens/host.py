@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 from harness.reports.screens import Row, Screen
 from harness.reports.text import size
-from harness.schema.doctor import Diagnosis, Readiness
-from harness.schema.self_test import Distance, SelfTest, Trial
+from harness.schema.printed import Diagnosis, Distance, Readiness, SelfTest, Trial
 
 _LONGEST = 140
 
