@@ -54,11 +54,10 @@ def diff(
 
     Example: llama-harness diff logs/last-week logs/today
     """
-    from harness.records.diff import diff
-    from harness.records.store import load_record
+    from harness.records.diff import diff, load_to_compare
     from harness.release.screens import of_diff
 
-    first, second = load_record(a), load_record(b)
+    first, second = load_to_compare(a), load_to_compare(b)
     found = diff(first, second)
     print_result({"a": first.id, "b": second.id, "differences": found}, [of_diff(first.id, second.id, found)], as_json)
 

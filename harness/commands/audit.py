@@ -45,8 +45,12 @@ def _with_artifact(found: Audit, record: Record, digests: set[str | None]) -> Au
     # A control of `self-test` has a planted fault, and its result says nothing about the file.
     if digests - hashes or record.self_test not in (None, "recipe"):
         build = record.build
-        may_be_of_it = not record.artifact and build and (record.kind == "build" or build.pack or not record.source)
-        return found.model_copy(update={"artifact": "no hash" if may_be_of_it and digests - hashes else "another"})
+        may_be_of_it = (
+            record.evidence_format < 4 and build and (record.kind == "build" or build.pack or not record.source)
+        )
+        return found.model_copy(
+            update={"artifact": "no hash" if may_be_of_it and not record.artifact and digests - hashes else "another"}
+        )
     archives = record.artifact.parts if record.artifact else {}
     others = tuple(name for name, each in archives.items() if each not in digests and digests & {*archives.values()})
     has_passed = found.result == "sound" and (record.kind, record.verdict) == ("verify", "pass")

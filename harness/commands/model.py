@@ -74,7 +74,7 @@ def _make_model(preparer: ModelPreparer, subject: Subject, output: Path | None) 
     if recipe.model.original and prepared.original:
         models = [identity, *(each.model.identity for each in prepared.extras)]
         outcomes.insert(0, judge_weights(examine_weights(preparer, prepared), recipe.model, models))
-        outcomes.append(judge_settings(compare_settings(prepared.original, prepared.model), recipe))
+        outcomes.append(judge_settings(compare_settings(preparer, prepared), recipe))
     outcomes += filter(None, [judge_named_hash(recipe.model, identity)])
     # The file is written even if a check fails: the user may judge the difference harmless.
     written = output and _copy(prepared.model, output / identity.filename if output.is_dir() else output)

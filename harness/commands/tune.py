@@ -26,6 +26,7 @@ from harness.processes.context import Context
 from harness.processes.observe import tensor_table
 from harness.processes.runner import run
 from harness.programs.command_lines import serving_arguments
+from harness.programs.llama_cli import ask_flags
 from harness.reports import plots
 from harness.schema.build import SERVER
 from harness.schema.recipe import Recipe
@@ -63,6 +64,10 @@ def _tune(recorder: Recorder, context: Context, aim: Phase, budget: int) -> None
     if not (tests := [each for each in runner.tests if each.test == aim]):
         other = "decode" if aim == "prefill" else "prefill"
         raise UsageError(f"the workload is {context.workload}, which has no {aim} test", f"Tune it with --aim {other}.")
+    # The line that is handed out must be one that the server accepts.
+    ask_flags(
+        SERVER, _serving_command(context), context.box, context.folder.path("serve.log"), context.recipe.run.timeout
+    )
     # The settings must cope with the deepest context, or the most callers.
     work = max(tests, key=lambda each: (each.depth, each.callers))
     with measuring(recorder), recorder.progress.step(f"Tuning {work.label}") as advance:
@@ -137,7 +142,7 @@ class _Tuner:
         """Whether these settings fit in memory. This asks llama-cli, as llama-bench's context is only its test's."""
         folder, recipe = self.recorder.folder, self.runner.recipe_with(point)
         name = f"fit-{len(list(folder.root.glob('fit-*.log'))) + 1:02}"
-        run(self.runner.context.changed(recipe=recipe), name)
+        run(self.runner.context.changed(recipe=recipe), name, retries=False)
         failure = first_failure(outcomes := check_run(folder, name, recipe))
         splits = max(self.runner.vouched_splits, vouched_splits(folder, outcomes, name))
         self.runner = replace(self.runner, vouched_splits=splits)
@@ -193,12 +198,16 @@ def _publish(recorder: Recorder, context: Context, work: SpeedTest, found: Tunin
             model.identity.bytes,
         ),
     )
-    flags = context.flags_of(SERVER)
-    arguments = serving_arguments(context.recipe_to_start(flags, is_served=True), model.path, flags)
-    argv = (*context.binaries.command(SERVER), *arguments)
+    argv = _serving_command(context)
     recorder.add(found.model_copy(update={"findings": findings, "argv": argv, "env": tuned.run.env}))
     _write_recipe(context)
     plots.of_trials(rows, found.settings, folder.path("tune.png"))
+
+
+def _serving_command(context: Context) -> tuple[str, ...]:
+    flags = context.flags_of(SERVER)
+    recipe = context.recipe_to_start(flags, is_served=True)
+    return (*context.binaries.command(SERVER), *serving_arguments(recipe, context.model.path, flags))
 
 
 def _write_recipe(context: Context) -> None:

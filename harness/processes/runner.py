@@ -27,11 +27,14 @@ class Ran(NamedTuple):
     process: Process
 
 
-def run(context: Context, name: str, trace: bool = True) -> Ran:
-    """Have the model do its workload. Write NAME.log, NAME.observed.json and, with `trace`, NAME.trace.jsonl."""
+def run(context: Context, name: str, trace: bool = True, retries: bool = True) -> Ran:
+    """Have the model do its workload. Write NAME.log, NAME.observed.json and, with `trace`, NAME.trace.jsonl.
+
+    Without `retries` a crash stands, as it must where nothing judges the trace.
+    """
     folder, recipe = context.folder, context.recipe
     remove_files(context, name)
-    argv, seen = _answer_with_tracer(context, name) if trace else answer(context, name)
+    argv, seen = _answer_with_tracer(context, name, retries) if trace else answer(context, name)
     ran = process_from(folder, name, seen)
     if seen.status == 0 and missed_backend(expectations_of(recipe), recipe.backend, offload_of(ran)):
         seen = _with_devices(seen, context)
@@ -81,7 +84,7 @@ def answer(context: Context, name: str) -> tuple[tuple[str, ...], Observation]:
     return argv, observation(context.model, flags.log_format, context.extras, **seen)
 
 
-def _answer_with_tracer(context: Context, name: str) -> tuple[tuple[str, ...], Observation]:
+def _answer_with_tracer(context: Context, name: str, retries: bool) -> tuple[tuple[str, ...], Observation]:
     """A program that does not start or crashes with the tracer preloaded runs once more without."""
     program, log = context.flags.program, context.folder.path(f"{name}.log")  # asks for the flags without the tracer
     with tracing(name, context.box.launcher.why_no_preload) as tracer:
@@ -90,7 +93,7 @@ def _answer_with_tracer(context: Context, name: str) -> tuple[tuple[str, ...], O
         is_refused = (
             seen.status and tracer.library and not tracer.was_loaded and files.holds(log, tracer.library.name.encode())
         )
-        has_crashed = tracer.was_loaded and seen.status in _CRASHES
+        has_crashed = retries and tracer.was_loaded and seen.status in _CRASHES
         if not (is_refused or (has_crashed and not process_from(context.folder, name, seen).log.failure)):
             return argv, seen.model_copy(update=about_trace(tracer, context.model, context.folder.root))
     log.rename(context.folder.path(first := f"{name}-traced.log"))

@@ -44,7 +44,7 @@ def recipe_in(path: Path) -> dict[str, Any]:
             recipe["artifact"] = {"bin_dir": (record.get("build") or {}).get("bin_dir", "the binaries of that run")}
         known = [pin for pin in pins.all_shipped() if pin.commit == recipe["source"]["commit"]]
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        raise UsageError(f"{file}: not a record with a recipe", "Give the record.json of a run.") from None
+        raise UsageError(f"{file}: not a record with a recipe", "Give the record of a run of a recipe.") from None
     patches = {"patches": recipe["source"].get("patches", [])}
     return recipe | ({"source": known[0].model_dump(mode="json", exclude_none=True) | patches} if known else {})
 

@@ -3,11 +3,14 @@
 import re
 import shlex
 from collections.abc import Iterator
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
+from harness.parsers.cpu_features import read_cpu_features
+from harness.records import store
 from harness.records.history import commit_of
 from harness.records.settings import flattened
 from harness.schema.record import Difference, Record
+from harness.system import logfile
 
 Facts = Iterator[tuple[str, object]]
 
@@ -26,6 +29,15 @@ def diff(a: Record, b: Record) -> tuple[Difference, ...]:
             old, new = ({_LISTS[group]: f"{len(side)} recorded"} if side else {} for side in (old, new))
         found += [Difference(topic=topic, a=old.get(topic), b=new.get(topic)) for topic in old | new]
     return tuple(each for each in found if each.a != each.b)
+
+
+def load_to_compare(path: Path) -> Record:
+    """An older record lacks the CPU's features, which its log has."""
+    record = (stored := store.read(path)).record
+    if not record.run or record.run.cpu_features or not (log := stored.path.with_name("run.log")).is_file():
+        return record
+    run = record.run.model_copy(update={"cpu_features": read_cpu_features(logfile.from_file(log))})
+    return record.model_copy(update={"run": run})
 
 
 def _outcome(record: Record) -> Facts:

@@ -5,10 +5,11 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from harness.llama_flags import has_effect
 from harness.recipe.inputs import by_key
 from harness.records.fingerprint import HashOf, LocalInputs
 from harness.records.history import UNKNOWN_SOURCE, Doubts, Entry, commit_of, deciding, entries_of
@@ -20,9 +21,6 @@ from harness.schema.matrix import CellResult, Gate, Status, Waiver
 from harness.schema.printed import Audit
 from harness.schema.recipe import Recipe
 from harness.schema.record import CellMark, Record
-
-# Other files, such as a toolchain file or the interpreter that starts a client, belong to one machine.
-_OF_THE_RELEASE = re.compile(r"server\.(template|held_out|client)|source\.patches|bench\.text")
 
 
 @dataclass(frozen=True)
@@ -201,7 +199,7 @@ class CellDecider:
             yield "it ran on a software device"
         yield from _objections_to_model(record, recipe, inputs)
         yield from inputs.changed_files(record)
-        for setting in filter(_OF_THE_RELEASE.match, inputs.absent_files(record)):
+        for setting in filter(partial(_is_of_the_release, recipe), inputs.absent_files(record)):
             yield f"the file of {setting} is not on this host, and its name proves nothing"
 
     def _status(self, entry: Entry, audited: Audit, history: CellHistory) -> tuple[Status, str]:
@@ -215,6 +213,17 @@ class CellDecider:
         if doubt := self._doubts.about(entry, history.entries, [history.settings.recipe.name]):
             return "inconclusive", doubt
         return "pass", hardware_of(record)
+
+
+def _is_of_the_release(recipe: Recipe, setting: str) -> bool:
+    """Whether a setting's file decides the answers. Others, such as a toolchain file, belong to one machine."""
+    name, _, last = setting.rpartition(".")
+    if args := {"run.args": recipe.run.args, "server.args": recipe.server.args if recipe.server else ()}.get(name):
+        last = "".join(args[int(last) - 1 : int(last)])  # its flag
+    is_read = has_effect(last, "templates", "adds a model", "changes weights", "steers output")
+    return is_read or setting.startswith(
+        ("server.template", "server.held_out", "server.client", "source.", "bench.text")
+    )
 
 
 def _likeness(recipe: Recipe, cell_id: str | None, by_hash: bool) -> tuple[str | None, ...]:

@@ -145,6 +145,7 @@ class Original(Frozen):
     ids: dict[str, list[int]]
     """For each of the probes, and for its special tokens."""
     template: str | None
+    other_templates: list[str] = []
     bos_token: str | None
     eos_token: str | None
     settings: dict[str, list[int]] = {}

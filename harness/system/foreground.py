@@ -68,6 +68,11 @@ class Program:
         """Whether the program ended because of a signal that the harness got."""
         return self._was_stopped or any(self.child.returncode in (-each, 128 + each) for each in self._stops)
 
+    def is_orphan(self, pid: int) -> bool:
+        with suppress(psutil.Error):
+            return pid != self.child.pid and psutil.Process(pid).ppid() == os.getpid()
+        return False
+
     def note_new_work(self) -> None:
         """A program that goes on after a signal did not take it for the end."""
         self._last_stop = float("-inf")

@@ -56,7 +56,7 @@ def test_a_missing_device_is_that_of_the_wanted_backend():
     log = "\n".join(failures) + "\n" + load_log([("CPU_Mapped", 100)], kv="CPU")
     assert "ROCm" in explained(log, backend="hip").failure.summary
     assert "Vulkan" in explained(log, backend="vulkan").failure.summary
-    assert explained(log, backend="cpu", expect="none").verdict == "pass"
+    assert explained(log, backend="cpu").verdict == "pass"
 
 
 def test_a_record_from_before_a_check_does_not_need_it(harness, stand_ins, monkeypatch):

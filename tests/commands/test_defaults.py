@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import yaml
@@ -14,7 +15,7 @@ from harness.features.originals.checks.weights import judge_weights
 from harness.features.server import running
 from harness.models.gguf_file import open_model
 from harness.records import store
-from harness.records.diff import diff
+from harness.records.diff import diff, load_to_compare
 from harness.schema.build import Compiler
 from harness.schema.model import ExaminedWeights, FileWeights, Outputs, Shard, TokenizerSettings, ZeroRun
 from harness.schema.recipe import ModelSettings
@@ -77,7 +78,7 @@ def test_a_reference_for_this_hardware_must_be_compared(harness, on_stand_ins):
         on_stand_ins(speed, f"bench.references=[{json.dumps(each)}]", command="bench", code=code)
 
 
-@pytest.mark.parametrize(("status", "code"), [(400, 0), (500, 1)])
+@pytest.mark.parametrize(("status", "code"), [(400, 0), (500, 1), (429, 4)])
 def test_a_row_that_the_server_fails_on_is_more_than_a_wrong_answer(on_stand_ins, tmp_path, status, code):
     (tmp_path / "set.csv").write_text("question,answer\nfail,READY\n" + "".join(f"{n}?,READY\n" for n in range(19)))
     on_stand_ins("server.held_out={path: set.csv, expected: 0.9}", f"run.env.STAND_IN_ERRORS={status}", code=code)
@@ -225,3 +226,16 @@ def test_diff_has_no_row_for_a_compiler_without_a_name(tmp_path):
         diff(record, record.model_copy(update={"build": record.build.model_copy(update={"compilers": compilers})}))
         == ()
     )
+
+
+def test_a_hole_across_several_tensors(harness, stand_ins, canary):
+    data = canary.read_bytes()
+    Path("m.gguf").write_bytes(data[:1_500_000] + bytes(300_000) + data[1_800_000:])
+    assert (
+        "of zeroes"
+        in harness.verify("--bin-dir", stand_ins.bin_dir, "--model", "m.gguf", code=4).check("weights")["detail"]
+    )
+
+
+def test_diff_reads_an_old_records_cpu_features_from_its_log(tmp_path):
+    assert "AVX2" in load_to_compare(captured("cpu", tmp_path)).run.cpu_features

@@ -136,7 +136,7 @@ def test_only_a_signal_that_watch_got_and_that_ended_the_program_excuses_it(
     watch(harness, *replay(SIGNAL.format(f"os.{whom}()", number, status)), code=code)
 
 
-@pytest.mark.parametrize(("status", "code"), [(0, 0), (3, 4)])
+@pytest.mark.parametrize(("status", "code"), [(0, 0), (3, 4), (255, 4), ("os.kill(os.getpid(), 15)", 4)])
 def test_the_status_of_a_worker_that_outlives_its_parent_counts(harness, replay, status, code):
     need_linux("only Linux hands orphans to a process that asks")
     watch(harness, "setsid", "-f", *replay(f"sys.exit({status})"), code=code)

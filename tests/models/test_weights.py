@@ -335,3 +335,12 @@ def test_a_tokenizer_that_the_run_overrides_is_no_pass(make, weights):
     record = verify(make, f"model.original={weights}", "run.args=[--override-kv, tokenizer.ggml.pre=str:gpt-2]")
     assert next(check.status for check in record.checks if check.name == "tokenizer") == "inconclusive"
     assert overridden_key(["tokenizer.ggml.add_bos_token=bool:false,tokenizer.ggml.eos_token_id=int:2"]) is None
+
+
+def test_a_ggufs_settings_are_held_to_what_its_original_names(make, canary, tmp_path):
+    def error(eos):
+        files = {"tokenizer.json": b'{"shift": 0}', "generation_config.json": b'{"eos_token_id": [%d, 7]}' % eos}
+        folder = write_folder(tmp_path / f"original-{eos}", files | {"config.json": MODEL["config.json"]})
+        return make.error(canary, f"model.original={folder}").summary
+
+    assert "eos_token_id is 2, not 3 or 7" in error(3)

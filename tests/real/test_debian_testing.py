@@ -1,6 +1,6 @@
 """Debian testing: its llama.cpp v0.7.0, its HIP backend on a stand-in runtime, and a build with its ROCm."""
 
-import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -84,9 +84,18 @@ def test_a_failed_probe_shows_the_compilers_own_error(harness):
     assert "cannot find ROCm device library" in said
 
 
-def test_hip_compiles_and_links(harness, launcher):
+def test_hip_compiles_links_and_places_a_model(harness, launcher, tmp_path):
     """With less optimisation and without flash attention this takes under an hour on one core."""
     quicker = ["GGML_CUDA_FA=OFF", "CMAKE_HIP_FLAGS_RELEASE=-O1 -DNDEBUG", "CMAKE_CXX_FLAGS_RELEASE=-O0 -DNDEBUG"]
     built = harness("build", "hip", TARGET, *(f"--set=build.options.{each}" for each in quicker), "--json", code=0)
-    assert "libggml-hip.so" in built.json["build"]["files"]
-    subprocess.run([*launcher, f"{built.json['build']['bin_dir']}/llama-cli", "--version"], check=True)
+    bin_dir = Path(built.json["build"]["bin_dir"])
+    runtime = runtimes.build_hip(bin_dir / "libggml-hip.so", tmp_path / "runtime", launcher)
+    env = [
+        f"LD_PRELOAD={runtime}",
+        "STAND_IN_CARDS='card,card'",
+        "GGML_CUDA_DISABLE_GRAPHS=1",
+        "GGML_CUDA_ALLREDUCE=none",
+    ]
+    result = harness.verify("hip", "--bin-dir", bin_dir, settings=[f"run.env.{each}" for each in env], code=1)
+    assert [each["name"] for each in result.json["offload"]["devices"]] == ["ROCm0", "ROCm1"]
+    assert (result.check("placement")["status"], result.failure["class"]) == ("pass", "output")

@@ -31,7 +31,7 @@ def check_placement(process: Process, expect: Expectations, backend: str | None)
     if outcome.check.status == "pass" and wants_kv_cache and _kv_cache_is_unknown(process, offload):
         hint = f". {ask_for_more(process.log)}" if process.observation.log_format == "foreign" else ""
         return offload, undecided(NAME, f"the log does not show where the KV cache is{hint}")
-    if outcome.check.status == "pass" and not (expect.offload or offload.devices) and offload.layers.claimed:
+    if outcome.check.status == "pass" and not (expect.offload or backend or offload.devices) and offload.layers.claimed:
         return offload, undecided(NAME, f"{offload.summary}. If that is meant, as with -dev none, add --expect none")
     return offload, outcome
 

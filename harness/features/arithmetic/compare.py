@@ -84,7 +84,7 @@ class Comparer:
         sides = []
         for side in (CPU, DEVICE):
             own = side_of(self.context, case, self.context.model, side, self.first_device)
-            seen = runner.run(own, name := process_name(case.name, side)).process.observation
+            seen = runner.run(own, name := process_name(case.name, side), retries=False).process.observation
             if not seen.answers.results:
                 return ComparedCase(name=case.name, gap=f"{name} gave no results")
             sides.append(np.array(seen.answers.results.rows, np.float32))
@@ -264,7 +264,9 @@ def _with_probe(context: Context, request: Request, name: str) -> Computed | Non
     with TemporaryDirectory(prefix="llama-harness-") as folder:
         probe.write_request(Path(folder), request)
         runner.run(
-            context.with_env({**native.preloading(library, context.box.env), probe.PROBE_VARIABLE: folder}), name
+            context.with_env({**native.preloading(library, context.box.env), probe.PROBE_VARIABLE: folder}),
+            name,
+            retries=False,
         )
         if why := probe.why_unusable(Path(folder)):
             context.progress.notice(f"The probe cannot be used: {why}.")

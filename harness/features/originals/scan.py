@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from harness.features.originals.checks.weights import HAS_A_ROW_FOR_EACH_TOKEN
 from harness.ggml_types import TENSOR_TYPES, TensorType
 from harness.models.gguf_file import Model
 from harness.models.tensor_data import Stored, tensors_of
@@ -19,9 +20,12 @@ _FLOATS = {"F32": ("<u4", 0x7F800000), "F16": ("<u2", _HALF), "BF16": ("<u2", 0x
 
 def scan_weights(model: Model, advance: Advance) -> FileWeights:
     tensors, not_finite, runs = tensors_of(model), [], []
+    trailing = 0
     for done, (name, stored) in enumerate(tensors.items()):
         advance(done, len(tensors))
-        is_finite, zeroes = _scan(stored)
+        # A hole in the file does not end where a tensor does.
+        is_finite, zeroes, trailing = _scan(stored, trailing)
+        trailing = 0 if HAS_A_ROW_FOR_EACH_TOKEN.search(name) else trailing
         not_finite += [] if is_finite else [name]
         runs += [ZeroRun(tensor=name, bytes=zeroes)] if zeroes >= LONG_RUN else []
     return FileWeights(
@@ -29,16 +33,16 @@ def scan_weights(model: Model, advance: Advance) -> FileWeights:
     )
 
 
-def _scan(stored: Stored) -> tuple[bool, int]:
-    """Return whether every value is finite, and the bytes in the longest run of zeroes."""
-    kind, is_finite, longest, current = TENSOR_TYPES.get(stored.tensor.type), True, 0, 0
+def _scan(stored: Stored, current: int) -> tuple[bool, int, int]:
+    """Return whether every value is finite, and the bytes in the longest run of zeroes and in the last."""
+    kind, is_finite, longest = TENSOR_TYPES.get(stored.tensor.type), True, 0
     for piece in stored.pieces():
         is_finite = is_finite and not (kind and _has_no_number(piece, kind))
         starts = np.arange(0, len(piece), _PAGE)
         filled = starts[np.maximum.reduceat(piece, starts) != 0]
         gaps = np.diff([-_PAGE - current, *filled, len(piece)]) - _PAGE
         longest, current = max(longest, int(gaps.max())), max(int(gaps[-1]), 0)
-    return is_finite, longest
+    return is_finite, longest, current
 
 
 def _has_no_number(piece: NDArray[np.uint8], kind: TensorType) -> bool:

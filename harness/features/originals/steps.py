@@ -17,7 +17,7 @@ def examine_files(folder: RunFolder, preparer: ModelPreparer, prepared: Prepared
     if weights.NAME in wanted:
         folder.write(weights.NAME, examine_weights(preparer, prepared))
     if tokenizer.SETTINGS in wanted and prepared.original:
-        folder.write(tokenizer.SETTINGS, compare_settings(prepared.original, prepared.model))
+        folder.write(tokenizer.SETTINGS, compare_settings(preparer, prepared))
 
 
 def tokenizer_step(original: Original | None) -> Step:

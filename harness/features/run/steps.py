@@ -48,7 +48,7 @@ def _run_model(context: Context) -> Parts:
 def _overrides_for_idle_devices(context: Context, process: Process) -> str:
     """The canary has five layers. Return the overrides that give one of its matrices to each device without any."""
     recipe = context.recipe
-    if recipe.model.path != CANARY or process.observation.status != 0:
+    if recipe.model.path != CANARY or process.observation.status != 0 or process.missing:
         return ""
     offload = offload_of(process)
     if (offload.placement, offload.backend, process.observation.reply) != ("full", recipe.backend, CANARY_REPLY):

@@ -29,9 +29,10 @@ def check_own(
     assert recipe.server
     if not (is_loopback(recipe.server.host) or inputs.api_key):
         progress.notice(f"The server listens on {recipe.server.host} without an API key: set server.api_key_env.")
+    context.flags_of(SERVER)  # is asked without the tracer
     run = folder.read(RUN, Observation)
     with (
-        tracing(process.PROCESS, run.why_untraced if run and not run.lacks_trace else None) as tracer,
+        tracing(process.PROCESS, run.why_untraced if run else None) as tracer,
         serve(
             _for_serving(context, tracer), process.PROCESS, inputs.api_key, requests=REQUESTS, may_keep=bool(keep)
         ) as live,

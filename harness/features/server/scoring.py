@@ -82,9 +82,10 @@ def _rows(
 
 
 def _blamed(error: RequestError | ClientError) -> str:
-    if isinstance(error, ClientError):
+    if isinstance(error, ClientError) or error.status in (401, 403, 407, 429):
         return "client"
-    return "row" if 400 <= (error.status or 0) < 500 or is_too_long(str(error)) else "server"
+    is_refused = 400 <= (error.status or 0) < 500 and error.status != 408
+    return "row" if is_refused or is_too_long(str(error)) else "server"
 
 
 @contextmanager

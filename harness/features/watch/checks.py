@@ -85,11 +85,14 @@ def _program(seen: WatchObservation, gap: str | None) -> Process:
     elif seen.stopped_by == "enforce" or (seen.stopped_by and seen.status and not _is_crash(seen.status)):
         status = None
     elif _is_one_of(seen.status, _STOPS):
-        status, missing[RUN] = None, f"{name} was ended by a signal that `watch` did not get: stop it through `watch`"
+        status, missing[RUN] = (
+            None,
+            f"{name} ended with status {seen.status}, as after a signal that `watch` did not get",
+        )
     how = (
         "ran until --enforce stopped it"
         if seen.stopped_by == "enforce"
-        else "was stopped, and is judged on what it did until then"
+        else f"was stopped (status {seen.status}), and is judged on what it did until then"
     )
     return Process(Observation(program=name, log_format="foreign", status=status), _NO_LOG, missing=missing, state=how)
 

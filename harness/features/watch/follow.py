@@ -80,6 +80,7 @@ class _Watcher:
         self._has_computed: set[str] = set()
         self._callers: set[int] = set()
         self._living: set[int] = set()
+        self._daemons: set[int] = set()
         self.untraced: str | None = None
         """Names a process that uses llama.cpp without the tracer."""
         self.lost: str | None = None
@@ -91,6 +92,8 @@ class _Watcher:
         while program.is_running():
             loads = len(self._loads)
             with next_call(listener) as call:
+                if call and call.pid not in self._callers and program.is_orphan(call.pid):
+                    self._daemons.add(call.pid)
                 if call and self._breaks_expectation(self._examine(call)):
                     program.kill()
                     self._progress.notice("--enforce stopped the program.")
@@ -118,7 +121,8 @@ class _Watcher:
             if time.monotonic() - self._last_oom_kill < _DYING_SECONDS:
                 self.lost = "a process that had loaded a model vanished as the system killed one for lack of memory"
         for pid in self._callers & program.orphans.keys():
-            if 0 < (status := program.orphans[pid]) < 128 and not program.was_stopped:
+            status = program.orphans[pid]
+            if status and (0 < status < 128 or pid in self._daemons) and not program.was_stopped:
                 self.lost = f"a process that had loaded a model outlived its parent, and ended with status {status}"
 
     def _examine(self, call: Call) -> list[TracedModel]:

@@ -9,7 +9,7 @@ from typing import Any
 
 def allowed_settings(folder: Path, tokenizer: Any, encoder: Any) -> dict[str, list[int]]:
     """A model's files often disagree about its special tokens, and a converter may follow any of them."""
-    configs = [json.loads(path.read_bytes()) for path in folder.glob("*config.json") if "tokenizer" not in path.name]
+    configs = [json.loads(path.read_bytes()) for path in folder.glob("*config.json")]
     configs += [each["text_config"] for each in configs if isinstance(each.get("text_config"), dict)]
     ids = {
         "bos": {tokenizer.bos_token_id, tokenizer.cls_token_id},
@@ -23,6 +23,7 @@ def allowed_settings(folder: Path, tokenizer: Any, encoder: Any) -> dict[str, li
             ids[name] |= set(added)
             adds[name] |= {0, 1} if len(added) > 1 else {len(added)}
     for name, config in product(ids, configs):
+        adds[name] |= {int(config[key]) for key in [f"add_{name}_token"] if isinstance(config.get(key), bool)}
         named = config.get(f"{name}_token_id")
         ids[name] |= set(named) if isinstance(named, list) else {named}
     ids["eot"] = ids["eom"] = ids["eos"] | set(encoder.get_added_vocab().values())
@@ -30,6 +31,12 @@ def allowed_settings(folder: Path, tokenizer: Any, encoder: Any) -> dict[str, li
         f"add_{n}_token": v for n, v in adds.items()
     }
     return {key: sorted(each for each in values if isinstance(each, int)) for key, values in found.items()}
+
+
+def other_templates(folder: Path) -> list[str]:
+    """A vision model's processor has a template of its own, which the converter prefers."""
+    found = [json.loads(path.read_bytes()).get("chat_template") for path in folder.glob("chat_template.json")]
+    return [each for each in found if isinstance(each, str)]
 
 
 def main(folder: str, texts: str, output: str) -> None:
@@ -45,6 +52,7 @@ def main(folder: str, texts: str, output: str) -> None:
     found = {
         "ids": {text: encoder.encode(text, add_special_tokens=False) for text in probes},
         "template": template.get("default") if isinstance(template, dict) else template,
+        "other_templates": other_templates(Path(folder)),
         "bos_token": tokenizer.bos_token,
         "eos_token": tokenizer.eos_token,
         "settings": allowed_settings(Path(folder), tokenizer, encoder),

@@ -47,6 +47,8 @@ def answer_of(overview: Overview) -> Answer:
     if count := others + sum(run.is_trouble for run in overview.latest.values()):
         return Answer("fail", "No", f"the latest run did not pass in {count} case{'s' * (count != 1)}")
     found = "no latest run has failed" if overview.runs else "there are no records"
+    if unchecked := dict.fromkeys(name for run in overview.latest.values() for name in run.record.not_checked):
+        found += f"; not checked: {', '.join(unchecked)}"
     return Answer("inconclusive", "Not known", f"{found}. Name a matrix to see whether a required cell is missing")
 
 

@@ -22,7 +22,7 @@ _MARGINS = {False: (2, 4), True: (6, 25)}
 """For the mean and the worst stretch. An importance matrix allows larger errors in the weights that matter less."""
 _CEILING = 0.15
 """Unrelated weights have an error of about 0.36."""
-_HAS_A_ROW_FOR_EACH_TOKEN = re.compile(r"token_embd|^output\.")  # those of unused tokens may be zero
+HAS_A_ROW_FOR_EACH_TOKEN = re.compile(r"token_embd|^output\.")  # those of unused tokens may be zero
 _NAMED = 5
 _AGAIN = "Download or copy the file again, and compare its hash with the publisher's."
 
@@ -67,7 +67,7 @@ def _judge_file(found: FileWeights, is_vouched_for: bool) -> Outcome:
         return undecided(NAME, f"{found.filename} could not be compared with model.original: {why}")
     if found.comparison:
         return _judge_comparison(found, found.comparison)
-    odd = [each for each in found.zero_runs if not (is_vouched_for or _HAS_A_ROW_FOR_EACH_TOKEN.search(each.tensor))]
+    odd = [each for each in found.zero_runs if not (is_vouched_for or HAS_A_ROW_FOR_EACH_TOKEN.search(each.tensor))]
     if longest := max(odd, key=lambda run: run.bytes, default=None):
         return undecided(
             NAME,

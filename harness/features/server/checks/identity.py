@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from harness.checks.evidence import Evidence, target_of
 from harness.checks.outcome import Outcome, failed, passed, unavailable, undecided
-from harness.features.server.checks.score import check_score
+from harness.features.server.checks.score import check_score, score_so_far
 from harness.schema.model import ModelIdentity
 from harness.schema.server import Identity
 
@@ -27,7 +27,13 @@ def unless_excused(evidence: Evidence, outcome: Outcome) -> Outcome:
     target, name, detail = target_of(evidence), outcome.check.name, outcome.check.detail
     if not target or outcome.check.status != "inconclusive":
         return outcome
-    is_scored = evidence.record.model and any(each.check.status == "pass" for each in check_score(evidence))
+    score = score_so_far(evidence)
+    is_scored = (
+        evidence.record.model
+        and score
+        and score.right
+        and any(each.check.status == "pass" for each in check_score(evidence))
+    )
     if is_scored or not target.needs_identity:
         return unavailable(
             name, f"{detail}; {'it passed the held-out set' if is_scored else 'waived by --no-identity'}"

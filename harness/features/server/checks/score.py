@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from harness.checks.evidence import Evidence, recipe_of
-from harness.checks.outcome import Outcome, failed, passed, undecided, worst
+from harness.checks.outcome import Outcome, failed, passed, undecided
 from harness.features.server.checks.template import check_template
 from harness.parsers.answers import are_same_calls, as_json
 from harness.parsers.server_answers import json_lines
@@ -66,14 +66,16 @@ def check_score(evidence: Evidence) -> Iterator[Outcome]:
         errors = [f"Line {row['line']}: {row['error']}" for row in rows if row["error"]]
         template_matches = any(each.check.status == "pass" for each in check_template(evidence))
         outcome = judge_score(score, template_matches, errors[0] if errors else None)
-        yield worst([_judge_errors(rows, "server"), outcome, _judge_errors(rows, "client")]) or outcome
+        yield _judge_errors(rows, "server") or _judge_errors(rows, "client") or outcome
 
 
 def _judge_errors(rows: Sequence[Mapping[str, Any]], blamed: str) -> Outcome | None:
-    """A row that the server refuses only counts as wrong. A client does not tell whether its row was refused."""
+    """A row that the server refuses only counts as wrong. A client's failure, or its rate limit, says nothing."""
     if not (lost := [row for row in rows if row.get("blamed") == blamed]):
         return None
-    summary = f"{len(lost)} of {len(rows)} rows failed in the {blamed}. Line {lost[0]['line']}: {lost[0]['error']}"
+    summary = (
+        f"{len(lost)} of {len(rows)} rows failed on the {blamed}'s side. Line {lost[0]['line']}: {lost[0]['error']}"
+    )
     hint = f"Read the server's log. {ANSWERS} has every error."
     return failed(NAME, "output", summary, hint) if blamed == "server" else undecided(NAME, summary)
 

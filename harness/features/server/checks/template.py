@@ -64,7 +64,9 @@ def check_template(evidence: Evidence) -> Iterator[Outcome]:
     if seen.whose is None:
         has_model = evidence.record.model is not None
         why = "the GGUF has no chat template, so the server may guess ChatML" if has_model else "no model was given"
-        yield undecided(NAME, f"{why}; name the right template in server.template")
+        yield undecided(
+            NAME, f"{why}; name {'' if has_model else 'one with --model, or '}the right template in server.template"
+        )
     elif seen.error:
         yield undecided(NAME, f"Jinja cannot render {seen.whose} chat template: {seen.error}")
     else:

@@ -18,7 +18,7 @@ BENCH, COMPARE, TUNE = "bench", "compare", "tune"
 
 def check_bench(evidence: Evidence) -> Iterator[Outcome]:
     if (rows := _all_rows(evidence)) is not None:
-        yield worst(_check_beside(evidence)) or judge_rows(rows)
+        yield worst([outcome := judge_rows(rows), *_check_beside(evidence)]) or outcome
 
 
 def _check_beside(evidence: Evidence) -> Iterator[Outcome | None]:

@@ -5,9 +5,11 @@ from typing import Any
 
 from harness.checks.evidence import Evidence, Process
 from harness.checks.outcome import Outcome, failed, failed_with, verdict_of, worst
+from harness.checks.placement.buffer_sizes import may_hide_host_operations
 from harness.checks.placement.check import offload_of
 from harness.checks.process import Wanted, judge_process
 from harness.checks.requests import explain_request
+from harness.features.run.checks import check_operations, vouched_splits
 from harness.features.speed.checks.tests import percentiles
 from harness.parsers.lines import Log
 from harness.parsers.llama_bench import read_result
@@ -66,7 +68,10 @@ def judge_timed(evidence: Evidence, process: Process, seen: RowObservation) -> O
         return failed_with(NAME, seen.not_started)
     if seen.failed_request:
         return explain_request(evidence, seen.failed_request, seen.log)
-    found = judge_process(process, Wanted("timed", seen.expect, seen.backend, vouched_splits=seen.vouched_splits))
+    vouched = seen.vouched_splits
+    if not vouched and may_hide_host_operations(process.log.load):
+        vouched = vouched_splits(evidence, check_operations(evidence))
+    found = judge_process(process, Wanted("timed", seen.expect, seen.backend, vouched_splits=vouched))
     return worst(found.values()) or found["placement"]
 
 
