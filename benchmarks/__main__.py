@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import building, driver_bugs, explain, gating, kills, measuring, overhead, reporting, watching
+from benchmarks import building, cpu_bugs, driver_bugs, explain, gating, kills, measuring, overhead, reporting, watching
 
 ROWS = {
     "build": building.build,
@@ -21,6 +21,8 @@ ROWS = {
     "gate": gating.gate,
     "kills": kills.kills,
     "bugs": driver_bugs.bugs,
+    "cpu-bugs": cpu_bugs.bugs,
+    "cpu-healthy": cpu_bugs.healthy,
 }
 
 

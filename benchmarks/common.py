@@ -48,3 +48,10 @@ def peak_megabytes(argv):
 def report(name, found, target, holds):
     print(f"{'ok    ' if holds else 'MISSED'}  {name}: {found} (target: {target})", flush=True)
     return holds
+
+
+def all_of(title, held):
+    """`held` maps each name to whether it met the target."""
+    missed = [name for name, holds in held.items() if not holds]
+    found = f"{len(held) - len(missed)} of {len(held)}" + (f"; not {', '.join(missed)}" if missed else "")
+    return report(title, found, "all", not missed)

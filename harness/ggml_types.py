@@ -48,6 +48,7 @@ TENSOR_TYPES = {
     42: TensorType("Q2_0", 64, 18),
     43: TensorType("F8_E4M3", 1, 1, ()),
 }
+TYPE_NUMBERS = {kind.name: number for number, kind in TENSOR_TYPES.items()}
 
 FILE_TYPES = {
     **dict(enumerate(("F32", "F16", "Q4_0", "Q4_1"))),

@@ -7,9 +7,12 @@
 //   tokens    out  32-bit integers, the id of each token that was decoded.
 //   backends  out  "BACKEND OPERATION NAME" for each matrix product and attention.
 //   nodes     out  For each operation of a watched batch: its name, a description and a sketch of its result.
+//   library   out  The file that the CPU backend came from.
 //   done      out  The size of the vocabulary. Written last, and only if all went well.
 //   unusable  out  Why the probe cannot work in this program, which then runs as it would without the probe. With
 //                  `done`, why there are no nodes.
+//
+// HARNESS_PROBE_VARIANT names a variant of the CPU backend, which is then the only backend that is loaded.
 #include "llama_layout.h"
 
 #include <dlfcn.h>
@@ -18,9 +21,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
 enum { MOST_TOKENS = 1 << 15, SKETCH = 128 };
+enum { GAVE_UP = 75, CANNOT_EXECUTE = 76 };  // exit statuses that llama.cpp does not use
 
 // The functions that are called here. Each is found by its name, and a missing one leaves the program alone.
 #define FUNCTIONS(F)                                                                      \
@@ -216,9 +221,37 @@ static bool decode_plan(void *context, FILE *plan, FILE *text_file, FILE *logits
     return feof(plan);
 }
 
+WRAPPER(void, ggml_backend_load_all, (void)) {
+    static atomic_flag is_loaded = ATOMIC_FLAG_INIT;
+    const char *path = getenv("HARNESS_PROBE_VARIANT");
+    void *(*load)(const char *) = path ? dlsym(THE_PROGRAMS, "ggml_backend_load") : NULL;
+    if (!load) WRAPPED(ggml_backend_load_all)();
+    if (!load || atomic_flag_test_and_set(&is_loaded)) return;
+    void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    int (*score)(void) = library ? dlsym(library, "ggml_backend_score") : NULL;
+    if (score && !score()) _exit(CANNOT_EXECUTE);
+    if (!load(path)) _exit(GAVE_UP);
+}
+
+// A backend registers itself with a struct in its own library.
+static void write_library(void) {
+    void *(*by_name)(const char *) = dlsym(THE_PROGRAMS, "ggml_backend_reg_by_name");
+    Dl_info found;
+    FILE *file = by_name && dladdr(by_name("CPU"), &found) ? open_file("library", "w") : NULL;
+    if (file) fprintf(file, "%s\n", found.dli_fname), fclose(file);
+}
+
+static long long microseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000LL + now.tv_nsec / 1000;
+}
+
 static void probe(void *context) {
     static atomic_flag has_run = ATOMIC_FLAG_INIT;
     if (atomic_flag_test_and_set(&has_run) || !is_usable(&call)) return;
+    long long started = microseconds();
+    write_library();
     FILE *plan = open_file("plan", "r"), *text = open_file("text", "r"), *logits = open_file("logits", "w");
     nodes = open_file("nodes", "w"), backends = open_file("backends", "w");
     FILE *ids = open_file("tokens", "w");
@@ -227,10 +260,11 @@ static void probe(void *context) {
     bool is_whole = are_open && decode_plan(context, plan, text, logits, ids, &width);
     FILE *done = is_whole && !fflush(NULL) ? open_file("done", "w") : NULL;
     if (done) fprintf(done, "%d\n", width);
-    // The program's own batches would only compile more kernels. Another thread is still writing its log.
-    usleep(200000);
+    // The program's own batches would only compile more kernels. Another thread writes the log of the load.
+    long long left = started + 200000 - microseconds();
+    if (!done || left > 0) usleep(done ? (useconds_t)left : 200000);
     fflush(NULL);
-    _exit(done ? 0 : 1);
+    _exit(done ? 0 : GAVE_UP);
 }
 
 WRAPPER(int32_t, llama_decode, (void *context, struct batch batch)) {

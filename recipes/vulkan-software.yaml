@@ -9,3 +9,5 @@ run:
 expect:
   device: llvmpipe
   software_device: true
+witnesses:
+  arithmetic: off  # one small batch: Mesa takes ten minutes to compile the kernels of all cases

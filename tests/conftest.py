@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 from tests.support.command import Harness
 from tests.support.corpus import read_corpus
 from tests.support.project import Project
-from tests.support.stand_ins import StandIns
+from tests.support.stand_ins import StandIns, ask_for_no_arithmetic
 
 settings.register_profile(
     "seeded", derandomize=True, max_examples=150, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -67,6 +67,7 @@ def own_cache(request, tmp_path, monkeypatch, common_tmp_path):
             monkeypatch.delenv(name, raising=False)
         if "stand_ins" in request.fixturenames or "stand_in" in request.fixturenames:
             shutil.copytree(request.getfixturevalue("cached_canary"), tmp_path / "cache/canary")
+            ask_for_no_arithmetic(tmp_path)
     monkeypatch.chdir(tmp_path)
 
 

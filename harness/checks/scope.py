@@ -30,7 +30,7 @@ class Scope:
 
     @property
     def is_deep(self) -> bool:
-        return self.recipe.witnesses.arithmetic != "off"
+        return self.recipe.witnesses.is_deep
 
     @property
     def has_original(self) -> bool:

@@ -67,7 +67,7 @@ Python = Annotated[str | None, Option("--python", metavar="PATH", help="A Python
 Overrides = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change one key of the recipe. Repeatable.")
 ]
-Deep = Annotated[bool, Option("--deep", help="Compare the device with the CPU on long prompts and every weight type.")]
+Deep = Annotated[bool, Option("--deep", help="Also check the device on your model and on each architecture.")]
 KeepServing = Annotated[bool, Option("--keep-serving", help="Check llama-server too, and leave it up if all passes.")]
 TrustRecord = Annotated[bool, Option("--trust-record", help="Repeat even a record that can run programs.")]
 Logs = Annotated[Path, Option("--logs", metavar="DIR", help="Where each run gets its folder.")]

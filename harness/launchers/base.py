@@ -93,15 +93,18 @@ class Qemu(Launcher):
     """Starts programs on a CPU that qemu-user emulates."""
 
     def __init__(self, cpu: str, machine: str) -> None:
-        names = (f"qemu-{machine}", f"qemu-{machine}-static")
-        if not (program := next(filter(None, map(shutil.which, names)), None)):
-            raise PrerequisiteError(f"run.emulate needs {names[0]}", "Install qemu-user, which only Linux has.")
+        if not (program := self.find(machine)):
+            raise PrerequisiteError(f"run.emulate needs qemu-{machine}", "Install qemu-user, which only Linux has.")
         self._argv = [program, "-cpu", _spelled(program, cpu)]
         self._libraries = {}
         if machine != platform.machine():
             self.why_no_preload = f"the tracer is built for {platform.machine()}, and the program for {machine}"
             if (folder := Path(f"/usr/{machine}-linux-gnu")).is_dir():  # where Debian's cross compilers put them
                 self._libraries = {"QEMU_LD_PREFIX": str(folder)}
+
+    @staticmethod
+    def find(machine: str) -> str | None:
+        return shutil.which(f"qemu-{machine}") or shutil.which(f"qemu-{machine}-static")
 
     @contextmanager
     def launch(self, command: Command) -> Iterator[Launch]:

@@ -15,6 +15,10 @@ from harness.models.header import Tensor
 
 PIECE_VALUES = 1 << 17
 """A multiple of every block size."""
+# The types that the gguf package lacks. The first two have a scale, and then codes from each byte's lowest bits up.
+_LEVELS = {"Q1_0": (-1, 1), "Q2_0": (-1, 0, 1, 2)}
+_POSITIVE = [(code % 8 + 8 * (code > 7)) * 2.0 ** (max(code // 8, 1) - 10) for code in range(127)] + [math.nan]
+_E4M3 = np.array([*_POSITIVE, *(-each for each in _POSITIVE)], np.float32)
 
 
 class Stored(NamedTuple):
@@ -35,11 +39,21 @@ class Stored(NamedTuple):
                 yield np.frombuffer(file.read(min(size, self.tensor.bytes - start)), np.uint8)
 
     def floats(self) -> Iterator[NDArray[np.float32]]:
-        """Raises `NotImplementedError` or `ValueError` for a type that the gguf package cannot decode."""
-        kind = gguf.GGMLQuantizationType(self.tensor.type)
-        for piece in self.pieces():
-            with np.errstate(all="ignore"):
-                yield gguf.dequantize(piece, kind)
+        return (decode(piece, self.tensor.type) for piece in self.pieces())
+
+
+def decode(data: NDArray[np.uint8], number: int) -> NDArray[np.float32]:
+    """Return the values of whole blocks. Raises `NotImplementedError` or `ValueError` for an unknown type."""
+    kind = TENSOR_TYPES.get(number)
+    with np.errstate(all="ignore"):
+        if kind and kind.name == "F8_E4M3":
+            return _E4M3[data.ravel()]
+        if not (kind and kind.name in _LEVELS):
+            return gguf.dequantize(data.ravel(), gguf.GGMLQuantizationType(number))
+        levels, blocks = np.array(_LEVELS[kind.name], np.float32), data.reshape(-1, kind.block_bytes)
+        codes = blocks[:, 2:, None] >> np.arange(0, 8, len(levels) // 2) & len(levels) - 1
+        values: NDArray[np.float32] = blocks[:, :2].copy().view("<f2") * levels[codes].reshape(len(blocks), -1)
+        return values.ravel()
 
 
 def tensors_of(model: Model) -> dict[str, Stored]:

@@ -3,12 +3,13 @@
 from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import gguf
 import numpy as np
 from numpy.typing import NDArray
 
+from harness.ggml_types import TENSOR_TYPES, TYPE_NUMBERS
 from harness.system import files
 
 Tensor = tuple[str, NDArray[Any], str]
@@ -18,7 +19,10 @@ Tensor = tuple[str, NDArray[Any], str]
 def write_gguf(path: Path, writer: gguf.GGUFWriter, tensors: Iterable[Tensor]) -> None:
     """Write the writer's metadata and the tensors. `path` appears only when it is complete."""
     for name, data, kind in tensors:
-        writer.add_tensor(name, data.view(_CheckedArray), raw_dtype=gguf.GGMLQuantizationType[kind])
+        # Given the shape and signed bytes, the gguf package writes a type that it does not know.
+        number, stored = TYPE_NUMBERS[kind], np.ascontiguousarray(data).view(np.int8).view(_CheckedArray)
+        columns = stored.shape[-1] // TENSOR_TYPES[number].block_bytes * TENSOR_TYPES[number].block_values
+        writer.add_tensor(name, stored, (*data.shape[:-1], columns), cast("gguf.GGMLQuantizationType", number))
     with files.replacing(path) as scratch, closing(writer):
         writer.write_header_to_file(scratch)
         writer.write_kv_data_to_file()

@@ -84,7 +84,8 @@ def with_bin_dir(recipe: Recipe, bin_dir: StrPath | Sequence[StrPath]) -> Recipe
 
 
 def _resolved(recipe: Recipe, deep: bool) -> Recipe:
-    added = {name: "on" for name in ("operations", "arithmetic") if deep and getattr(recipe.witnesses, name) == "off"}
+    deepened = ("operations", "arithmetic") if deep else ()
+    added = {name: "on" for name in deepened if getattr(recipe.witnesses, name) != "required"}
     expect = recipe.expect.model_copy(update={"offload": recipe.expected_offload})
     return recipe.model_copy(update={"expect": expect, "witnesses": recipe.witnesses.model_copy(update=added)})
 

@@ -228,8 +228,6 @@ def _expectations(recipe: Recipe) -> Iterator[Mistake]:
     elif layers == 0 and offload != "none" and not (offload == "partial" and recipe.run.args):
         yield Mistake(("expect", "offload"), f"{offload!r} cannot hold with run.gpu_layers 0; expect 'none'")
     if offload == "none":
-        if recipe.witnesses.arithmetic == "required":
-            yield Mistake(("witnesses", "arithmetic"), "compares a device with the CPU, and expect.offload is 'none'")
         for name in ("device", "min_layers", "min_devices"):
             if getattr(expect, name) is not None:
                 yield Mistake(("expect", name), "asks for weights on a device, while expect.offload is 'none'")

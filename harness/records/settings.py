@@ -31,7 +31,7 @@ _PATHS = (
 _COMMANDS = ("server.client", "server.held_out.command", "source.patches")
 _TAKES_CODE = re.compile(r"-[a-z]*[ce]|--eval")
 _CHECKS = ("expect.", "witnesses.")
-_WITNESS = ("off", "on", "required")
+_WITNESS = ("off", "generated", "on", "required")
 _ADDS_A_CHECK = (
     *("expect.device", "expect.reply", "expect.min_", "expect.max_", "expect.libraries", "witnesses.backend_ops"),
     *("model.sha256", "model.tokenizer_", "model.chat_"),
@@ -205,6 +205,8 @@ def _is_stricter(key: str, has: Any, wants: Any) -> bool:
         return _WITNESS.index(has) > _WITNESS.index(wants)
     if key == "witnesses.tolerance":
         return bool(has < wants)
+    if key == "witnesses.architecture_seconds":
+        return bool(has > wants)
     if key == "witnesses.backend_ops":
         return set(has or ()) >= set(wants) or "all" in (has or ())
     if key.startswith("expect.max_"):

@@ -17,10 +17,11 @@ from harness.records.settings import Settings, describe_difference
 from harness.records.store import Gathered, Stored
 from harness.release.cell_match import CellHistory, CellIndex, differences
 from harness.release.cells import Cell, is_named
+from harness.release.variants import collected, on_other_cpus, variants_with
 from harness.schema.matrix import CellResult, Gate, Status, Waiver
 from harness.schema.printed import Audit
 from harness.schema.recipe import Recipe
-from harness.schema.record import CellMark, Record
+from harness.schema.record import VARIANT, CellMark, Record
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,8 @@ class CellDecider:
         self._index = CellIndex(self._histories.values())
         self._similar: dict[tuple[str | None, ...], Entry] = {}
         self._by_mark: dict[str, list[Entry]] = defaultdict(list)
-        for entry in entries_of(found):
+        self._entries = entries_of(found)
+        for entry in self._entries:
             for history in self._index.cells_for(entry):
                 history.entries.append(entry)
             mark = entry.described_by.cell
@@ -135,7 +137,27 @@ class CellDecider:
         record, audited = newest.record, self._policy.audit(newest.stored)
         result = result_of(cell, *self._status(newest, audited, history), record.id)
         unchecked = (*record.not_checked, *inputs.absent_files(record)) if result.status == "pass" else ()
-        return result.model_copy(update={"flaky": flaky, "not_checked": unchecked, "signed_by": audited.signed_by})
+        result = result.model_copy(update={"flaky": flaky, "not_checked": unchecked, "signed_by": audited.signed_by})
+        if result.status == "pass" and (cell.traits.variants or variants_with(record, "unavailable")):
+            return self._with_variants(result, cell, record, [each for each in sealed if not objection(each)])
+        return result
+
+    def _with_variants(self, result: CellResult, cell: Cell, record: Record, own: Sequence[Entry]) -> CellResult:
+        """A pass says nothing of a variant that its CPU cannot execute, and so replaces no failure on another CPU."""
+        policy, files = self._policy, record.build and record.build.files
+        recent = (each for each in self._entries if policy.now - each.time <= policy.max_age)
+        alike = (each for each in recent if each.record.build and each.record.build.files == files)
+        others = on_other_cpus(record, [*own, *(each for each in alike if each.record.kind == "verify")])
+        for failed in (each.record for each in on_other_cpus(record, own) if each.record.failure):
+            reason = f"on {failed.host.cpu}, whose variants the newer pass could not run: {describe_trouble(failed)}"
+            return result_of(cell, "fail", reason, failed.id)
+        ran = collected(record, others, lambda entry: policy.audit(entry.stored).result == "sound")
+        if lacking := [name for name in cell.traits.variants if name not in ran]:
+            shipped = ", ".join(sorted(ran | variants_with(record, "unavailable"))) or "none"
+            reason = f"no host has passed the variant {', '.join(lacking)}; the binaries have {shipped}"
+            return result_of(cell, "missing", reason, record.id)
+        unchecked = tuple(name for name in result.not_checked if name not in {VARIANT + each for each in ran})
+        return result.model_copy(update={"not_checked": unchecked})
 
     def needs_another_run(self, cell: Cell) -> bool:
         """Whether the cell has been tried and has not passed. At a new commit, its last run at any commit decides."""

@@ -47,7 +47,7 @@ class Compiler(Frozen):
         return self.id and f"{self.id} {self.version or ''}".strip()
 
 
-CLI, RESULTS, BACKEND_OPS = "llama-cli", "llama-results", "test-backend-ops"
+CLI, RESULTS, BACKEND_OPS, ARCHITECTURES = "llama-cli", "llama-results", "test-backend-ops", "test-llama-archs"
 SERVER, QUANTIZE, TOKENIZE = "llama-server", "llama-quantize", "llama-tokenize"
 BENCH, PERPLEXITY = "llama-bench", "llama-perplexity"
 COMPLETION, IMATRIX = "llama-completion", "llama-imatrix"

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from harness.schema.base import LIST, Count, Frozen, Natural, Scalar, Text, shaped
+from harness.schema.base import ANY_CASE, LIST, Count, Frozen, Natural, Scalar, Text, shaped
 from harness.schema.recipe import ArtifactSettings
 
 Names = Annotated[tuple[Text, ...], LIST]
@@ -47,6 +47,8 @@ class Traits(Frozen):
     """The options of `docker create` for that container on GitHub. By default they pass in the backend's GPUs."""
     set: Names = ()
     """Changes to the recipe, as for --set."""
+    variants: Annotated[tuple[Annotated[Word, ANY_CASE], ...], LIST] = ()
+    """Variants of the CPU backend, such as haswell, that must each have passed on some host."""
     slurm: Slurm = Slurm()
 
 

@@ -121,11 +121,19 @@ class Divergence(Frozen):
 
 
 class ComparedCase(Frozen):
-    """Its two processes are arithmetic-NAME-device and arithmetic-NAME-cpu."""
+    """Its process is arithmetic-NAME-SIDE. Against the CPU, arithmetic-NAME-cpu is the other."""
 
     name: str
-    method: Literal["probe", "server"] | None = "probe"
-    """Null if these binaries offer no way to get logits."""
+    side: Literal["device", "cpu"] = "device"
+    against: Literal["reference", "cpu"] = "cpu"
+    method: Literal["probe", "server", "binding"] | None = "probe"
+    """Null if these binaries offer no way to get logits on this host."""
+    variant: str | None = None
+    """The variant of the CPU backend that was asked for."""
+    library: str | None = None
+    """The file that the process had its CPU backend from."""
+    is_emulated: bool = False
+    cache_type: str | None = None
     gap: str | None = None
     """Why there are no errors."""
     errors: tuple[Errors, ...] = ()
@@ -141,6 +149,8 @@ class ComparedCase(Frozen):
 
 class ComparedLogits(Frozen):
     cases: tuple[ComparedCase, ...]
+    not_reached: tuple[str, ...] = ()
+    """The cases for which no time was left."""
 
 
 # The lines that the tracer writes. Each is known by its first key.

@@ -5,7 +5,20 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, ValidatorFunctionWrapHandler, WrapValidator
 
 from harness.backends import BACKENDS, BackendName
-from harness.schema.base import ANY_CASE, COMMAS, LIST, Count, Frozen, Name, Scalar, Share, Text, as_list, shaped
+from harness.schema.base import (
+    ANY_CASE,
+    COMMAS,
+    LIST,
+    Count,
+    Frozen,
+    Name,
+    Natural,
+    Scalar,
+    Share,
+    Text,
+    as_list,
+    shaped,
+)
 from harness.schema.model import Workload
 from harness.schema.settings import BenchSettings, Quantization, RunSettings, Seconds, ServerSettings, on_or_off
 
@@ -199,6 +212,7 @@ class Expectations(Frozen):
 PORTABILITY_KEYS = ("max_glibc", "max_glibcxx", "libraries")
 _Level = Literal["off", "on", "required"]
 Witness = Annotated[_Level, BeforeValidator(on_or_off, json_schema_input_type=_Level | bool)]
+_Depth = Literal["off", "generated", "on", "required"]
 Operation = Annotated[str, shaped(r"\w+", "is not the name of a ggml operation, such as MUL_MAT, or `all`")]
 
 
@@ -207,13 +221,20 @@ class Witnesses(Frozen):
 
     driver: Annotated[Literal["on", "required"], BeforeValidator(on_or_off)] = "on"
     operations: Witness = "off"
-    arithmetic: Witness = "off"
+    arithmetic: Annotated[_Depth, BeforeValidator(on_or_off, json_schema_input_type=_Depth | bool)] = "generated"
+    """`generated` holds the backends to a reference. `on` adds the user's model. `off` leaves a device one batch."""
+    architecture_seconds: Natural = 300
+    """With `arithmetic: on`, for how long a device is given llama.cpp's small models of each architecture."""
     outputs: Annotated[Literal["off", "on"], BeforeValidator(on_or_off, json_schema_input_type=str | bool)] = "on"
     """Whether `arithmetic` brings the comparison with the original weights along."""
     tolerance: Annotated[float, Field(gt=0, lt=1)] = 0.02
     """How far the device's logits may be from the CPU's, as a normalised mean squared error."""
     backend_ops: Annotated[tuple[Operation, ...], LIST] = ()
     """Operations for llama.cpp's test-backend-ops to test on each device, or `all`."""
+
+    @property
+    def is_deep(self) -> bool:
+        return self.arithmetic in ("on", "required")
 
 
 class Recipe(Frozen):

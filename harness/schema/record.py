@@ -14,6 +14,8 @@ from harness.schema.server import Server
 from harness.schema.speed import Bench, Bisection, Comparison, Row, Tuning
 
 FORMAT: Final = 1
+VARIANT = "variant."
+"""The check of a variant of the CPU backend has this name, and then the variant's."""
 EVIDENCE_FORMAT: Final = 5
 
 Kind = Literal["verify", "build", "check-server", "bench", "tune", "compare", "bisect", "watch"]

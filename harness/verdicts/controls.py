@@ -119,7 +119,9 @@ CONTROLS = (
 
 def control_recipe(control: Control, recipe: Recipe, devices: tuple[str, ...], damaged: str) -> Recipe:
     """Return the canary's recipe with the control's fault. It uses the first of the recipe's `devices` alone."""
-    canary = on_devices(recipe).model_copy(update={"witnesses": Witnesses(), "server": None, "bench": None})
+    canary = on_devices(recipe).model_copy(
+        update={"witnesses": Witnesses(arithmetic="off"), "server": None, "bench": None}
+    )
     chooses_devices = control.name in (HIDDEN, "dev-none")
     return control.change(canary if chooses_devices else _with_run(canary, devices=devices[:1]), damaged)
 
@@ -160,7 +162,7 @@ def distances(evidence: Evidence) -> Iterator[Distance]:
             shares = {each: limits.share(case, each) for each in case.errors if each.part not in case.on_host}
             if closest := max(shares, key=shares.__getitem__, default=None):
                 yield Distance(
-                    case=case.name,
+                    case=case.name + " on the CPU" * (case.side == arithmetic.CPU),
                     part=closest.part,
                     error=closest.mean,
                     tolerance=limits.tolerance(case, closest.part),

@@ -1,4 +1,4 @@
-"""How the device's logits are measured against the CPU's, and judged."""
+"""How a backend's logits are measured and judged."""
 
 import numpy as np
 import pytest
@@ -133,7 +133,9 @@ def test_the_first_divergence_is_a_jump_not_rounding_that_adds_up(factors, first
     assert (found and found.tensor) == first
 
 
-@pytest.mark.parametrize("case", [plan.QUICK, *plan.FOR_A_GPU, *plan.FOR_SOFTWARE], ids=lambda case: case.name)
+@pytest.mark.parametrize(
+    "case", [plan.QUICK, *plan.FOR_A_GPU, *plan.FOR_SOFTWARE, *plan.FOR_THE_CPU], ids=lambda case: case.name
+)
 def test_each_sequence_is_continued_in_order_and_fits_its_context(case):
     tokens = [token for batch in plan.batches(case) for token in plan.tokens_of(batch, 1)]
     for sequence in range(plan.SEQUENCES):

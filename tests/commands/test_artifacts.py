@@ -18,6 +18,7 @@ from harness.features.artifacts import unpacked
 from harness.system import tar_files, zip_files
 from harness.system.progress import SILENT
 from tests.support.command import ONE_SPEED_TEST, need
+from tests.support.stand_ins import NO_ARITHMETIC
 
 
 def sha256(name):
@@ -63,7 +64,9 @@ def test_an_archive_with_two_sets_of_programs_is_ambiguous(harness, archive):
 
 
 def test_a_recipes_hash_is_enforced(harness, archive):
-    Path("r.yaml").write_text(f"backend: cpu\nartifact: {{bin_dir: {archive()}, sha256: {sha256('llama.zip')}}}")
+    Path("r.yaml").write_text(
+        f"{NO_ARITHMETIC}backend: cpu\nartifact: {{bin_dir: {archive()}, sha256: {sha256('llama.zip')}}}"
+    )
     harness.verify("r.yaml", code=0)
     archive(note="2")
     result = harness.verify("r.yaml", code=1)

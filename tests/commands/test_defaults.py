@@ -168,12 +168,12 @@ def test_outputs_that_could_have_been_compared_are_missed(is_comparable, status)
 def test_the_first_line_and_the_gate_name_what_was_not_checked(harness, stand_ins, tmp_path):
     (tmp_path / "m.yaml").write_text(f"include: [{{recipe: cpu, artifact: {{bin_dir: {stand_ins.bin_dir}}}}}]\n")
     shown = harness("verify", "--bin-dir", stand_ins.bin_dir, code=0).stdout
-    assert shown.startswith("PASS  cpu; not checked: trace\n")
+    assert shown.startswith("PASS  cpu; not checked: trace, arithmetic\n")
     (cell,) = harness("matrix", "m.yaml", "--json", code=0).json["cells"]
     assert cell["artifact"] == read(tmp_path / "logs" / cell["record"])["artifact"]["sha256"]
     gate = harness("gate", "m.yaml", "--json", code=0).json
     assert (gate["summary"].partition("; ")[2], gate["signatures_checked"]) == (
-        "not checked: trace; signatures not checked",
+        "not checked: trace, arithmetic; signatures not checked",
         False,
     )
     private, public = key_pair(tmp_path, "key")
@@ -199,6 +199,7 @@ def test_the_gate_needs_the_held_out_set_and_lists_a_file_of_one_machine(harness
     (tmp_path / "set.csv").write_text("question,answer\nWell?,READY\n")
     (driver := tmp_path / "driver.json").write_text("{}")
     recipe = {"backend": "cpu", "artifact": {"bin_dir": str(stand_ins.bin_dir)}, "run": {"env": {"ICD": str(driver)}}}
+    recipe["witnesses"] = {"arithmetic": "off"}
     (tmp_path / "r.yaml").write_text(json.dumps(recipe | {"server": {"held_out": {"path": "set.csv", "expected": 1}}}))
     (tmp_path / "m.yaml").write_text("recipes: [r.yaml]\n")
     harness("matrix", "m.yaml", code=0)

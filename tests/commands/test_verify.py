@@ -47,10 +47,10 @@ def test_the_kernel_tests_check_the_devices_arithmetic(harness, stand_ins, arith
     assert harness.audit(result) == ("sound", verdict)
 
 
-def test_a_device_that_gives_no_logits_does_not_pass_a_deep_run(harness, stand_ins):
-    settings = ["witnesses.arithmetic=on"]
+def test_a_device_that_gives_no_logits_does_not_pass(harness, stand_ins):
+    settings = ["witnesses.arithmetic=generated"]
     result = harness.verify("vulkan-software", "--bin-dir", stand_ins.bin_dir, settings=settings, code=4)
-    assert "case quick was not compared" in result.check("arithmetic")["detail"]
+    assert "case quick was not compared" in result.check("arithmetic.quick")["detail"]
     assert harness.audit(result) == ("sound", "inconclusive")
 
 

@@ -6,15 +6,17 @@ import pytest
 
 from harness.features.arithmetic.checks.plan import WEIGHT_TYPES, Design
 from harness.features.arithmetic.generated import random_matrix, write_generated
+from harness.ggml_types import TYPE_NUMBERS
+from harness.models.tensor_data import decode
 
 
 @pytest.mark.parametrize("kind", WEIGHT_TYPES)
 def test_random_blocks_hold_weights_of_the_wanted_size(kind):
     stored = random_matrix(kind, 64, 512, 2, np.random.default_rng(0))
-    weights = gguf.dequantize(stored, gguf.GGMLQuantizationType[kind])
-    assert weights.shape == (64, 512)
+    weights = decode(stored, TYPE_NUMBERS[kind])
+    assert weights.size == 64 * 512
     assert 1.4 < weights.std() < 2.8
-    assert abs(weights.mean()) < 0.3
+    assert abs(weights.mean()) < 0.3 or kind == "Q2_0"  # whose levels are -1, 0, 1 and 2
 
 
 def test_each_weight_type_writes_to_dimensions_of_its_own(tmp_path):

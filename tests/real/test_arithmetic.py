@@ -1,4 +1,4 @@
-"""The device against the CPU, on lavapipe with and without planted bugs. benchmarks/driver_bugs.py tries them all."""
+"""A device's arithmetic, on lavapipe with and without planted bugs. benchmarks/driver_bugs.py tries them all."""
 
 import re
 
@@ -6,13 +6,14 @@ import pytest
 
 from tests.records.test_audit_derives_every_check import assert_each_loss_is_found
 from tests.support.broken_driver import planted
+from tests.support.command import ROOT
 
 pytestmark = [pytest.mark.real, pytest.mark.usefixtures("vulkan_build")]
 
 
-def test_audit_needs_both_sides_of_a_case(harness):
+def test_audit_needs_the_process_of_a_case(harness):
     result = harness.verify("vulkan-software", code=0)
-    evidence = [f"arithmetic-quick-{side}.{end}" for side in ("device", "cpu") for end in ("log", "observed.json")]
+    evidence = ["arithmetic-quick-device.log", "arithmetic-quick-device.observed.json"]
     assert_each_loss_is_found(harness.folder(result), ["arithmetic.quick.observed.json", *evidence])
 
 
@@ -40,10 +41,13 @@ def test_neither_a_branch_that_does_not_run_nor_reordered_nodes_are_blamed(harne
     assert "the first operation that diverges is SWIGLU(" in failure["summary"]
 
 
-def test_a_bug_of_large_batches_needs_a_deep_run(harness, tmp_path):
+def test_a_users_recipe_finds_a_bug_of_large_batches(harness, tmp_path):
     settings = [planted("norm-256-groups", tmp_path)]
-    harness.verify("vulkan-software", settings=settings, code=0)
-    failure = harness.verify("vulkan-software", "--deep", settings=settings, code=1).failure
+    assert "arithmetic" in harness("verify", "vulkan-software", "--set", *settings, code=0).stdout.partition("\n")[0]
+    (harness.cwd / "own.yaml").write_text(
+        (ROOT / "recipes/vulkan-software.yaml").read_text().partition("witnesses:")[0]
+    )
+    failure = harness.verify("own.yaml", settings=settings, code=1).failure
     assert failure["class"] == "output"
     assert re.search(r"the first operation that diverges is (RMS_NORM|MUL)\(f32\[256,512,", failure["summary"])
 

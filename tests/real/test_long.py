@@ -8,6 +8,7 @@ import pytest
 
 from harness import load_recipe
 from harness.features.arithmetic.checks.plan import FOR_SOFTWARE
+from tests.records.test_audit_derives_every_check import assert_each_loss_is_found
 from tests.support import models
 from tests.support.command import Harness
 from tests.support.servers import llama_server
@@ -53,13 +54,15 @@ def test_no_template_of_the_pinned_tree_fails_a_right_server(harness, cpu_build,
 
 def test_every_case_passes_on_lavapipe(harness, vulkan_build):
     """Mesa needs some minutes to compile these kernels the first time."""
-    result = harness.verify("vulkan-software", "--deep", code=0)
-    assert result.check("arithmetic")["status"] == "confirmed"
-    assert all(f"arithmetic-{case.name}-cpu.log" in result.json["files"] for case in FOR_SOFTWARE)
+    result = harness.verify("vulkan-software", "--deep", settings=["witnesses.architecture_seconds=60"], code=0)
+    assert [result.check(name)["status"] for name in ("arithmetic", "architectures")] == ["confirmed"] * 2
+    assert all(f"arithmetic-{case.name}-device.log" in result.json["files"] for case in FOR_SOFTWARE)
+    assert_each_loss_is_found(harness.folder(result), ["architectures.observed.json"])
 
 
 def test_smollm2s_logits_on_lavapipe(harness, smollm2, vulkan_build):
-    check = harness.verify("vulkan-software", "--model", smollm2, "--deep", code=0).check("arithmetic")
+    flags = ("--model", smollm2, "--deep", "--set=witnesses.architecture_seconds=0")
+    check = harness.verify("vulkan-software", *flags, code=0).check("arithmetic")
     assert check["status"] == "confirmed"
     assert "the model's logits differ by up to" in check["detail"]
 

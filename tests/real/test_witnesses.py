@@ -6,7 +6,7 @@ pytestmark = [pytest.mark.real, pytest.mark.usefixtures("vulkan_build")]
 def test_the_driver_confirms_a_run_on_the_cpu(harness, cpu_build):
     result = harness.verify("cpu", "--deep", code=0)
     statuses = [result.check(name)["status"] for name in ("driver", "operations", "arithmetic")]
-    assert statuses == ["confirmed", "confirmed", "unavailable"]
+    assert statuses == ["confirmed"] * 3
 
 
 def test_the_witnesses_of_a_run_on_lavapipe(harness):

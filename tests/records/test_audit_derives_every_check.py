@@ -70,7 +70,9 @@ def with_a_server(harness, stand_ins, model):
         f"server={json.dumps(server)}",
         f"bench.references=[{json.dumps(reference)}]",
     ]
-    return harness.verify("cpu", "--bin-dir", stand_ins.bin_dir, "--model", model, settings=settings, code=0)
+    result = harness.verify("cpu", "--bin-dir", stand_ins.bin_dir, "--model", model, settings=settings, code=4)
+    assert [each["name"] for each in result.json["checks"] if each["status"] == "inconclusive"] == ["arithmetic"]
+    return result
 
 
 def with_witnesses(harness, stand_ins, model):
@@ -182,6 +184,7 @@ def test_every_check_of_a_model_has_its_evidence_listed_here():
     without_a_model = {"build", "artifact", "portability", "bisect"}
     # tests/real/test_self_test.py and tests/real/test_workloads.py have these, which stand-ins cannot run.
     real = {"canary.each_device", "extra_models", "vision", "outputs", *(f"server.{each}" for each in CHECKED)}
+    real |= {"variants", "architectures"}  # in tests/real/test_cpu_arithmetic.py and test_long.py
     only_if_there_are_any = {"warnings", "server.warnings", "server.extra_models"}
     assert {rule.name for rule in CHECKS} - without_a_model - real - only_if_there_are_any == EVIDENCE.keys()
 

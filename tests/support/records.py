@@ -24,6 +24,8 @@ def captured(name, logs, *, hours_ago=1, change=lambda data: None, complete=True
     folder = (logs / "unpacked" / name).rename(logs / f"{folder_name(data['recipe']['name'], started)}-{number:06}")
     shutil.rmtree(logs / "unpacked")
     data |= {"id": folder.name, "started": started.isoformat(), "finished": started.isoformat(), "judge": judge_hash()}
+    if data["recipe"]["backend"] == "cpu":
+        data["recipe"]["witnesses"]["arithmetic"] = "generated"
     if data["verdict"] == "pass" and complete:
         _add_later_checks(folder, data)
     change(data)
@@ -41,6 +43,8 @@ def _add_later_checks(folder, data):
         data["checks"].append({"name": "weights", "status": "pass", "detail": ""})
     if data["server"]:
         added["server.adapters.observed.json"] = json.dumps({"loaded": [], "named": {}})
+    added["arithmetic.cases.observed.json"] = json.dumps({"cases": [{"name": "weights", "method": None}]})
+    data["checks"].append({"name": "arithmetic", "status": "unavailable", "detail": ""})
     if data["offload"]["devices"]:
         added["arithmetic.quick.observed.json"] = json.dumps({"cases": [{"name": "quick", "method": None}]})
         data["checks"].append({"name": "arithmetic.quick", "status": "unavailable", "detail": ""})

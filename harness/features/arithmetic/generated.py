@@ -18,7 +18,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.features.arithmetic.checks.plan import ATTENTION, FIRST_WORD, Design
-from harness.ggml_types import TENSOR_TYPES
+from harness.ggml_types import TENSOR_TYPES, TYPE_NUMBERS
+from harness.models.tensor_data import decode
 from harness.models.writer import Tensor, write_gguf
 from harness.system import cache
 from harness.system.progress import SILENT
@@ -31,6 +32,8 @@ _WRITTEN = 0.25
 _SHARPNESS = 2.0
 """The spread of the attention scores. At 2, a few dozen of 2000 positions decide the result."""
 _EXPERTS_USED = 2
+TEXT = "".join(chr(33 + byte % 94) for byte in hashlib.shake_128().digest(4096))
+"""What these models read, a token for each character. In prose a few characters would decide the mean error."""
 
 
 def generated_model(design: Design) -> Path:
@@ -144,26 +147,33 @@ def _add_vocabulary(writer: gguf.GGUFWriter, design: Design) -> None:
 
 def random_matrix(kind: str, rows: int, columns: int, size: float, random: np.random.Generator) -> NDArray[np.uint8]:
     """Return each row's bytes. The weights' spread is `size`, or more where a scale would otherwise be subnormal."""
-    stored = gguf.GGMLQuantizationType[kind]
-    values, block_bytes = gguf.GGML_QUANT_SIZES[stored]
+    number = TYPE_NUMBERS[kind]
+    _, values, block_bytes, _ = TENSOR_TYPES[number]
+    if kind == "F8_E4M3":
+        levels, wanted = decode(np.arange(127, dtype=np.uint8), number), random.normal(0, size, (rows, columns))
+        return (np.searchsorted(levels, np.abs(wanted)) + 128 * (wanted < 0)).astype(np.uint8)
     if values == 1:
-        return gguf.quantize(random.normal(0, size, (rows, columns)).astype(np.float32), stored).view(np.uint8)
+        return _stored("", random.normal(0, size, (rows, columns)), kind)[1].view(np.uint8)
     blocks = random.integers(0, 256, (rows * columns // values, block_bytes), np.uint8)
     if kind == "Q8_0":
         blocks[blocks == 0x80] = 0  # no quantizer writes -128, and kernels that negate a weight rely on that
+    elif kind in ("TQ1_0", "TQ2_0"):  # not every byte stands for three levels
+        blocks = _stored("", random.integers(-1, 2, (len(blocks), values)), kind)[1]
     sample = _with_scales(kind, blocks[:64].copy(), np.ones(len(blocks[:64])))
-    scale = max(size / float(gguf.dequantize(sample, stored).std()), _SMALLEST_NORMAL * math.sqrt(2))
+    scale = max(size / float(decode(sample, number).std()), _SMALLEST_NORMAL * math.sqrt(2))
     return _with_scales(kind, blocks, scale * 2 ** random.uniform(-0.5, 0.5, len(blocks))).reshape(rows, -1)
 
 
 def _with_scales(kind: str, blocks: NDArray[np.uint8], scales: NDArray[np.float64]) -> NDArray[np.uint8]:
     if kind == "MXFP4":  # a power of two
         blocks[:, 0] = 127 + np.round(np.log2(scales))
+    elif kind == "NVFP4":  # four 8-bit floats, with eight steps to a power of two
+        blocks[:, :4] = np.maximum(56 + np.round(8 * np.log2(scales)), 8)[:, None] + blocks[:, :4] % 4
     elif kind == "IQ1_M":  # in the high four bits of its last four 16-bit words
         bits = scales.astype("<f2").view("<u2")[:, None] >> np.arange(0, 16, 4)
         blocks[:, 49::2] = blocks[:, 49::2] & 0x0F | (bits & 0x0F) << 4
     else:
         factors = np.outer(scales, [1, _MINIMUM[kind]] if kind in _MINIMUM else [1]).astype("<f2").view(np.uint8)
-        start = TENSOR_TYPES[gguf.GGMLQuantizationType[kind]].scales[0]
+        start = TENSOR_TYPES[TYPE_NUMBERS[kind]].scales[0]
         blocks[:, start : start + factors.shape[1]] = factors
     return blocks

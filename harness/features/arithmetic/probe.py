@@ -7,14 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from harness.features.arithmetic.checks.plan import Batch, place_in_text, tokens_of
+from harness.features.arithmetic.checks.plan import Batch, Token, place_in_text, tokens_of
 from harness.features.arithmetic.distances import Logits, Node
 from harness.parsers.server_answers import COMPLETION, shape_of
 from harness.programs.endpoint import Endpoint
 from harness.system.files import read_fact
 
-PROBE_VARIABLE = "HARNESS_PROBE_FOLDER"
+PROBE_VARIABLE, VARIANT_VARIABLE = "HARNESS_PROBE_FOLDER", "HARNESS_PROBE_VARIANT"
 _MOST_PROBABILITIES = 16384  # about 100 bytes of JSON each
+_ONLY_THE_LAST = 1 << 30
 _LOWEST = -80.0  # the server reports a probability of 0 as the lowest float
 
 
@@ -26,7 +27,10 @@ class Computed(NamedTuple):
     """The backend, the operation and the name of each matrix product and attention. A server does not tell."""
     nodes: tuple[Node, ...] = ()
     tokens: tuple[int, ...] = ()
-    """What the probe decoded."""
+    """What was decoded, in the order of the batches."""
+    rows: tuple[Token, ...] = ()
+    library: str | None = None
+    """The file that the CPU backend came from."""
 
 
 class Request(NamedTuple):
@@ -35,6 +39,10 @@ class Request(NamedTuple):
     stride: int
     watched: str | None = None
     """The scenario whose operations are wanted one by one."""
+
+    @property
+    def planned(self) -> list[Token]:
+        return [token for batch in self.batches for token in tokens_of(batch, self.stride)]
 
 
 def write_request(folder: Path, request: Request) -> None:
@@ -61,6 +69,8 @@ def read_probe(folder: Path, request: Request) -> Computed | None:
         frozenset(backends),
         tuple(Node(name, description, np.frombuffer(bytes.fromhex(sketch))) for name, description, sketch in nodes),
         tuple(np.fromfile(folder / "tokens", np.int32).tolist()),
+        tuple(token for token in request.planned if token.has_logits),
+        Path(read_fact(folder / "library")).name or None,
     )
 
 
@@ -88,4 +98,6 @@ def ask_server(endpoint: Endpoint, request: Request, vocabulary: int) -> Compute
                 rows.append(row := np.full(vocabulary, values.min()))
                 row[[each["id"] for each in listed]] = values
                 scenarios.append(scenario)
-    return Computed(np.array(rows), scenarios)
+    planned = request._replace(stride=_ONLY_THE_LAST).planned
+    tokens = tuple(words[(each.place_in_text - 1) % len(words)] if each.position else first for each in planned)
+    return Computed(np.array(rows), scenarios, tokens=tokens, rows=tuple(each for each in planned if each.has_logits))

@@ -8,9 +8,9 @@ import numpy as np
 from harness.checks import retrieval
 from harness.checks.evidence import RUN
 from harness.features.arithmetic.checks.plan import Batch, Case, Chunk
-from harness.features.arithmetic.compare import fixed_text, logits_on_the_cpu, why_no_probe
 from harness.features.arithmetic.distances import divergence_from
 from harness.features.arithmetic.probe import Request
+from harness.features.arithmetic.sides import fixed_text, logits_on_the_cpu, why_no_probe
 from harness.features.originals.checks.outputs import NAME
 from harness.features.originals.original_outputs import NoOutputsError, original_outputs, pooling_of
 from harness.models.derived import remembered

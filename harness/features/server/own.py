@@ -98,6 +98,6 @@ def _requests(session: Session, live: LiveServer, tracer: Tracer) -> Requests:
     yield adapters.NAME, lambda: folder.write(adapters.NAME, with_named(session, ask_adapters(session)))
     yield process.PLACEMENT, live.examine
     yield process.PLACEMENT, store
-    yield from requests_for_answers(session, deep=session.recipe.witnesses.arithmetic != "off")
+    yield from requests_for_answers(session, deep=session.recipe.witnesses.is_deep)
     yield requests.HEALTH, live.running.check_alive
     yield process.PLACEMENT, store  # with the graphs of the later requests

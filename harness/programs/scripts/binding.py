@@ -9,6 +9,8 @@ import ctypes
 import importlib
 import os
 import sys
+from array import array
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -147,6 +149,27 @@ def _reply(model: Any, args: dict[str, str]) -> Any:
     return said["choices"][0]["message"]["content"]
 
 
+def _decode_plan(binding: Any, model: Any, folder: Path) -> None:
+    """Take the place of a probe that is not there, with the files of native/probe.c. No operation can be seen."""
+    first, *words = model.tokenize((folder / "text").read_bytes())
+    numbers, tokens, logits = map(int, (folder / "plan").read_text().split()), array("i"), bytearray()
+    for count in numbers:
+        batch = binding.llama_batch_init(count, 0, 1)
+        batch.n_tokens, _ = count, next(numbers)
+        for index in range(count):
+            place, batch.seq_id[index][0], batch.pos[index], batch.logits[index] = islice(numbers, 4)
+            tokens.append(words[(place - 1) % len(words)] if place else first)
+            batch.token[index], batch.n_seq_id[index] = tokens[-1], 1
+        if binding.llama_decode(model.ctx, batch):
+            sys.exit(75)
+        for index in filter(batch.logits.__getitem__, range(count)):
+            logits += ctypes.string_at(binding.llama_get_logits_ith(model.ctx, index), 4 * model.n_vocab())
+    written = {"logits": logits, "tokens": tokens, "backends": b"", "nodes": b"", "done": b"%d" % model.n_vocab()}
+    for name, data in written.items():
+        (folder / name).write_bytes(data)  # type: ignore[arg-type]
+    os._exit(0)
+
+
 def _answer(binding: Any, args: dict[str, str]) -> None:
     binding.llama_backend_init()
     _change_defaults(binding, "llama_model_default_params", _placing(args))
@@ -155,8 +178,9 @@ def _answer(binding: Any, args: dict[str, str]) -> None:
     model = binding.Llama(args["-m"], verbose=True, **_keywords(binding, args))
     print(f"system_info: {binding.llama_print_system_info().decode()}", file=sys.stderr)
     # The probe takes over at this call, which the binding would not let it see.
-    if "HARNESS_PROBE_FOLDER" in os.environ:
+    if folder := os.environ.get("HARNESS_PROBE_FOLDER"):
         _call("llama_decode", ctypes.c_int, _POINTER(model.ctx), binding.llama_batch_init(1, 0, 1))
+        _decode_plan(binding, model, Path(folder))
     print(f"{_reply(model, args)}\n> ", end="", flush=True)
     sys.stdin.readline()  # the harness examines the process meanwhile
     model.close()

@@ -24,7 +24,7 @@ class Bug:
     what: str
     kernels: str
     work: Work  # a small piece of work that meets the bug
-    only: str = ""  # the size or type that it depends on; without one, plain `verify` must catch it
+    only: str = ""  # the size or type that it depends on
     when: str = "true"
     shader: str = ""
     dispatch: str = ""

@@ -27,11 +27,12 @@ from pathlib import Path
 
 import httpx
 
-from tests.support.command import wait_for
+from tests.support.command import ROOT, wait_for
 from tests.support.project import CMAKE
 from tests.support.stand_ins.captures import write_captures
 
 SOURCES = Path(__file__).parent
+NO_ARITHMETIC = "witnesses: {arithmetic: off}\n"
 PROGRAMS = {
     "llama-cli": "cli.c",
     "llama-server": "server.c",
@@ -45,6 +46,13 @@ execute_process(COMMAND git rev-parse --short=7 HEAD WORKING_DIRECTORY ${CMAKE_S
     OUTPUT_VARIABLE commit OUTPUT_STRIP_TRAILING_WHITESPACE)
 add_compile_definitions(COMMIT="${commit}")
 """ + "".join(f"add_executable({program} {source})\n" for program, source in PROGRAMS.items())
+
+
+def ask_for_no_arithmetic(folder):
+    """A stand-in computes nothing. Recipes in the working folder take the place of the shipped ones."""
+    (folder / "recipes").mkdir(exist_ok=True)
+    for name in ("cpu.yaml", "vulkan.yaml"):
+        (folder / "recipes" / name).write_text((ROOT / "recipes" / name).read_text() + NO_ARITHMETIC)
 
 
 @dataclass

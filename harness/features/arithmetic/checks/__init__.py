@@ -1,15 +1,22 @@
-"""The checks of a device's arithmetic."""
+"""The checks of a backend's arithmetic."""
 
 from harness.checks.scope import CheckRule
-from harness.features.arithmetic.checks import backend_ops, logits
+from harness.features.arithmetic.checks import architectures, backend_ops, logits, variants
+from harness.schema.recipe import Recipe
+
+
+def tries_architectures(recipe: Recipe) -> bool:
+    """Only a build from source has test-llama-archs."""
+    is_wanted = recipe.witnesses.is_deep and recipe.witnesses.architecture_seconds > 0
+    return is_wanted and recipe.expected_offload != "none" and not (recipe.artifact or recipe.build.wheel)
+
 
 ROWS = (
-    # The arithmetic witness has the quick cases among its own.
     CheckRule(
         logits.QUICK,
         "witness",
         logits.check_quick,
-        lambda scope: scope.verifies and scope.recipe.expected_offload != "none" and not scope.is_deep,
+        lambda scope: scope.verifies and scope.recipe.expected_offload != "none",
         followed_by=(backend_ops.NAME,),
         since=2,
     ),
@@ -17,8 +24,23 @@ ROWS = (
         logits.NAME,
         "witness",
         logits.check_arithmetic,
-        lambda scope: scope.runs and scope.is_deep,
+        lambda scope: scope.verifies or (scope.runs and scope.is_deep),
         followed_by=(backend_ops.NAME,),
+        since=5,
+    ),
+    CheckRule(
+        variants.NAME,
+        "witness",
+        variants.check_variants,
+        lambda scope: scope.verifies and (variants.shipped(scope.record) or variants.idle_backends(scope)),
+        since=5,
+    ),
+    CheckRule(
+        architectures.NAME,
+        "witness",
+        architectures.check_architectures,
+        lambda scope: scope.verifies and tries_architectures(scope.recipe),
+        since=5,
     ),
     CheckRule(
         backend_ops.NAME,

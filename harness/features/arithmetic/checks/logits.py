@@ -1,15 +1,16 @@
-"""The device's logits against the CPU's: on one small batch in every `verify`, and on much more under `--deep`."""
+"""A backend's logits against the reference's, or a device's against the CPU's."""
 
 import math
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from harness.checks.ending import judge_death
 from harness.checks.evidence import RUN, Evidence, process_of, recipe_of
 from harness.checks.outcome import Outcome, as_required, confirmed, contradicted, unavailable, undecided
 from harness.checks.placement.check import offload_of
 from harness.checks.process import judge_auxiliary
-from harness.features.arithmetic.checks.plan import ATTENTION, LOGITS
+from harness.features.arithmetic.checks.plan import ATTENTION, CONTROL, LOGITS
 from harness.parsers.lines import Log
 from harness.schema.observation import ComparedCase, ComparedLogits, Errors
 from harness.schema.recipe import Expectations, Witnesses
@@ -17,7 +18,11 @@ from harness.schema.recipe import Expectations, Witnesses
 NAME = "arithmetic"
 QUICK = "arithmetic.quick"
 OBSERVED = "arithmetic.cases"
+MODEL = "model"
 DEVICE, CPU = "device", "cpu"
+GAVE_UP, CANNOT_EXECUTE = 75, 76
+"""The exit statuses of native/probe.c."""
+TURNED_OFF = "the recipe has witnesses.arithmetic: off"
 
 # What llama.cpp's test-backend-ops allows for one matrix product or one flash attention.
 _PRODUCT = 5e-4
@@ -27,8 +32,12 @@ ROUNDED_ACTIVATIONS = {
     "F8_E4M3": ("NATIVE_FP8", 5e-3),
 }
 """For a weight type, the backend's feature that rounds the activations to that type too, and what is then allowed."""
+# The reference keeps keys and values as they are, so that it holds however llama.cpp may quantize them.
+_CACHE_ROUNDING = {"q4_0": 0.045}
 _FEED_FORWARD_PRODUCTS, _ATTENTION_PRODUCTS = 3, 6
 _MODEL_PRODUCTS = 10
+# test-backend-ops has uniform inputs. Ours have outliers, which cost more when they set the scale of four bits.
+_IN_FOUR_BITS = 3
 # The mean of few rows scatters: one row may be this many times the tolerance, and 100 rows no more than it.
 _ONE_ROW = 10
 # Rounding can give a token other experts, which moves its row without any fault.
@@ -46,7 +55,10 @@ class Limits(NamedTuple):
             return max([self.model, *(_MODEL_PRODUCTS * self._product(kind) for kind in self._rounded(case))])
         # A tolerance above the default is the one way to accept a device that rounds more than these limits assume.
         loosened = max(1, self.model / Witnesses().tolerance)
-        return loosened * self._product(part) * (_ATTENTION_PRODUCTS if part == ATTENTION else _FEED_FORWARD_PRODUCTS)
+        products = _ATTENTION_PRODUCTS if part == ATTENTION else _FEED_FORWARD_PRODUCTS
+        products *= _IN_FOUR_BITS if self._product(part) > 0.01 else 1
+        cache = _CACHE_ROUNDING.get(case.cache_type or "", 0) if case.against != CPU else 0
+        return loosened * self._product(part) * products + cache
 
     def _product(self, kind: str) -> float:
         feature, allowed = ROUNDED_ACTIVATIONS.get(kind, (None, _PRODUCT))
@@ -85,7 +97,9 @@ def _features(log: Log) -> frozenset[str]:
 
 def check_arithmetic(evidence: Evidence) -> Iterator[Outcome]:
     if compared := evidence.read(OBSERVED, ComparedLogits):
-        yield as_required(_judge(evidence, compared), recipe_of(evidence).witnesses.arithmetic, "output")
+        wanted = recipe_of(evidence).witnesses.arithmetic
+        outcome = unavailable(NAME, TURNED_OFF) if wanted == "off" else _judge(evidence, compared)
+        yield as_required(outcome, wanted, "output")
 
 
 def check_quick(evidence: Evidence) -> Iterator[Outcome]:
@@ -93,46 +107,53 @@ def check_quick(evidence: Evidence) -> Iterator[Outcome]:
         yield _judge(evidence, compared).named(QUICK)
 
 
-def why_no_quick(evidence: Evidence) -> str | None:
-    """The probe is preloaded as the tracer is, so it has no effect where the tracer had none."""
-    run = process_of(evidence, RUN)
-    why = run and not run.observation.can_preload and run.observation.why_untraced
-    return f"it needs a preloaded library, and {why}. --deep works without" if why else None
-
-
 def _judge(evidence: Evidence, compared: ComparedLogits) -> Outcome:
+    if compared.cases:
+        return judge_all(evidence, compared.cases, limits_of(evidence))
+    # Only before evidence format 5 can a healthy run have no case.
     run = process_of(evidence, RUN)
     if not (run and offload_of(run).devices):
         return unavailable(NAME, "the model ran on the CPU, so there is nothing to compare")
-    if not compared.cases:
-        why = why_no_quick(evidence)
-        return unavailable(NAME, why) if why else undecided(NAME, "no logits were compared")
-    problems = [problem for case in compared.cases if (problem := check_sides(evidence, case))]
-    return judge_cases(compared.cases, problems, limits_of(evidence))
+    why = not run.observation.can_preload and run.observation.why_untraced
+    return unavailable(NAME, f"it needs the probe, and {why}") if why else undecided(NAME, "no logits were compared")
+
+
+def judge_all(evidence: Evidence, cases: Sequence[ComparedCase], limits: Limits) -> Outcome:
+    return judge_cases(cases, [problem for case in cases if (problem := check_sides(evidence, case))], limits)
 
 
 def check_sides(evidence: Evidence, case: ComparedCase) -> Outcome | None:
-    """Each process must show its own placement, or the CPU could be compared with itself."""
+    """Each process must show its own placement, or the CPU could do a device's work."""
     gap = f"case {case.name} was not compared"
     if case.method is None:
         return unavailable(NAME, f"{gap}: {case.gap}")
-    # Without the probe, nothing tells which parts of a generated model stayed on the host.
-    must_be_full = case.method == "server" and any(each.part != LOGITS for each in case.errors)
-    on_device = Expectations(
-        offload="full" if must_be_full else None, min_devices=1, software_device=True, host_kv_cache=True
-    )
-    device, cpu = (
-        judge_auxiliary(NAME, name, process, expect)
-        if (process := process_of(evidence, name := process_name(case.name, side)))
-        else undecided(NAME, case.gap or f"{name} did not run")
-        for side, expect in ((DEVICE, on_device), (CPU, Expectations(offload="none")))
-    )
-    # If the CPU crashes too, the preloaded probe may be the cause, and the device is not blamed.
-    if device and device.failure and not (cpu and cpu.failure):
-        return device
-    if problem := (cpu if cpu and cpu.failure else device or cpu):
+    own, other = _check_process(evidence, case, case.name, case.side), None
+    if case.against == CPU:
+        other = _check_process(evidence, case, case.name, CPU)
+    elif own and own.failure and case.method == "probe":
+        other = _check_process(evidence, case, CONTROL.name, CPU)
+    # If the other process crashes too, the preloaded probe may be the cause, and the backend is not blamed.
+    if own and own.failure and not (other and other.failure):
+        return own.about(f"in case {case.name} on {_place(case)}")
+    if problem := (other if other and other.failure else own or other):
         return undecided(NAME, f"{gap}: {problem.check.detail}")
     return undecided(NAME, f"{gap}: {case.gap or 'it gave no logits'}") if case.gap or not case.errors else None
+
+
+def _check_process(evidence: Evidence, case: ComparedCase, stem: str, side: str) -> Outcome | None:
+    if (process := process_of(evidence, name := process_name(stem, side))) is None:
+        return undecided(NAME, case.gap or f"{name} did not run")
+    seen, log = process.observation, process.log
+    # A library that lacks something, such as a BLAS, may exit in the middle of a batch.
+    if case.against != CPU and log.load.splits and not log.failure and 0 < (seen.status or 0) != GAVE_UP:
+        return judge_death(seen.program, seen.status or 0, log, 0).named(NAME).at("witness")
+    on_device = Expectations(min_devices=1, software_device=True, host_kv_cache=True)
+    return judge_auxiliary(NAME, name, process, Expectations(offload="none") if side == CPU else on_device)
+
+
+def _place(case: ComparedCase) -> str:
+    place = f"the CPU's {case.variant} variant" if case.variant else "the CPU" if case.side == CPU else "the device"
+    return f"{place} under qemu" if case.is_emulated else place
 
 
 def judge_cases(cases: Sequence[ComparedCase], problems: Sequence[Outcome], limits: Limits) -> Outcome:
@@ -142,37 +163,53 @@ def judge_cases(cases: Sequence[ComparedCase], problems: Sequence[Outcome], limi
             return _contradiction(case, errors, limits)
     if problems:
         return min(problems, key=lambda each: (not each.failure, each.check.status == "unavailable"))
-    shares = [(limits.share(c, each), c.name) for c in cases for each in c.errors if each.part not in c.on_host]
-    if not shares:
+    compared = [(case, each) for case in cases for each in case.errors if each.part not in case.on_host]
+    if {case.side for case, _ in compared} != {case.side for case in cases}:
         return undecided(NAME, "the device computed nothing that could be compared")
-    share, closest = max(shares)
-    notes = [f"every case agrees with the CPU; of {len(cases)}, {closest} is closest to its tolerance, at {share:.0%}"]
-    for case in cases:
-        if own := [each.mean or 0 for each in case.errors if each.part == LOGITS]:
-            notes.append(f"the model's logits differ by up to {max(own):.2g}")
-        if case.on_host:
-            notes.append(f"not compared in {case.name}, as the host computed them: {', '.join(case.on_host)}")
-        if case.left_out:
-            notes.append(f"left out of {case.name}: {', '.join(case.left_out)}")
-    if any(case.method == "server" for case in cases):
-        notes.append("without the probe, only each batch's last token was compared, wherever its operations ran")
-    return confirmed(NAME, "; ".join(notes))
+    share, closest = max((limits.share(case, each), f"{case.name} on {_place(case)}") for case, each in compared)
+    agree = f"all {len(cases)} cases agree; {closest} is closest to its tolerance, at {share:.0%}"
+    return confirmed(NAME, "; ".join(dict.fromkeys([agree, *(note for case in cases for note in _notes(case))])))
+
+
+def _notes(case: ComparedCase) -> Iterator[str]:
+    if case.name == MODEL:
+        yield f"the model's logits differ by up to {max(each.mean or 0 for each in case.errors):.2g}"
+    if case.on_host:
+        yield f"not compared in {case.name}, as the host computed them: {', '.join(case.on_host)}"
+    if case.left_out:
+        yield f"left out of {case.name} on {_place(case)}: {', '.join(case.left_out)}"
+    if case.is_emulated:
+        yield "under qemu, the prompts are short and there is one sequence"
+    if case.method != "probe" and case.side == DEVICE:
+        yield "without the probe, it was not seen where each operation ran"
+    if case.method == "server":
+        yield "through llama-server, only each batch's last token was compared"
 
 
 def _contradiction(case: ComparedCase, errors: Errors, limits: Limits) -> Outcome:
     what = {LOGITS: "the logits", ATTENTION: "the results of attention"}.get(errors.part, f"the {errors.part} products")
+    wrong = [each.part for each in case.errors if each.scenario == errors.scenario and limits.share(case, each) > 1]
+    if is_all := len(wrong) > 2 and {each.part for each in case.errors} == set(wrong):
+        what = f"the results of every part, and most of all {what},"
     how = "hold NaN or infinity, or are all equal"
-    if errors.mean is not None:
-        tolerance = limits.tolerance(case, errors.part)
-        how = f"differ from the CPU's by {errors.mean:.2g} (worst token {errors.worst:.2g}, tolerance {tolerance:g})"
-    summary = f"in case {case.name}, with {errors.scenario}, {what} on the device {how}"
+    if errors.mean is None:
+        what = "the logits"  # one NaN spreads to every part
+    else:
+        whose, tolerance = "CPU's" if case.against == CPU else "reference", limits.tolerance(case, errors.part)
+        how = f"differ from the {whose} by {errors.mean:.2g} (worst token {errors.worst:.2g}, tolerance {tolerance:g})"
+        if not is_all and (others := [each for each in wrong if each != errors.part]):
+            how += f"; also wrong: {', '.join(others)}"
+    summary = f"in case {case.name}, with {errors.scenario}, {what} on {_place(case)} {how}"
     if found := case.divergence:
         size = "NaN or infinity" if found.error is None else f"NMSE {found.error:.2g}"
         summary += f"; the first operation that diverges is {found.operation}, in {found.tensor}, with {size}"
+    if case.side == CPU:
+        advice = "Build with another compiler or commit, and without patches or flags of your own."
+    elif found:
         advice = "Report the operation with your driver's version, and try another driver or commit."
     elif case.method == "probe":
-        advice = "No single operation stands out: the fault is small, or in a fused kernel. Try another driver."
+        advice = "No operation stands out: the fault is small, in a fused kernel, or the CPU's too. Try another driver."
     else:
         advice = "Without the probe the operation cannot be named. witnesses.backend_ops may find the kernel."
-    hint = f"{advice} {process_name(case.name, DEVICE)}.log has the device and the settings."
+    hint = f"{advice} {process_name(case.name, case.side)}.log has the settings."
     return contradicted(NAME, "output", summary, hint)

@@ -1,17 +1,20 @@
-"""What the device and the CPU are both asked to compute: the generated models, and the batches to decode."""
+"""What a backend is asked to compute: the generated models, and the batches to decode."""
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from pathlib import PurePath
+from typing import Literal, NamedTuple
 
 ATTENTION, LOGITS = "attention", "logits"
 SEQUENCES = 3
 MICRO_BATCH = 512
 FIRST_WORD = 259
 """A generated model's tokens before this one are for its input. The logits of the others carry its results."""
+# Some GPUs round the activations coarsely for the last three. There, no other block's input is disturbed.
 WEIGHT_TYPES = (
     *("F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"),
-    *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS", "MXFP4"),
+    *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS"),
+    *("TQ1_0", "TQ2_0", "Q1_0", "Q2_0", "F8_E4M3", "MXFP4", "NVFP4"),
 )
 _TOKENS_AFTER_PROMPT = 96
 _CONTEXT_STEP = 256
@@ -42,7 +45,7 @@ class Design(NamedTuple):
 class Case(NamedTuple):
     name: str
     design: Design | None
-    """None for the user's model."""
+    """None for the model at `path`, or else the user's."""
     prompt: int
     """The tokens of the first sequence's prompt, after which it decodes."""
     flash_attention: str | None = None
@@ -56,6 +59,25 @@ class Case(NamedTuple):
     """The one device to use. None leaves the choice to the recipe."""
     left_out: tuple[str, ...] = ()
     """The weight types, or the part of the prompt, that were taken out."""
+    side: Literal["device", "cpu"] = "device"
+    """What computes it."""
+    against: Literal["reference", "cpu"] = "reference"
+    repacks: bool = True
+    """The CPU has other kernels for weights that it has put in another order."""
+    variant: str | None = None
+    """The variant of the CPU backend to load, in place of the best."""
+    is_emulated: bool = False
+    needs_qemu: bool = False
+    """The CPU that the recipe runs on cannot execute the variant."""
+    path: PurePath | None = None
+
+    @property
+    def is_users(self) -> bool:
+        return not (self.design or self.path)
+
+    def emulated(self) -> "Case":
+        """qemu computes about a hundred times more slowly."""
+        return self._replace(prompt=35, is_brief=True, is_emulated=True)
 
     @property
     def context(self) -> int:
@@ -69,9 +91,15 @@ DEEP, SHALLOW = 4 * MICRO_BATCH + 128, MICRO_BATCH
 _HEADS_OF_64 = Design(width=256, heads=4, kv_heads=2, embeddings="Q8_0")
 QUICK = Case("quick", _HEADS_OF_64._replace(embeddings="F32"), 128, is_brief=True)
 QUICK_UNFUSED = QUICK._replace(name="quick-unfused", flash_attention="off")
+CONTROL = QUICK._replace(name="control", side="cpu")
 
 _HEADS_OF_128 = Design(architecture="qwen3", heads=8, kv_heads=2, head_size=128, embeddings="Q4_0")
 _WIDE = Design(("Q4_K", "Q8_0", "F16"), width=4096, hidden=4352, heads=16, kv_heads=4, head_size=128)
+# An odd number of blocks in each row, and rows that fill no whole number of vector registers.
+_OF_32 = ("F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "MXFP4")
+_TAILS = Design(_OF_32, width=416, hidden=160, heads=2, head_size=80)
+_EXPERT_TYPES = ("F16", "Q4_0", "Q8_0", "Q4_K", "Q6_K", "MXFP4")
+
 FOR_A_GPU = (
     Case("attention", _HEADS_OF_128, DEEP, "off"),
     Case("flash-attention", _HEADS_OF_128, DEEP, "on"),
@@ -80,13 +108,30 @@ FOR_A_GPU = (
     Case("unified-cache", _HEADS_OF_128, DEEP, "on", is_unified=True),
     Case("wide", _WIDE, SHALLOW, "on"),
     Case("weights", Design(WEIGHT_TYPES), SHALLOW, "on"),
+    Case("tails", _TAILS, 128, "on"),
     Case("experts", Design(WEIGHT_TYPES, experts=4), SHALLOW, "off", is_unified=True),
 )
 
+FOR_THE_CPU = tuple(
+    case._replace(side="cpu")
+    for case in (
+        Case("weights", Design(WEIGHT_TYPES), 275, "on"),  # more than one tile of 256, and rows left over
+        Case("weights-as-stored", Design(WEIGHT_TYPES), 67, "off", is_brief=True, repacks=False),
+        Case("tails", _TAILS, 128, "on", repacks=False),
+        Case("experts", Design(_EXPERT_TYPES, experts=4), 128, "on", is_unified=True),
+        Case("attention", _HEADS_OF_64, DEEP, "off"),
+        Case("flash-attention", _HEADS_OF_128._replace(width=256, heads=2, kv_heads=1), DEEP, "on"),
+        Case("q8_0-cache", _HEADS_OF_64, SHALLOW, "on", ("q8_0", "q8_0")),
+        Case("q4_0-cache", _HEADS_OF_64, 128, "on", ("q4_0", "q4_0")),
+    )
+)
+
 # Lavapipe computes about 1 GFLOP a second on a core, and takes from seconds to many minutes to compile one kernel.
-_LARGE_TABLES = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")
-_QUICK_TYPES = tuple(kind for kind in WEIGHT_TYPES if kind not in _LARGE_TABLES)
-_EXPERT_TYPES = ("F16", "Q4_0", "Q8_0", "Q4_K", "Q6_K", "MXFP4")
+_SLOW_TYPES = (
+    *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"),
+    *("TQ1_0", "TQ2_0", "Q1_0", "Q2_0", "F8_E4M3", "NVFP4"),
+)
+_QUICK_TYPES = tuple(kind for kind in WEIGHT_TYPES if kind not in _SLOW_TYPES)
 FOR_SOFTWARE = (
     Case("attention", _HEADS_OF_64, DEEP, "off"),
     Case("flash-attention", _HEADS_OF_64._replace(architecture="qwen3", embeddings="Q4_0"), DEEP, "on"),
@@ -94,7 +139,7 @@ FOR_SOFTWARE = (
     Case("q4_0-cache", _HEADS_OF_64, 128, "on", ("q4_0", "q4_0"), is_brief=True),
     Case("unified-cache", _HEADS_OF_64, 128, "on", is_unified=True),
     Case("wide", Design(("Q8_0",), hidden=2304), SHALLOW, "off", is_unified=True),
-    Case("weights", Design(_QUICK_TYPES), 128, "off", is_brief=True, left_out=_LARGE_TABLES),
+    Case("weights", Design(_QUICK_TYPES), 128, "off", is_brief=True, left_out=_SLOW_TYPES),
     Case("experts", Design(_EXPERT_TYPES, experts=4), 256, "off", is_brief=True),
 )
 

@@ -50,7 +50,7 @@ def _chats(scope: Scope) -> bool:
 
 def _repeats_requests(scope: Scope) -> bool:
     """They come with the arithmetic witness. In records of earlier releases that came without them."""
-    return scope.workload.generates and scope.read(OBSERVED, ComparedLogits) is not None
+    return scope.workload.generates and scope.is_deep and scope.read(OBSERVED, ComparedLogits) is not None
 
 
 ROWS = (
