@@ -14,8 +14,9 @@ foreach(name trace probe)
     target_sources(${name} PRIVATE ggml_layout.c)
     target_compile_options(${name} PRIVATE -Wall -Wextra -fexceptions -pthread)
     target_link_libraries(${name} PRIVATE ${CMAKE_DL_LIBS} -pthread)
-    if(is_glibc)  # an older glibc has functions in these that a newer one has in libc
-        target_link_libraries(${name} PRIVATE -Wl,--no-as-needed -l:libdl.so.2 -l:libpthread.so.0 -Wl,--as-needed)
+    # An older glibc has dlsym in libdl, which a small image with a newer one lacks. An auxiliary library may be absent.
+    if(is_glibc)
+        target_link_options(${name} PRIVATE -Wl,--auxiliary=libdl.so.2)
     endif()
     # ggml is found when the program runs.
     target_link_options(${name} PRIVATE "$<$<PLATFORM_ID:Darwin>:SHELL:-undefined dynamic_lookup>")

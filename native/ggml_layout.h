@@ -8,7 +8,7 @@
 #include <stdint.h>
 
 // The libraries are also preloaded in images that are older than this host, so they ask glibc for nothing after 2.17.
-// A quick test holds them to that. These functions had their oldest versions in libdl, which CMakeLists.txt links.
+// A quick test holds them to that. These functions had their oldest versions in libdl, which CMakeLists.txt names.
 #if defined(__GLIBC__) && (defined(__x86_64__) || defined(__aarch64__))
 #ifdef __x86_64__
 #define OLDEST(name) __asm__(".symver " #name ", " #name "@GLIBC_2.2.5")

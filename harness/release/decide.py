@@ -17,7 +17,7 @@ from harness.records.settings import Settings, describe_difference
 from harness.records.store import Gathered, Stored
 from harness.release.cell_match import CellHistory, CellIndex, differences
 from harness.release.cells import Cell, is_named
-from harness.release.variants import collected, on_other_cpus, variants_with
+from harness.release.variants import of_the_same_files, on_other_cpus, variants_with
 from harness.schema.matrix import CellResult, Gate, Status, Waiver
 from harness.schema.printed import Audit
 from harness.schema.recipe import Recipe
@@ -144,14 +144,14 @@ class CellDecider:
 
     def _with_variants(self, result: CellResult, cell: Cell, record: Record, own: Sequence[Entry]) -> CellResult:
         """A pass says nothing of a variant that its CPU cannot execute, and so replaces no failure on another CPU."""
-        policy, files = self._policy, record.build and record.build.files
+        policy = self._policy
         recent = (each for each in self._entries if policy.now - each.time <= policy.max_age)
-        alike = (each for each in recent if each.record.build and each.record.build.files == files)
-        others = on_other_cpus(record, [*own, *(each for each in alike if each.record.kind == "verify")])
-        for failed in (each.record for each in on_other_cpus(record, own) if each.record.failure):
+        others = on_other_cpus(record, [*own, *of_the_same_files(record, recent)])
+        for failed in (each.record for each in others if each.record.failure):
             reason = f"on {failed.host.cpu}, whose variants the newer pass could not run: {describe_trouble(failed)}"
             return result_of(cell, "fail", reason, failed.id)
-        ran = collected(record, others, lambda entry: policy.audit(entry.stored).result == "sound")
+        sound = (each.record for each in others if policy.audit(each.stored).result == "sound")
+        ran = {name for each in (record, *sound) for name in variants_with(each, "confirmed")}
         if lacking := [name for name in cell.traits.variants if name not in ran]:
             shipped = ", ".join(sorted(ran | variants_with(record, "unavailable"))) or "none"
             reason = f"no host has passed the variant {', '.join(lacking)}; the binaries have {shipped}"

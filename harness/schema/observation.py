@@ -150,7 +150,7 @@ class ComparedCase(Frozen):
 class ComparedLogits(Frozen):
     cases: tuple[ComparedCase, ...]
     not_reached: tuple[str, ...] = ()
-    """The cases for which no time was left."""
+    """The architectures for which no time was left, or the variants after one that failed."""
 
 
 # The lines that the tracer writes. Each is known by its first key.

@@ -6,7 +6,7 @@ import pytest
 from harness.checks.outcome import unavailable, undecided
 from harness.features.arithmetic.checks import plan
 from harness.features.arithmetic.checks.logits import Limits, judge_cases
-from harness.features.arithmetic.compare import parts_on_host
+from harness.features.arithmetic.compare import parts_on_host, type_not_supported
 from harness.features.arithmetic.distances import Node, compare, first_divergence, has_no_number
 from harness.features.server.checks.callers import differ
 from harness.schema.observation import ComparedCase, Distances, Divergence, Errors
@@ -89,6 +89,26 @@ def test_a_model_is_allowed_more_where_the_device_rounds_its_activations(kind, t
 @pytest.mark.parametrize(("tolerance", "expected"), [(0.001, 0.0015), (0.04, 0.003)])
 def test_the_recipes_tolerance_loosens_generated_cases_and_never_tightens_them(tolerance, expected):
     assert Limits(tolerance).tolerance(case_with("Q4_K", 0.0), "Q4_K") == pytest.approx(expected)
+
+
+def test_the_cpu_does_not_get_a_gpus_allowance():
+    assert status(case_with("MXFP4", 0.05, side="cpu"), NATIVE) == "contradicted"
+
+
+@pytest.mark.parametrize(
+    ("line", "side", "kind"),
+    [
+        ("tensor 'blk.27.ffn_up.weight' has invalid ggml type 39 (NONE)", "cpu", "MXFP4"),
+        ("convert.cpp:791: fatal error: unsupport data type=f8_e4m3", "device", "F8_E4M3"),
+        ("mmvq.cpp:2654: fatal error: unsupport src0 data type q1_0", "device", "Q1_0"),
+        ("Asserting on type 35", "device", "TQ2_0"),
+        ("Function kernel_mul_mm_id_tq1_0_f16 was not found in the library", "device", "TQ1_0"),
+        ("fatal error: unsupport data type=q4_K", "device", ""),
+        ("Asserting on type 35", "cpu", ""),
+    ],
+)
+def test_only_a_new_or_rare_type_may_be_left_out(line, side, kind):
+    assert type_not_supported(line, side) == kind
 
 
 def test_no_allowance_accepts_unrelated_logits():

@@ -52,7 +52,7 @@ def test_a_sweep_keeps_samples_and_conditions(harness, canary, tmp_path):
             row["tokens_per_second"] for row in rows
         ]
     assert "bench.png" in result.json["files"]
-    assert any("--load-mode none" in notice for notice in result.json["notices"])
+    assert {row["conditions"]["mmap"] for row in rows} == {"false"}
 
 
 def test_a_point_that_is_refused_does_not_end_the_sweep(harness):

@@ -11,7 +11,7 @@ from harness.records import store
 from harness.verdicts.audit import audit
 from harness.verdicts.judge import CHECKS
 from tests.support.command import ONE_SPEED_TEST, Harness
-from tests.support.records import captured, read, write
+from tests.support.records import captured, read, unpack_samples, write
 
 _RUN = ["run.log", "run.observed.json"]
 _ROW = ["bench-001.log", "bench-001.out", "bench-001.observed.json"]
@@ -201,3 +201,14 @@ def test_a_check_cannot_be_switched_off_nor_a_count_of_layers_edited(harness, st
     for data in (without, edited):
         write(folder, data)
         assert result(folder) == "altered"
+
+
+@pytest.mark.parametrize("evidence_format", [2, 4])
+def test_an_old_deep_run_had_the_quick_cases_under_another_name(tmp_path, evidence_format):
+    data = read(folder := unpack_samples(tmp_path, evidence_format) / "software")
+    data["recipe"]["witnesses"]["arithmetic"] = "on"
+    (folder / "arithmetic.quick.observed.json").rename(folder / "arithmetic.cases.observed.json")
+    data["files"]["arithmetic.cases.observed.json"] = data["files"].pop("arithmetic.quick.observed.json")
+    next(each for each in data["checks"] if each["name"] == "arithmetic.quick")["name"] = "arithmetic"
+    write(folder, data)
+    assert result(folder) == "sound"

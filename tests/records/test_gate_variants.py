@@ -73,3 +73,24 @@ def test_a_pass_on_an_older_cpu_does_not_hide_a_failure_on_a_newer_one(run, deci
     assert (decide().status, "on icelake" in decide().reason) == ("fail", True)
     run("icelake", 2)
     assert decide().status == "pass"
+
+
+def test_only_a_pass_replaces_that_failure_and_a_timeout_is_none(run, decide):
+    run("haswell", 1)
+    run("icelake", 4, **failing("run", "timeout"))
+    assert decide().status == "pass"
+    run("icelake", 3, **failing("run", "crash"))
+    run("icelake", 2, verdict="inconclusive", exit_code=4)
+    assert decide().status == "fail"
+
+
+def test_runs_of_the_same_files_with_other_settings(run, decide):
+    run("haswell", 1)
+    run("icelake", 5, overrides=["run.threads=3", "witnesses.tolerance=0.9"])
+    assert decide(NEEDS_ICELAKE).status == "missing"
+    run("icelake", 4, overrides=["run.threads=3"])
+    run("icelake", 3, overrides=["run.threads=3"], **failing())
+    assert decide(NEEDS_ICELAKE).status == "pass"
+    wrong = [{"name": "variant.icelake", "status": "contradicted", "detail": ""}]
+    run("icelake", 2, overrides=["run.threads=3"], checks=wrong, **failing("witness", "output"))
+    assert decide().status == "fail"

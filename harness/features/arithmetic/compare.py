@@ -36,6 +36,11 @@ from harness.system import files
 # A row of a real model's logits can take 1 MB.
 _MODEL_STRIDE = 16
 _UNKNOWN_TYPE = re.compile(r"has invalid ggml type (\d+)")
+# As SYCL and Metal say it.
+_NO_KERNEL = re.compile(
+    r"unsupport (?:src0 )?data type[= ](\w+)|Asserting on type (\d+)"
+    r"|Function kernel_mul_m[mv]_(?:id_)?(\w+)_f(?:16|32)\w* was not found"
+)
 
 
 @dataclass
@@ -119,14 +124,19 @@ class Comparer:
         return ComparedCase(name=case.name, errors=tuple(errors))
 
     def _measure(self, case: Case, model: Model, expected: Logits, computed: Computed) -> ComparedCase:
+        is_binding = self.context.binaries.main == BINDING and not computed.backends
+        if self.method == "probe" and not (computed.backends or is_binding):
+            return self._found(case, gap="the probe saw no matrix product")
         if why := _why_not_of(case.side, computed):
             return self._found(case, gap=why)
+        if not (case.repacks or "--no-repack" in self.context.flags):
+            case = case._replace(left_out=(*case.left_out, "--no-repack, which these binaries lack"))
         parts = case.design.parts if case.design else {LOGITS: slice(None)}
         numbers = {tensor.type for header in model.headers for tensor in header.tensors}
         types = {kind.name for number, kind in TENSOR_TYPES.items() if number in numbers}
         return self._found(
             case,
-            method="binding" if self.method == "probe" and not computed.backends else self.method,
+            method="binding" if is_binding else self.method,
             library=computed.library,
             errors=tuple(compare(expected, computed.logits, computed.scenarios, parts)),
             on_host=parts_on_host(case.design, computed.backends) if case.design and case.side == DEVICE else (),
@@ -160,8 +170,7 @@ class Comparer:
         def without(what: str, **changes: Any) -> Case:
             return case._replace(left_out=(*case.left_out, what), **changes)
 
-        named = _UNKNOWN_TYPE.search(log)
-        if named and design and (unknown := TENSOR_TYPES[int(named[1])].name) in design.types[1:]:
+        if design and (unknown := type_not_supported(log, case.side)) in design.types[1:]:
             return without(unknown, design=design._replace(types=tuple(t for t in design.types if t != unknown)))
         if design and design.embeddings != "F32" and "unknown buffer type" in log:
             return without("embeddings on the device", design=design._replace(embeddings="F32"))
@@ -188,6 +197,15 @@ class Comparer:
         self.why_no_probe, self.method = why, "server" if self.context.binaries.has(SERVER) else None
         if self.method:
             self.context.progress.notice(f"{SERVER} computes the logits, since {why}.")
+
+
+def type_not_supported(log: str, side: str) -> str:
+    """Return the weight type that these binaries are too old for, or a rare one for which a device has no kernel."""
+    unknown = _UNKNOWN_TYPE.search(log)
+    if not (found := unknown or (side == DEVICE and _NO_KERNEL.search(log))):
+        return ""
+    word, names = "".join(found.groups("")).upper(), {str(number): kind.name for number, kind in TENSOR_TYPES.items()}
+    return name if (name := names.get(word, word)) in plan.RARE_TYPES or unknown else ""
 
 
 def _why_not_of(side: str, computed: Computed) -> str:

@@ -51,7 +51,7 @@ def _run_quick(context: Context) -> Parts:
         found = [ComparedCase(name=plan.QUICK.name, method=None, gap=f"it needs the probe, and {run.why_untraced}")]
     else:
         cases = (plan.QUICK, plan.QUICK_UNFUSED) if may_change_attention(context.recipe) else (plan.QUICK,)
-        found = list(_compared(context, _on_each(context, cases)))
+        found = list(_compared(context, _on_each(context, cases), " of one batch"))
     context.folder.write(QUICK, ComparedLogits(cases=tuple(found)))
     yield None
 
@@ -75,7 +75,8 @@ def _run_variants(context: Context) -> Parts:
 def _run_architectures(context: Context) -> Parts:
     from harness.features.arithmetic.architectures import compare_architectures  # imports numpy
 
-    context.folder.write(architectures.NAME, compare_architectures(context, _devices(context)[0].name))
+    found = (compare_architectures(context, each.name) for each in _devices(context))
+    context.folder.write(architectures.NAME, next(found, ComparedLogits(cases=())))
     yield None
 
 

@@ -17,6 +17,7 @@ ROWS = (
         "witness",
         logits.check_quick,
         lambda scope: scope.verifies and scope.recipe.expected_offload != "none",
+        optional=lambda scope: scope.is_deep and scope.record.evidence_format < 5,  # `arithmetic` had its cases
         followed_by=(backend_ops.NAME,),
         since=2,
     ),

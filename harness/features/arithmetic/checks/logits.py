@@ -12,6 +12,7 @@ from harness.checks.placement.check import offload_of
 from harness.checks.process import judge_auxiliary
 from harness.features.arithmetic.checks.plan import ATTENTION, CONTROL, LOGITS
 from harness.parsers.lines import Log
+from harness.schema.build import SERVER
 from harness.schema.observation import ComparedCase, ComparedLogits, Errors
 from harness.schema.recipe import Expectations, Witnesses
 
@@ -56,9 +57,10 @@ class Limits(NamedTuple):
         # A tolerance above the default is the one way to accept a device that rounds more than these limits assume.
         loosened = max(1, self.model / Witnesses().tolerance)
         products = _ATTENTION_PRODUCTS if part == ATTENTION else _FEED_FORWARD_PRODUCTS
-        products *= _IN_FOUR_BITS if self._product(part) > 0.01 else 1
+        product = _PRODUCT if case.side == CPU else self._product(part)
+        products *= _IN_FOUR_BITS if product > 0.01 else 1
         cache = _CACHE_ROUNDING.get(case.cache_type or "", 0) if case.against != CPU else 0
-        return loosened * self._product(part) * products + cache
+        return loosened * product * products + cache
 
     def _product(self, kind: str) -> float:
         feature, allowed = ROUNDED_ACTIVATIONS.get(kind, (None, _PRODUCT))
@@ -126,6 +128,9 @@ def check_sides(evidence: Evidence, case: ComparedCase) -> Outcome | None:
     """Each process must show its own placement, or the CPU could do a device's work."""
     gap = f"case {case.name} was not compared"
     if case.method is None:
+        record, is_wanted = evidence.record, recipe_of(evidence).witnesses.arithmetic != "off"
+        if is_wanted and record.subject == "source" and record.evidence_format >= 5:
+            return undecided(NAME, f"{gap}: {case.gap}. Add {SERVER} to build.targets, or update the harness")
         return unavailable(NAME, f"{gap}: {case.gap}")
     own, other = _check_process(evidence, case, case.name, case.side), None
     if case.against == CPU:

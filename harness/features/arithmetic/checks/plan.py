@@ -16,6 +16,8 @@ WEIGHT_TYPES = (
     *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS"),
     *("TQ1_0", "TQ2_0", "Q1_0", "Q2_0", "F8_E4M3", "MXFP4", "NVFP4"),
 )
+RARE_TYPES = ("TQ1_0", "TQ2_0", "Q1_0", "Q2_0", "F8_E4M3", "NVFP4")
+"""A healthy backend may accept one of these, and then find that it has no kernel for it."""
 _TOKENS_AFTER_PROMPT = 96
 _CONTEXT_STEP = 256
 _DECODED = 16
@@ -127,10 +129,7 @@ FOR_THE_CPU = tuple(
 )
 
 # Lavapipe computes about 1 GFLOP a second on a core, and takes from seconds to many minutes to compile one kernel.
-_SLOW_TYPES = (
-    *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"),
-    *("TQ1_0", "TQ2_0", "Q1_0", "Q2_0", "F8_E4M3", "NVFP4"),
-)
+_SLOW_TYPES = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", *RARE_TYPES)
 _QUICK_TYPES = tuple(kind for kind in WEIGHT_TYPES if kind not in _SLOW_TYPES)
 FOR_SOFTWARE = (
     Case("attention", _HEADS_OF_64, DEEP, "off"),
