@@ -130,6 +130,7 @@ def _requirements_of(wheel: Path) -> list[str]:
 
 def _download(requirements: Sequence[Requirement], target: Target, folder: Path) -> None:
     """Fetch through pip, so that the user's index settings apply."""
+    folder.mkdir(exist_ok=True)
     pinned = (line for line in (installation.PROJECT / "constraints.txt").read_text().splitlines() if "==" in line)
     (constraints := folder / "constraints.txt").write_text("\n".join(map(str, _applying(pinned, target, set()))))
     argv = [

@@ -87,7 +87,7 @@ def test_an_integrated_gpu(cuda):
     assert (holders(alone), statuses(alone, "placement")) == (["CUDA0"], ["pass"])
 
 
-@pytest.mark.parametrize("args", ["[]", "[--load-mode, none]"])
+@pytest.mark.parametrize("args", ["[]", "[--no-mmap]"])
 def test_rows_that_the_backend_pads(cuda, harness, tmp_path, args):
     """CUDA pads a quantized matrix whose rows are not a multiple of 512 values."""
     write_generated(tmp_path / "padded.gguf", Design(("Q8_0", "Q4_0"), width=576, hidden=288))

@@ -17,6 +17,7 @@ from tests.support import logs
 from tests.support.command import ROOT, need
 from tests.support.pages import blocks_in, run_script
 from tests.support.servers import llama_server, stop, write_model_tar
+from tests.support.stand_ins import NO_ARITHMETIC
 
 PAGES = ROOT / "docs/how-to"
 NOT_RUN = {"contribute": "it runs the tests", "set-up-a-backend": "it installs toolkits, and builds with them"}
@@ -48,12 +49,14 @@ def follow(page, canary):
 
 
 @pytest.fixture
-def tiny(runnable_project, tmp_path, monkeypatch):
+def tiny(follow, runnable_project, tmp_path, monkeypatch):
     """The tiny project, as the pins `default` and `v0.7.0`, with a cache of its own."""
     monkeypatch.setenv("LLAMA_HARNESS_CACHE", str(tmp_path / "cache"))
     Path("recipes/pins").mkdir(parents=True, exist_ok=True)
     for name in ("cpu", "portable"):  # a shipped recipe would find the shipped pins first
         shutil.copy(ROOT / f"recipes/{name}.yaml", "recipes")
+    for path in Path("recipes").glob("*.yaml"):
+        path.write_text(path.read_text() + NO_ARITHMETIC)
     runnable_project.git("tag", "v0.7.0")
     for name in ("default", "v0.7.0"):
         pin = {"commit": runnable_project.head, "from": [str(runnable_project.path)]}
@@ -156,6 +159,10 @@ def test_sign_off_a_release(follow, page, tiny):
 @real
 def test_verify_existing_binaries(follow, cpu_build, podman, cpu_wheel, binding_python):
     shutil.make_archive("llama-b9222-bin-ubuntu-cuda-x64", "zip", cpu_build.parent, "bin")
+    shutil.make_archive("llama-cuda", "gztar", cpu_build.parent, "bin")
+    Path("runtime").mkdir()
+    shutil.copy(cpu_build / "libggml-base.so", "runtime/libcudart.so.12")
+    shutil.make_archive("cudart-llama-cuda", "gztar", ".", "runtime")
     podman.image("registry.example/llama:server-cuda", cpu_build)
     shutil.copy(cpu_wheel, "llama_cpp_python-0.3.38-py3-none-linux_x86_64.whl")
     follow({"/srv/app/.venv": binding_python.parent.parent})

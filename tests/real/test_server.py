@@ -172,9 +172,9 @@ def test_a_refusal_that_the_client_prints_is_no_reply(harness, cpu_build, canary
     short, long = "Well?,READY\n", f"{'long ' * 3000},READY\n"
     own = [*settings, f"server.port={free_port()}"]
     (tmp_path / "set.csv").write_text(f"question,answer\n{short}{long * 4}")
-    result = harness.verify(settings=own, code=1)
+    result = harness.verify(settings=own, code=4)
     assert (statuses(result)["client"], result.json["server"]["held_out"]["answered"]) == ("pass", 1)
-    assert result.failure["hint"].startswith("4 of 5 requests failed. Line 3")
+    assert result.check("server.score")["detail"].startswith("4 of 5 rows failed on the client's side. Line 3")
     (tmp_path / "set.csv").write_text(f"question,answer\n{long}")
     assert statuses(harness.verify(settings=own, code=1))["client"] == "fail"
     with llama_server(cpu_build, canary, tmp_path / "server.log") as url:

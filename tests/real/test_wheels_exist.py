@@ -35,7 +35,7 @@ def test_the_dependencies_resolve_to_wheels(python, platform, pins):
     command += ["--python-version", target.python, "--python-platform", PLATFORMS[platform], "--no-python-downloads"]
     env = os.environ | {"MACOSX_DEPLOYMENT_TARGET": "14.0", "UV_NATIVE_TLS": "1", "UV_PYTHON": sys.executable}
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, check=False)
-    assert (done.returncode, done.stdout.count("re2==")) == (0, 1), done.stderr
+    assert (done.returncode, done.stdout.count("google-re2==") + done.stdout.count("pyre2==")) == (0, 1), done.stderr
 
 
 def test_logs_are_read_and_secrets_hidden_with_the_other_re2(tmp_path):
