@@ -8,6 +8,7 @@ from tests.support.binding import binding_python, cpu_wheel, wheel_of  # noqa: F
 from tests.support.command import ROOT, Harness, lacking, need
 from tests.support.images import podman_in
 from tests.support.project import git
+from tests.support.stand_ins import ask_for_no_arithmetic
 
 
 def _built(recipe, tmp_path_factory):
@@ -29,6 +30,12 @@ def vulkan_build(tmp_path_factory):
     if not list(Path("/usr/share/vulkan/icd.d").glob("lvp_icd*")):
         lacking("Mesa's lavapipe is not installed")
     return _built("vulkan", tmp_path_factory)
+
+
+@pytest.fixture
+def no_arithmetic(tmp_path):
+    """It takes most of a run's time, and these tests are about something else."""
+    ask_for_no_arithmetic(tmp_path)
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ from harness import load_recipe
 from tests.support import models
 from tests.support.command import COMMAND
 
-pytestmark = [pytest.mark.real, pytest.mark.usefixtures("cpu_build")]
+pytestmark = [pytest.mark.real, pytest.mark.usefixtures("cpu_build", "no_arithmetic")]
 
 TINY = ["--set=bench={prefill: {depths: []}, decode: {tokens: 4, depths: [0]}, repetitions: 2}", "--json"]
 
@@ -145,9 +145,8 @@ def test_tune_keeps_variables_and_the_servers_flags_but_no_secret(harness):
     assert (tuned.run.env, tuned.server.args) == ({"OMP_PROC_BIND": "true"}, ("--metrics",))
 
 
-@pytest.mark.parametrize(
-    ("recipe", "aim"), [("cpu", "server"), pytest.param("vulkan-software", "decode", marks=pytest.mark.long)]
-)
+@pytest.mark.long
+@pytest.mark.parametrize(("recipe", "aim"), [("cpu", "server"), ("vulkan-software", "decode")])
 def test_tune_writes_a_command_line(harness, vulkan_build, recipe, aim):
     tuning = harness("tune", recipe, "--aim", aim, *TINY, "--budget", "90", code=0).json["tuning"]
     assert ("--parallel" if aim == "server" else "all") in tuning["argv"]

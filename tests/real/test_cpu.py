@@ -15,7 +15,7 @@ from tests.support import models
 from tests.support.command import ROOT
 from tests.support.records import read, unpack_samples
 
-pytestmark = [pytest.mark.real, pytest.mark.usefixtures("cpu_build")]
+pytestmark = [pytest.mark.real, pytest.mark.usefixtures("cpu_build", "no_arithmetic")]
 
 COMMIT = "f5e6915c28f10330885fcb9243a93ae98d3115ab"
 

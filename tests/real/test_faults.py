@@ -20,7 +20,7 @@ from tests.support import models
 from tests.support.command import COMMAND, Harness, need, wait_for
 from tests.support.project import git
 
-pytestmark = [pytest.mark.real, pytest.mark.usefixtures("cpu_build")]
+pytestmark = [pytest.mark.real, pytest.mark.usefixtures("cpu_build", "no_arithmetic")]
 
 
 def test_eight_runs_at_once_all_pass(harness, tmp_path):

@@ -15,7 +15,7 @@ from tests.support import models
 from tests.support.command import address_space
 from tests.support.servers import CLIENT, free_port, is_gone, llama_server, stop, write_adapter
 
-pytestmark = [pytest.mark.real, pytest.mark.usefixtures("cpu_build")]
+pytestmark = [pytest.mark.real, pytest.mark.usefixtures("cpu_build", "no_arithmetic")]
 
 CHECKS = ["health", "identity", "placement", "libraries", "template", "chat"]
 

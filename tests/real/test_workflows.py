@@ -13,6 +13,7 @@ import yaml
 from tests.support.command import ROOT, need
 from tests.support.debian import debian, inside
 from tests.support.records import read
+from tests.support.stand_ins import ask_for_no_arithmetic
 
 pytestmark = pytest.mark.real
 
@@ -97,10 +98,11 @@ def test_a_gpu_job_gets_its_gpus_its_time_and_no_foreign_image(harness, tmp_path
 def test_a_job_in_a_bare_debian_and_a_users_repository(
     harness, repository, runnable_project, stand_ins, tmp_path, service
 ):
-    """The system has neither git, Python nor a compiler, and the repository has only a matrix and a wheel."""
+    """The system has neither git, Python nor a compiler, and the repository has only a matrix, recipes and a wheel."""
     subprocess.run([sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", repository], check=True)
     (wheel,) = tmp_path.glob("*.whl")
     (tmp_path / "m.yaml").write_text("recipes: [cpu]\nrules: [{labels: [own], image: debian}]")
+    ask_for_no_arithmetic(tmp_path)
     flags = ["--pin", runnable_project.head, "--source", runnable_project.path]
     emitted = yaml.safe_load(harness("matrix", "m.yaml", *flags, "--emit", service, code=0).stdout)
     if service == "gitlab":
