@@ -32,6 +32,7 @@ def offline(tmp_path, python):
     return Harness(tmp_path / "there", (*launch, "env", "LLAMA_HARNESS_CACHE=cache", python, tmp_path / "b.pyz"))
 
 
+@pytest.mark.usefixtures("no_arithmetic")
 def test_without_a_network_and_with_a_damaged_part(harness, runnable_project, canary, tmp_path):
     model = shutil.copy(canary, tmp_path / "m.gguf")
     harness("bundle", "cpu", *runnable_project.flags, "--model", model, "--with-models", "--output", "b.pyz", code=0)

@@ -59,6 +59,7 @@ def test_a_read_only_cache(on_disk, project, monkeypatch):
 
 @pytest.mark.real
 @pytest.mark.parametrize("removed", ["nothing", "locks"])
+@pytest.mark.usefixtures("no_arithmetic")
 def test_a_read_only_cache_that_holds_only_the_build(harness, runnable_project, tmp_path, monkeypatch, removed):
     monkeypatch.setenv("LLAMA_HARNESS_CACHE", str(tmp_path / "cache"))
     harness("build", "cpu", *runnable_project.flags, code=0)
