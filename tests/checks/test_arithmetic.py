@@ -6,7 +6,7 @@ import pytest
 from harness.checks.outcome import unavailable, undecided
 from harness.features.arithmetic.checks import plan
 from harness.features.arithmetic.checks.logits import Limits, judge_cases
-from harness.features.arithmetic.compare import parts_on_host, type_not_supported
+from harness.features.arithmetic.compare import parts_on_host, types_not_supported
 from harness.features.arithmetic.distances import Node, compare, first_divergence, has_no_number
 from harness.features.server.checks.callers import differ
 from harness.schema.observation import ComparedCase, Distances, Divergence, Errors
@@ -93,12 +93,16 @@ def test_the_recipes_tolerance_loosens_generated_cases_and_never_tightens_them(t
 
 def test_the_cpu_does_not_get_a_gpus_allowance():
     assert status(case_with("MXFP4", 0.05, side="cpu"), NATIVE) == "contradicted"
+    assert status(case_with("Q4_K", 0.002, side="cpu"), Limits(0.06)) == "contradicted"
+    alone = judge_cases([case_with("Q4_K", 0.002, side="cpu")], (), Limits(0.06, is_for_a_device=False))
+    assert alone.check.detail.endswith("makes the tolerances 3 times the default")
 
 
 @pytest.mark.parametrize(
     ("line", "side", "kind"),
     [
-        ("tensor 'blk.27.ffn_up.weight' has invalid ggml type 39 (NONE)", "cpu", "MXFP4"),
+        ("tensor 'blk.27.ffn_up.weight' has invalid ggml type 41 (NONE)", "cpu", "Q1_0 Q2_0 F8_E4M3"),
+        ("", "cpu", "F8_E4M3"),
         ("convert.cpp:791: fatal error: unsupport data type=f8_e4m3", "device", "F8_E4M3"),
         ("mmvq.cpp:2654: fatal error: unsupport src0 data type q1_0", "device", "Q1_0"),
         ("Asserting on type 35", "device", "TQ2_0"),
@@ -108,7 +112,7 @@ def test_the_cpu_does_not_get_a_gpus_allowance():
     ],
 )
 def test_only_a_new_or_rare_type_may_be_left_out(line, side, kind):
-    assert type_not_supported(line, side) == kind
+    assert types_not_supported(plan.WEIGHT_TYPES, line, side, is_mute=not line) == kind.split()
 
 
 def test_no_allowance_accepts_unrelated_logits():

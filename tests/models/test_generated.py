@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from harness.features.arithmetic.checks.plan import WEIGHT_TYPES, Design
-from harness.features.arithmetic.generated import random_matrix, write_generated
+from harness.features.arithmetic.generated import generated_model, random_matrix, write_generated
 from harness.ggml_types import TYPE_NUMBERS
 from harness.models.tensor_data import decode
 
@@ -26,3 +26,9 @@ def test_each_weight_type_writes_to_dimensions_of_its_own(tmp_path):
     writes = np.array([gguf.dequantize(each.data, each.tensor_type).any(axis=1) for each in down])
     assert writes.any(axis=1).all()
     assert writes.sum(axis=0).max() == 1
+
+
+def test_a_damaged_model_is_written_again():
+    whole = (path := generated_model(Design())).read_bytes()
+    path.write_bytes(whole[:-5000] + bytes(5000))
+    assert generated_model(Design()).read_bytes() == whole

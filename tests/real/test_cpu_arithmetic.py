@@ -1,14 +1,15 @@
 """The CPU backend and its variants against the reference. benchmarks/cpu_bugs.py plants more bugs."""
 
 import platform
+import re
 import shutil
 from pathlib import Path
 
 import pytest
+from elftools.elf.elffile import ELFFile
 
-from harness.features.arithmetic.checks.plan import FOR_THE_CPU
 from tests.records.test_audit_derives_every_check import assert_each_loss_is_found
-from tests.support import broken_cpu
+from tests.support import broken_cpu, models
 from tests.support.command import Harness, need
 
 pytestmark = pytest.mark.real
@@ -21,7 +22,7 @@ def with_bug(name, bin_dir, folder, library="libggml-cpu.so"):
 
 def test_every_verify_runs_the_cases(harness, cpu_build):
     result = harness.verify("cpu", code=0)
-    assert result.check("arithmetic")["detail"].startswith(f"all {len(FOR_THE_CPU)} cases agree")
+    assert result.check("arithmetic")["detail"].startswith("all 10 cases agree")
     evidence = ["arithmetic.cases.observed.json", "arithmetic-tails-cpu.log", "arithmetic-tails-cpu.observed.json"]
     assert_each_loss_is_found(harness.folder(result), evidence)
 
@@ -35,6 +36,34 @@ def test_a_changed_constant_fails_and_its_weight_type_is_named(harness, cpu_buil
     assert harness.audit(result) == ("sound", "fail")
     asking_less = harness("verify", "cpu", "--bin-dir", broken, "--set=witnesses.arithmetic=off", code=0)
     assert asking_less.stdout.startswith("PASS  cpu; not checked: arithmetic\n")
+
+
+@on_x86
+@pytest.mark.parametrize(
+    ("library", "function", "settings", "case"),
+    [
+        ("libggml-cpu.so", "ggml_cpu_bf16_to_fp32", [], "tails"),
+        ("libggml-base.so", "dequantize_row_q6_K", [], "Q6_K-embeddings"),
+        ("libggml-base.so", "dequantize_row_q5_0", ["run.cache_type_v=q5_0", "run.prompt=Hi"], "recipe-cache"),
+    ],
+)
+def test_a_conversion_that_does_nothing(harness, cpu_build, tmp_path, library, function, settings, case):
+    broken = shutil.copytree(cpu_build, tmp_path / "broken", symlinks=True)
+    with (broken / library).open("r+b") as file:
+        elf = ELFFile(file)
+        (symbol,) = elf.get_section_by_name(".dynsym").get_symbol_by_name(function)
+        file.seek(next(elf.address_offsets(symbol["st_value"])))
+        file.write(b"\xc3")  # return
+    model = ["--model", models.variant(tmp_path / "m.gguf")] if settings else []
+    result = harness.verify("cpu", "--bin-dir", broken, *model, settings=settings, code=1)
+    assert result.failure["summary"].startswith(f"in case {case}, ")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["f32", "bf16", "q4_1", "q5_0", "q5_1", "iq4_nl"])
+def test_each_type_of_cache_leaves_room(harness, cpu_build, kind):
+    result = harness.verify("cpu", settings=[f"run.cache_type_{each}={kind}" for each in "kv"], code=0)
+    assert re.search(r"all 11 cases agree.* at [1-4]\d%", result.check("arithmetic")["detail"])
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Run one case, measure it against the reference or the CPU, and find where they part."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -10,6 +11,7 @@ import numpy as np
 from harness.checks.evidence import process_of
 from harness.features.arithmetic.checks import plan
 from harness.features.arithmetic.checks.logits import (
+    CACHE_ROUNDING,
     CPU,
     DEVICE,
     ROUNDED_ACTIVATIONS,
@@ -17,13 +19,13 @@ from harness.features.arithmetic.checks.logits import (
     limits_of,
     process_name,
 )
-from harness.features.arithmetic.checks.plan import ATTENTION, CONTROL, LOGITS, Batch, Case, Chunk
+from harness.features.arithmetic.checks.plan import ATTENTION, CONTROL, EMBEDDINGS, LOGITS, Batch, Case, Chunk
 from harness.features.arithmetic.distances import Logits, compare, first_divergence, has_no_number
 from harness.features.arithmetic.generated import TEXT, generated_model
 from harness.features.arithmetic.probe import Computed, Request
 from harness.features.arithmetic.reference import reference_logits
 from harness.features.arithmetic.sides import fixed_text, side_of, why_no_probe, with_probe, with_server
-from harness.ggml_types import TENSOR_TYPES
+from harness.ggml_types import TENSOR_TYPES, TYPE_NUMBERS
 from harness.models.gguf_file import Model, open_unhashed
 from harness.parsers import device_names
 from harness.processes import runner
@@ -79,7 +81,8 @@ class Comparer:
 
     def _found(self, case: Case, **fields: Any) -> ComparedCase:
         own = {key: getattr(case, key) for key in ("name", "side", "against", "variant", "is_emulated", "left_out")}
-        return ComparedCase(**{**own, "method": self.method, "cache_type": case.cache_types[0], **fields})
+        coarsest = max(case.cache_types, key=lambda kind: CACHE_ROUNDING.get(kind or "", 0))
+        return ComparedCase(**{**own, "method": self.method, "cache_type": coarsest, **fields})
 
     def _without_logits(self, case: Case, model: Model, request: Request, why: str) -> ComparedCase:
         """Try again with less, or without the probe. A crash counts only if the probe is not its cause."""
@@ -132,6 +135,8 @@ class Comparer:
         if not (case.repacks or "--no-repack" in self.context.flags):
             case = case._replace(left_out=(*case.left_out, "--no-repack, which these binaries lack"))
         parts = case.design.parts if case.design else {LOGITS: slice(None)}
+        if case.design and case.design.shows_embeddings:
+            parts = {EMBEDDINGS: slice(plan.FIRST_WORD, None)}
         numbers = {tensor.type for header in model.headers for tensor in header.tensors}
         types = {kind.name for number, kind in TENSOR_TYPES.items() if number in numbers}
         return self._found(
@@ -170,8 +175,13 @@ class Comparer:
         def without(what: str, **changes: Any) -> Case:
             return case._replace(left_out=(*case.left_out, what), **changes)
 
-        if design and (unknown := type_not_supported(log, case.side)) in design.types[1:]:
-            return without(unknown, design=design._replace(types=tuple(t for t in design.types if t != unknown)))
+        # Old binaries may exit before their log is written.
+        is_mute = bool(
+            process and process.observation.status == 1 and not (process.log.failure or process.log.load.splits)
+        )
+        if design and (lacking := types_not_supported(design.types, log, case.side, is_mute)):
+            kept = tuple(kind for kind in design.types if kind not in lacking)
+            return without(", ".join(lacking), design=design._replace(types=kept))
         if design and design.embeddings != "F32" and "unknown buffer type" in log:
             return without("embeddings on the device", design=design._replace(embeddings="F32"))
         lacks_memory = process and process.log.failure and process.log.failure.class_ == "allocation"
@@ -199,13 +209,15 @@ class Comparer:
             self.context.progress.notice(f"{SERVER} computes the logits, since {why}.")
 
 
-def type_not_supported(log: str, side: str) -> str:
-    """Return the weight type that these binaries are too old for, or a rare one for which a device has no kernel."""
-    unknown = _UNKNOWN_TYPE.search(log)
-    if not (found := unknown or (side == DEVICE and _NO_KERNEL.search(log))):
-        return ""
-    word, names = "".join(found.groups("")).upper(), {str(number): kind.name for number, kind in TENSOR_TYPES.items()}
-    return name if (name := names.get(word, word)) in plan.RARE_TYPES or unknown else ""
+def types_not_supported(types: Sequence[str], log: str, side: str, is_mute: bool) -> list[str]:
+    """Return those that the binaries are too old for, or a rare one for which a device has no kernel."""
+    if unknown := _UNKNOWN_TYPE.search(log):  # types are numbered as they come
+        return [kind for kind in types[1:] if TYPE_NUMBERS[kind] >= int(unknown[1])]
+    if side == DEVICE and (found := _NO_KERNEL.search(log)):
+        word = "".join(found.groups("")).upper()
+        return [kind for kind in types if kind in plan.RARE_TYPES and word in (kind, str(TYPE_NUMBERS[kind]))]
+    recent = (kind for kind in types if is_mute and TYPE_NUMBERS[kind] >= TYPE_NUMBERS["TQ1_0"])
+    return sorted(recent, key=TYPE_NUMBERS.__getitem__)[-1:]
 
 
 def _why_not_of(side: str, computed: Computed) -> str:

@@ -21,7 +21,7 @@ from harness.features.arithmetic.checks.plan import ATTENTION, FIRST_WORD, Desig
 from harness.ggml_types import TENSOR_TYPES, TYPE_NUMBERS
 from harness.models.tensor_data import decode
 from harness.models.writer import Tensor, write_gguf
-from harness.system import cache
+from harness.system import cache, files
 from harness.system.progress import SILENT
 
 # These types have a second factor after the scale. At this multiple of the scale, the weights' mean is zero.
@@ -41,8 +41,10 @@ def generated_model(design: Design) -> Path:
     key = hashlib.sha256(Path(__file__).read_bytes() + repr((design, design.parts)).encode()).hexdigest()
     path = cache.entry("generated", f"{key[:16]}.gguf")
     with cache.making(path, SILENT):
-        if not path.is_file():
+        # A damaged model would be blamed on the backend.
+        if not (path.is_file() and files.read_fact(path.with_suffix(".sha256")) == files.sha256(path)):
             write_generated(path, design)
+            files.write_text(path.with_suffix(".sha256"), files.sha256(path))
     return path
 
 
@@ -58,7 +60,14 @@ def _tensors(design: Design, random: np.random.Generator) -> Iterator[Tensor]:
     half = design.width // 2
     embeddings = random.normal(size=(FIRST_WORD + half, half))
     embeddings[:, : design.experts] = random.permuted(np.tile(np.arange(design.experts), (len(embeddings), 1)), axis=1)
-    yield _stored("token_embd", np.hstack([embeddings, -embeddings[:, ::-1]]), design.embeddings)
+    if design.shows_embeddings:
+        yield (
+            "token_embd",
+            random_matrix(design.embeddings, len(embeddings), design.width, 1, random),
+            design.embeddings,
+        )
+    else:
+        yield _stored("token_embd", np.hstack([embeddings, -embeddings[:, ::-1]]), design.embeddings)
     for block, kind in enumerate(design.types):
         for name, data, stored in (*_attention(design, block, random), *_feed_forward(design, kind, random)):
             yield f"blk.{block}.{name}", data, stored

@@ -20,6 +20,7 @@ from harness.features.arithmetic.checks.logits import (
 from harness.features.arithmetic.checks.plan import Case
 from harness.features.run.checks.canary import may_change_attention, splits_tensors
 from harness.features.run.checks.each_device import as_word, devices_of_the_run
+from harness.ggml_types import TENSOR_TYPES
 from harness.launchers.base import LOCAL, Qemu
 from harness.processes import runner
 from harness.processes.context import Context, Parts, Step
@@ -150,7 +151,11 @@ def _on_each(context: Context, cases: Sequence[Case]) -> Sequence[Case]:
 
 def _cases(context: Context) -> Iterator[Case]:
     """The CPU comes first, since a device's operations and the user's model are held to it."""
+    run, model = context.recipe.run, context.model
+    tensors = (each for header in model.headers for each in header.tensors if each.name == "token_embd.weight")
+    embeddings = next((TENSOR_TYPES[each.type].name for each in tensors if each.type in TENSOR_TYPES), None)
     yield from _cpu_cases(context)
+    yield from plan.for_the_cpu_once(embeddings, (run.cache_type_k, run.cache_type_v))
     if not (devices := _devices(context)):
         return
     is_software = any(each.software for each in devices)
@@ -158,7 +163,6 @@ def _cases(context: Context) -> Iterator[Case]:
     yield from _on_each(context, generated)
     if not context.recipe.witnesses.is_deep:
         return
-    run, model = context.recipe.run, context.model
     if not model.is_canary:
         trained = model.headers[0].number(f"{model.identity.architecture}.context_length")
         prompt = plan.prompt_for(model.identity.bytes, trained, is_software)

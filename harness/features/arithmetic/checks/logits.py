@@ -10,7 +10,7 @@ from harness.checks.evidence import RUN, Evidence, process_of, recipe_of
 from harness.checks.outcome import Outcome, as_required, confirmed, contradicted, unavailable, undecided
 from harness.checks.placement.check import offload_of
 from harness.checks.process import judge_auxiliary
-from harness.features.arithmetic.checks.plan import ATTENTION, CONTROL, LOGITS
+from harness.features.arithmetic.checks.plan import ATTENTION, CONTROL, EMBEDDINGS, LOGITS
 from harness.parsers.lines import Log
 from harness.schema.build import SERVER
 from harness.schema.observation import ComparedCase, ComparedLogits, Errors
@@ -34,7 +34,7 @@ ROUNDED_ACTIVATIONS = {
 }
 """For a weight type, the backend's feature that rounds the activations to that type too, and what is then allowed."""
 # The reference keeps keys and values as they are, so that it holds however llama.cpp may quantize them.
-_CACHE_ROUNDING = {"q4_0": 0.045}
+CACHE_ROUNDING = {"q4_0": 0.045, "q4_1": 0.045, "iq4_nl": 0.045, "q5_0": 0.012, "q5_1": 0.012}
 _FEED_FORWARD_PRODUCTS, _ATTENTION_PRODUCTS = 3, 6
 _MODEL_PRODUCTS = 10
 # test-backend-ops has uniform inputs. Ours have outliers, which cost more when they set the scale of four bits.
@@ -50,17 +50,20 @@ class Limits(NamedTuple):
     model: float
     """For the user's model."""
     features: frozenset[str] = frozenset()
+    is_for_a_device: bool = True
+
+    def loosening(self, case: ComparedCase) -> float:
+        """A tolerance above the default is the one way to accept a backend that rounds more than we assume."""
+        return 1 if case.side == CPU and self.is_for_a_device else max(1, self.model / Witnesses().tolerance)
 
     def tolerance(self, case: ComparedCase, part: str) -> float:
         if part == LOGITS:
             return max([self.model, *(_MODEL_PRODUCTS * self._product(kind) for kind in self._rounded(case))])
-        # A tolerance above the default is the one way to accept a device that rounds more than these limits assume.
-        loosened = max(1, self.model / Witnesses().tolerance)
         products = _ATTENTION_PRODUCTS if part == ATTENTION else _FEED_FORWARD_PRODUCTS
         product = _PRODUCT if case.side == CPU else self._product(part)
         products *= _IN_FOUR_BITS if product > 0.01 else 1
-        cache = _CACHE_ROUNDING.get(case.cache_type or "", 0) if case.against != CPU else 0
-        return loosened * product * products + cache
+        cache = CACHE_ROUNDING.get(case.cache_type or "", 0) if case.against != CPU else 0
+        return self.loosening(case) * product * products + cache
 
     def _product(self, kind: str) -> float:
         feature, allowed = ROUNDED_ACTIVATIONS.get(kind, (None, _PRODUCT))
@@ -90,7 +93,8 @@ def process_name(case: str, side: str) -> str:
 
 
 def limits_of(evidence: Evidence) -> Limits:
-    return Limits(recipe_of(evidence).witnesses.tolerance, evidence.parse(f"{RUN}.log", _features))
+    recipe, features = recipe_of(evidence), evidence.parse(f"{RUN}.log", _features)
+    return Limits(recipe.witnesses.tolerance, features, recipe.expected_offload != "none")
 
 
 def _features(log: Log) -> frozenset[str]:
@@ -173,10 +177,14 @@ def judge_cases(cases: Sequence[ComparedCase], problems: Sequence[Outcome], limi
         return undecided(NAME, "the device computed nothing that could be compared")
     share, closest = max((limits.share(case, each), f"{case.name} on {_place(case)}") for case, each in compared)
     agree = f"all {len(cases)} cases agree; {closest} is closest to its tolerance, at {share:.0%}"
-    return confirmed(NAME, "; ".join(dict.fromkeys([agree, *(note for case in cases for note in _notes(case))])))
+    return confirmed(
+        NAME, "; ".join(dict.fromkeys([agree, *(note for case in cases for note in _notes(case, limits))]))
+    )
 
 
-def _notes(case: ComparedCase) -> Iterator[str]:
+def _notes(case: ComparedCase, limits: Limits) -> Iterator[str]:
+    if (factor := limits.loosening(case)) > 1:
+        yield f"witnesses.tolerance makes the tolerances {factor:.3g} times the default"
     if case.name == MODEL:
         yield f"the model's logits differ by up to {max(each.mean or 0 for each in case.errors):.2g}"
     if case.on_host:
@@ -192,7 +200,8 @@ def _notes(case: ComparedCase) -> Iterator[str]:
 
 
 def _contradiction(case: ComparedCase, errors: Errors, limits: Limits) -> Outcome:
-    what = {LOGITS: "the logits", ATTENTION: "the results of attention"}.get(errors.part, f"the {errors.part} products")
+    named = {LOGITS: "the logits", ATTENTION: "the results of attention", EMBEDDINGS: "the embeddings"}
+    what = named.get(errors.part, f"the {errors.part} products")
     wrong = [each.part for each in case.errors if each.scenario == errors.scenario and limits.share(case, each) > 1]
     if is_all := len(wrong) > 2 and {each.part for each in case.errors} == set(wrong):
         what = f"the results of every part, and most of all {what},"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Literal, NamedTuple
 
-ATTENTION, LOGITS = "attention", "logits"
+ATTENTION, EMBEDDINGS, LOGITS = "attention", "embeddings", "logits"
 SEQUENCES = 3
 MICRO_BATCH = 512
 FIRST_WORD = 259
@@ -35,6 +35,8 @@ class Design(NamedTuple):
     head_size: int = 64
     experts: int = 0
     embeddings: str = "F32"
+    shows_embeddings: bool = False
+    """They are random blocks, which do not cancel, and so they decide all logits."""
 
     @property
     def parts(self) -> dict[str, slice]:
@@ -119,11 +121,11 @@ FOR_THE_CPU = tuple(
     for case in (
         Case("weights", Design(WEIGHT_TYPES), 275, "on"),  # more than one tile of 256, and rows left over
         Case("weights-as-stored", Design(WEIGHT_TYPES), 67, "off", is_brief=True, repacks=False),
-        Case("tails", _TAILS, 128, "on", repacks=False),
+        Case("tails", _TAILS._replace(embeddings="BF16"), 128, "on", repacks=False),
         Case("experts", Design(_EXPERT_TYPES, experts=4), 128, "on", is_unified=True),
         Case("attention", _HEADS_OF_64, DEEP, "off"),
         Case("flash-attention", _HEADS_OF_128._replace(width=256, heads=2, kv_heads=1), DEEP, "on"),
-        Case("q8_0-cache", _HEADS_OF_64, SHALLOW, "on", ("q8_0", "q8_0")),
+        Case("q8_0-cache", _HEADS_OF_64._replace(embeddings="F16"), SHALLOW, "on", ("q8_0", "q8_0")),
         Case("q4_0-cache", _HEADS_OF_64, 128, "on", ("q4_0", "q4_0")),
     )
 )
@@ -141,6 +143,21 @@ FOR_SOFTWARE = (
     Case("weights", Design(_QUICK_TYPES), 128, "off", is_brief=True, left_out=_SLOW_TYPES),
     Case("experts", Design(_EXPERT_TYPES, experts=4), 256, "off", is_brief=True),
 )
+
+
+def for_the_cpu_once(embeddings: str | None, cache_types: tuple[str | None, str | None]) -> Iterator[Case]:
+    """Embeddings and caches are converted by code that all variants share. Each type takes a process, so only the
+    commonest are tried, and those of the user's model and recipe."""
+    covered = {
+        None,
+        *(each for case in FOR_THE_CPU if case.design for each in (case.design.embeddings, *case.cache_types)),
+    }
+    for kind in dict.fromkeys(("Q4_K", "Q6_K", embeddings)):
+        if kind in WEIGHT_TYPES and kind not in covered:
+            design = Design(embeddings=kind, shows_embeddings=True)
+            yield Case(f"{kind}-embeddings", design, 32, is_brief=True, side="cpu")
+    if set(cache_types) - covered - {"f16"}:
+        yield Case("recipe-cache", _HEADS_OF_64, 128, "on", cache_types, is_brief=True, side="cpu")
 
 
 class Chunk(NamedTuple):
