@@ -16,8 +16,9 @@ from tests.support.preloaded import run_with_probe
 # A run with no bug gives exactly the same logits again.
 SMALLEST_ERROR = 1e-6
 HEALTHY = [
-    [f"--set=run.threads={threads}", *variable]
-    for threads, variable in itertools.product((1, 2, 3), ([], ["--set=run.env.GGML_CPU_DISABLE_FUSION=1"]))
+    [f"--set=run.threads={threads}", *more]
+    for threads in (1, 2, 3, 4, 5)
+    for more in ([], ["--set=run.env.GGML_CPU_DISABLE_FUSION=1"], ["--set=run.cache_type_k=q5_1"])
 ]
 
 

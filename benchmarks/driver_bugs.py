@@ -155,7 +155,7 @@ def _parser():
     add("--blocks", type=int, default=2, metavar="N", help="how many of SmolLM2's 30 blocks go on the device")
     add("--keep", action="store_true", help="after a change to the harness, repeat only the runs that missed a target")
     add("--other-mesa", type=Path, nargs="+", default=[], metavar="ICD", help="another lavapipe's lvp_icd*.json")
-    add("--healthy-runs", type=int, default=6, metavar="N")
+    add("--healthy-runs", type=int, default=4, metavar="N")
     return parser
 
 
