@@ -133,6 +133,7 @@ class ComparedCase(Frozen):
     library: str | None = None
     """The file that the process had its CPU backend from."""
     is_emulated: bool = False
+    is_architecture: bool = False
     cache_type: str | None = None
     gap: str | None = None
     """Why there are no errors."""

@@ -91,6 +91,11 @@ def test_the_recipes_tolerance_loosens_generated_cases_and_never_tightens_them(t
     assert Limits(tolerance).tolerance(case_with("Q4_K", 0.0), "Q4_K") == pytest.approx(expected)
 
 
+def test_an_architectures_model_is_allowed_less_than_the_users():
+    cases = (case_with(plan.LOGITS, 0.005, is_architecture=each) for each in (True, False))
+    assert list(map(status, cases)) == ["contradicted", "confirmed"]
+
+
 def test_the_cpu_does_not_get_a_gpus_allowance():
     assert status(case_with("MXFP4", 0.05, side="cpu"), NATIVE) == "contradicted"
     assert status(case_with("Q4_K", 0.002, side="cpu"), Limits(0.06)) == "contradicted"

@@ -9,7 +9,7 @@ import pytest
 from elftools.elf.elffile import ELFFile
 
 from tests.records.test_audit_derives_every_check import assert_each_loss_is_found
-from tests.support import broken_cpu, models
+from tests.support import broken_cpu, model_kinds
 from tests.support.command import Harness, need
 
 pytestmark = pytest.mark.real
@@ -40,23 +40,28 @@ def test_a_changed_constant_fails_and_its_weight_type_is_named(harness, cpu_buil
 
 @on_x86
 @pytest.mark.parametrize(
-    ("library", "function", "settings", "case"),
+    ("library", "function", "case"),
     [
-        ("libggml-cpu.so", "ggml_cpu_bf16_to_fp32", [], "tails"),
-        ("libggml-base.so", "dequantize_row_q6_K", [], "Q6_K-embeddings"),
-        ("libggml-base.so", "dequantize_row_q5_0", ["run.cache_type_v=q5_0", "run.prompt=Hi"], "recipe-cache"),
+        ("libggml-cpu.so", "ggml_cpu_bf16_to_fp32", "tails"),
+        ("libggml-base.so", "dequantize_row_q6_K", "Q6_K-embeddings"),
     ],
 )
-def test_a_conversion_that_does_nothing(harness, cpu_build, tmp_path, library, function, settings, case):
+def test_a_conversion_that_does_nothing(harness, cpu_build, tmp_path, library, function, case):
     broken = shutil.copytree(cpu_build, tmp_path / "broken", symlinks=True)
     with (broken / library).open("r+b") as file:
         elf = ELFFile(file)
         (symbol,) = elf.get_section_by_name(".dynsym").get_symbol_by_name(function)
         file.seek(next(elf.address_offsets(symbol["st_value"])))
         file.write(b"\xc3")  # return
-    model = ["--model", models.variant(tmp_path / "m.gguf")] if settings else []
-    result = harness.verify("cpu", "--bin-dir", broken, *model, settings=settings, code=1)
-    assert result.failure["summary"].startswith(f"in case {case}, ")
+    assert harness.verify("cpu", "--bin-dir", broken, code=1).failure["summary"].startswith(f"in case {case}, ")
+
+
+def test_the_recipes_own_type_of_cache(harness, cpu_build, tmp_path):
+    bug = broken_cpu.BUGS["iq4_nl-table"]
+    broken, _ = broken_cpu.planted(bug._replace(wrong=bug.right[::-1]), cpu_build, tmp_path, "libggml-base.so")
+    flags = ("--bin-dir", broken, "--model", model_kinds.random_llama(tmp_path / "m.gguf"))
+    result = harness.verify("cpu", *flags, settings=["run.cache_type_v=iq4_nl"], code=1)
+    assert result.failure["summary"].startswith("in case recipe-cache, ")
 
 
 @pytest.mark.long

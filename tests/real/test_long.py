@@ -52,9 +52,11 @@ def test_no_template_of_the_pinned_tree_fails_a_right_server(harness, cpu_build,
     assert len(statuses) > 40
 
 
-def test_every_case_passes_on_lavapipe(harness, vulkan_build):
-    """Mesa needs some minutes to compile these kernels the first time."""
-    result = harness.verify("vulkan-software", "--deep", settings=["witnesses.architecture_seconds=60"], code=0)
+def test_every_case_passes_on_lavapipe(harness, vulkan_build, conda_forge):
+    """Mesa needs some minutes to compile these kernels the first time. Mesa 22 crashes on one architecture."""
+    (driver,) = conda_forge("mesa-lavapipe=26.2").glob("share/vulkan/icd.d/lvp_icd*.json")
+    settings = ["witnesses.architecture_seconds=120", f"run.env.VK_DRIVER_FILES={driver}"]
+    result = harness.verify("vulkan-software", "--deep", settings=settings, code=0)
     assert [result.check(name)["status"] for name in ("arithmetic", "architectures")] == ["confirmed"] * 2
     assert all(f"arithmetic-{case.name}-device.log" in result.json["files"] for case in FOR_SOFTWARE)
     assert_each_loss_is_found(harness.folder(result), ["architectures.observed.json"])

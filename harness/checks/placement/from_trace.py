@@ -120,7 +120,10 @@ def describe_host(tensors: Sequence[str], operations: dict[str, int]) -> str:
 
 def differences(model: TracedModel, traced: Offload, facts: LogFacts, logged: Offload) -> Iterator[str]:
     """Yield each fact that both the trace and the log state, and state differently."""
-    if "unknown" not in (traced.placement, logged.placement) and traced.placement != logged.placement:
+    placements, (on_host, logged_on_host) = (traced.placement, logged.placement), (traced.host_bytes, logged.host_bytes)
+    # A tensor of a few bytes is lost in the log's rounding.
+    is_rounded_away = placements == ("partial", "full") and abs((on_host or 0) - (logged_on_host or 0)) < 0.01 * 2**20
+    if "unknown" not in placements and len(set(placements)) > 1 and not is_rounded_away:
         yield f"the trace shows placement {traced.placement}, and the log {logged.placement}"
     if "unknown" not in (traced.kv_cache, logged.kv_cache) and traced.kv_cache != logged.kv_cache:
         yield f"the trace shows the KV cache as {traced.kv_cache}, and the log as {logged.kv_cache}"

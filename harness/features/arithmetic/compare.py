@@ -82,7 +82,9 @@ class Comparer:
     def _found(self, case: Case, **fields: Any) -> ComparedCase:
         own = {key: getattr(case, key) for key in ("name", "side", "against", "variant", "is_emulated", "left_out")}
         coarsest = max(case.cache_types, key=lambda kind: CACHE_ROUNDING.get(kind or "", 0))
-        return ComparedCase(**{**own, "method": self.method, "cache_type": coarsest, **fields})
+        return ComparedCase(
+            **{**own, "method": self.method, "cache_type": coarsest, **fields}, is_architecture=bool(case.path)
+        )
 
     def _without_logits(self, case: Case, model: Model, request: Request, why: str) -> ComparedCase:
         """Try again with less, or without the probe. A crash counts only if the probe is not its cause."""

@@ -37,6 +37,7 @@ ROUNDED_ACTIVATIONS = {
 CACHE_ROUNDING = {"q4_0": 0.045, "q4_1": 0.045, "iq4_nl": 0.045, "q5_0": 0.012, "q5_1": 0.012}
 _FEED_FORWARD_PRODUCTS, _ATTENTION_PRODUCTS = 3, 6
 _MODEL_PRODUCTS = 10
+_ARCHITECTURE = 2e-3  # test-llama-archs allows a twentieth of this, on other tokens
 # test-backend-ops has uniform inputs. Ours have outliers, which cost more when they set the scale of four bits.
 _IN_FOUR_BITS = 3
 # The mean of few rows scatters: one row may be this many times the tolerance, and 100 rows no more than it.
@@ -57,6 +58,8 @@ class Limits(NamedTuple):
         return 1 if case.side == CPU and self.is_for_a_device else max(1, self.model / Witnesses().tolerance)
 
     def tolerance(self, case: ComparedCase, part: str) -> float:
+        if case.is_architecture:
+            return self.loosening(case) * _ARCHITECTURE
         if part == LOGITS:
             return max([self.model, *(_MODEL_PRODUCTS * self._product(kind) for kind in self._rounded(case))])
         products = _ATTENTION_PRODUCTS if part == ATTENTION else _FEED_FORWARD_PRODUCTS
