@@ -1,5 +1,7 @@
 """Placement and operations from a trace, alone and beside a log."""
 
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -90,6 +92,14 @@ def test_a_pass_needs_trace_and_log_to_agree(trace, log, status):
 )
 def test_operations_of_prompts_and_of_decoding(trace, expect, status):
     assert judge_traced_operations(process(trace), Expectations(**expect)).check.status == status
+
+
+@pytest.mark.parametrize(("size", "status"), [(8, "pass"), (MIB, "inconclusive")])
+def test_the_log_cannot_show_a_few_bytes_on_the_host(size, status):
+    host = {"tensors": [["token_embd.weight", MIB], ["blk.0.ssm_a", size]], "bytes": MIB + size}
+    lines = FULL.splitlines(keepends=True)
+    lines[1] = json.dumps(json.loads(lines[1]) | host, separators=(",", ":")) + "\n"
+    assert check_placement(process("".join(lines)), Expectations(offload="partial"), None)[1].check.status == status
 
 
 def test_an_adapter_is_no_model():
