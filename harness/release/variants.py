@@ -8,8 +8,8 @@ from harness.schema.record import VARIANT, Record
 _BY_WRONG_CODE = ("output", "crash", "runtime-environment")
 
 
-def variants_with(record: Record, *statuses: str) -> set[str]:
-    named = (each.name for each in record.checks if each.status in statuses)
+def variants_with(record: Record, status: str) -> set[str]:
+    named = (each.name for each in record.checks if each.status == status)
     return {name.removeprefix(VARIANT) for name in named if name.startswith(VARIANT)}
 
 
@@ -17,13 +17,17 @@ def of_the_same_files(record: Record, entries: Iterable[Entry]) -> Iterator[Entr
     """Whatever their other settings, the CPU's cases of such runs were the same."""
     for entry in entries:
         other = entry.record
-        if not (other.build and record.build and other.build.files == record.build.files):
-            continue
-        failed = {each.name for each in other.checks if each.status in ("fail", "contradicted")}
-        if entry.is_pass and other.recipe and record.recipe:
-            yield from [entry] * (other.recipe.witnesses.tolerance <= record.recipe.witnesses.tolerance)
-        elif variants_with(other, "fail", "contradicted") or ("arithmetic" in failed and not other.offload.devices):
+        if other.build and record.build and other.build.files == record.build.files and _tells_about(record, entry):
             yield entry
+
+
+def _tells_about(record: Record, entry: Entry) -> bool:
+    """A pass does if it was as strict, and a failure if it was the CPU's arithmetic that failed."""
+    other = entry.record
+    if entry.is_pass and other.recipe and record.recipe:
+        return other.recipe.witnesses.tolerance <= record.recipe.witnesses.tolerance
+    failed = {each.name for each in other.checks if each.status in ("fail", "contradicted")}
+    return any(name.startswith(VARIANT) for name in failed) or ("arithmetic" in failed and not other.offload.devices)
 
 
 def on_other_cpus(record: Record, entries: Iterable[Entry]) -> list[Entry]:

@@ -108,8 +108,10 @@ class Comparer:
     def _expected(self, case: Case, model: Model, request: Request, computed: Computed) -> Logits | str:
         if case.against == CPU:
             cpu = self._compute(case, model, request, CPU)
-            if isinstance(cpu, str) or (why := _why_not_of(CPU, cpu)):
-                return cpu if isinstance(cpu, str) else why
+            if isinstance(cpu, str):
+                return cpu
+            if why := _why_not_of(CPU, cpu):
+                return why
             return "the CPU's own logits hold NaN or infinity" if has_no_number(cpu.logits) else cpu.logits
         sequences: dict[int, list[int]] = {}
         for planned, token in zip(request.planned, computed.tokens, strict=True):

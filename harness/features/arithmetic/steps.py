@@ -65,7 +65,8 @@ def _run_cases(context: Context) -> Parts:
 
 
 def _run_variants(context: Context) -> Parts:
-    left = [each for each in variants.shipped(context.folder.record) if each not in variants.chosen(context.folder)]
+    chosen = variants.chosen(context.folder)
+    left = [each for each in variants.shipped(context.folder.record) if each not in chosen]
     found: list[ComparedCase] = []
     while left and (not found or found[-1].method is None or _is_sound(context, found[-1])):
         found += _on_variant(context, left.pop(0))
