@@ -1,8 +1,9 @@
 """Arguments and options that several commands share."""
 
+import json
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -68,6 +69,9 @@ Overrides = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change one key of the recipe. Repeatable.")
 ]
 Deep = Annotated[bool, Option("--deep", help="Also check the device on your model and on each architecture.")]
+Soak = Annotated[
+    str | None, Option("--soak", metavar="TIME", help="Send the server mixed traffic for this long, such as 10m.")
+]
 KeepServing = Annotated[bool, Option("--keep-serving", help="Check llama-server too, and leave it up if all passes.")]
 TrustRecord = Annotated[bool, Option("--trust-record", help="Repeat even a record that can run programs.")]
 Logs = Annotated[Path, Option("--logs", metavar="DIR", help="Where each run gets its folder.")]
@@ -100,6 +104,11 @@ class RecipeFlags:
 
         named = artifact_overrides(bin_dir=self.bin_dir, image=self.image, wheel=self.wheel, python=self.python)
         return [*named, *(self.overrides or ())]
+
+    def with_set(self, **keys: object) -> "RecipeFlags":
+        """Return a copy that also sets each of these keys that has a value. `__` stands for a dot."""
+        added = (f"{key.replace('__', '.')}={json.dumps(value)}" for key, value in keys.items() if value)
+        return replace(self, overrides=[*(self.overrides or ()), *added])
 
     def load(self, name: str | os.PathLike[str], first: Sequence[str] = (), **more: Any) -> "Recipe":
         """`first` are overrides that these flags may change again."""

@@ -16,6 +16,7 @@ def verify(
     *,
     flags: RecipeFlags,
     deep: options.Deep = False,
+    soak: options.Soak = None,
     keep_serving: options.KeepServing = False,
     trust_record: options.TrustRecord = False,
     logs: options.Logs = Path("logs"),
@@ -27,7 +28,7 @@ def verify(
     """
     from harness.commands.verify import verify
 
-    load = partial(flags.load, deep=deep, trust_record=trust_record)
+    load = partial(flags.with_set(server__soak__duration=soak).load, deep=deep, trust_record=trust_record)
     conclude(partial(verify, recipe, load=load, keep_serving=keep_serving), logs, as_json)
 
 
@@ -67,6 +68,8 @@ def check_server(
     no_identity: Annotated[bool, Option("--no-identity", help="Pass although its model cannot be hashed.")] = False,
     expect: options.Expect = None,
     api_key: Annotated[str | None, Option(metavar="KEY", envvar="LLAMA_API_KEY", help="The server's API key.")] = None,
+    deep: Annotated[bool, Option("--deep", help="Also ask as several callers, and test the prompt cache.")] = False,
+    soak: options.Soak = None,
     pin: options.Pin = None,
     bin_dir: options.BinDir = None,
     image: options.Image = None,
@@ -82,7 +85,8 @@ def check_server(
     """
     from harness.commands.check_server import Asked, check_server
 
-    changes = RecipeFlags(model, pin, None, bin_dir, image, wheel, python, overrides).changes()
+    flags = RecipeFlags(model, pin, None, bin_dir, image, wheel, python, overrides)
+    changes = flags.with_set(server__soak__duration=soak, witnesses__arithmetic=deep and "on").changes()
     asked = Asked(url, recipe, model, pin, expect and expect.value, changes, log, no_placement, no_identity, api_key)
     conclude(partial(check_server, asked), logs, as_json)
 

@@ -92,7 +92,7 @@ def _check(recorder: Recorder, recipe: Recipe, subject: Subject, url: str, input
 
 def _prepare(recorder: Recorder, recipe: Recipe, subject: Subject, held: ExitStack) -> PreparedModel:
     # No llama-cli runs here, so the server's own arguments name extra models too.
-    served = recipe.with_run(args=(*recipe.run.args, *(recipe.server.args if recipe.server else ())))
+    served = recipe.with_run(args=recipe.server_words)
     preparer = ModelPreparer(served, recorder.folder.root, recorder.progress, held)
     prepared = preparer.quantize_if_needed(preparer.prepare(), subject)
     recorder.add(prepared.model.identity)

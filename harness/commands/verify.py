@@ -74,7 +74,8 @@ def _run(recorder: Recorder, setup: Setup, inputs: ServerInputs, keep_serving: b
         measure_all(recorder, setup)
     if context.recipe.server:
         from harness.features.server.own import check_own
+        from harness.features.server.parser import parser_steps
 
         keep = (lambda: recorder.judge().verdict == "pass") if keep_serving else None
         step = Step(_SERVER_CHECKS, partial(check_own, prepared=setup.prepared, inputs=inputs, keep=keep))
-        run_steps(recorder, context, [step])
+        run_steps(recorder, context, [*parser_steps(setup.prepared, inputs), step])

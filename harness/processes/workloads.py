@@ -59,7 +59,7 @@ def _by_the_files(recipe: Recipe, model: Model, extras: Sequence[Extra]) -> Work
         return Workload.ENCODER_DECODER
     if any(each.sees for each in extras):
         return Workload.VISION
-    words = (*recipe.run.args, *recipe.run.env, *(recipe.server.args if recipe.server else ()))
+    words = (*recipe.server_words, *recipe.run.env)
     has_template = any(key.startswith("tokenizer.chat_template") for key in header.metadata)
     is_chat = has_template or _needs_chat(recipe) or any(map(TEMPLATE.has, words))
     return Workload.CHAT if is_chat else Workload.COMPLETION

@@ -18,7 +18,7 @@ from harness.system.installation import page
 BRIEF = BenchSettings(decode=Decode(tokens=64, depths=(0,)), repetitions=2)
 """Shorter measurements, for commands that start many processes."""
 
-_NOT_OF_PLACEMENT = ("reply", *PORTABILITY_KEYS)
+_NOT_OF_PLACEMENT = ("reply", "tools", "min_acceptance", *PORTABILITY_KEYS)
 
 
 def load_for_measuring(

@@ -72,7 +72,7 @@ def contradictions(recipe: Recipe) -> Iterator[Mistake]:
 
 def _defeated_checks(recipe: Recipe) -> Iterator[Mistake]:
     """Yield the settings under which a check would pass without testing anything."""
-    args, model = (*recipe.run.args, *(recipe.server.args if recipe.server else ())), recipe.model
+    args, model = recipe.server_words, recipe.model
     flags = sorted(set(map(as_flag, (*args, *recipe.run.env))))
     for flag in flags:
         if model.path == CANARY and has_effect(flag, "steers output"):
@@ -149,7 +149,7 @@ def _model(model: ModelSettings) -> Iterator[Mistake]:
 
 
 def _named_twice(recipe: Recipe) -> Iterator[Mistake]:
-    args = (*recipe.run.args, *(recipe.server.args if recipe.server else ()))
+    args = recipe.server_words
     flagged = {each.role for each in in_arguments(args, recipe.run.env)}
     for key, role, _ in by_key(recipe.model):
         if role == key and role in flagged:

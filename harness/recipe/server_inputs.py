@@ -32,11 +32,11 @@ def read_inputs(recipe: Recipe, api_key: str | None = None) -> ServerInputs:
     """Read and check the held-out set, the template and the API key. Raises `UsageError`."""
     if (server := recipe.server) is None:
         return ServerInputs()
-    options = [(flag.replace("_", "-"), value) for flag, value in pairwise((*recipe.run.args, *server.args))]
+    options = [(flag.replace("_", "-"), value) for flag, value in pairwise(recipe.server_words)]
     for flag, value in options:
         if _TAKES_FILES.fullmatch(flag) and not all(path.startswith("/") for path in _paths(flag, value)):
             raise UsageError(f"{flag} {value}: the server runs in an empty folder", "Give an absolute path.")
-    extras = tuple(in_arguments((*recipe.run.args, *server.args), recipe.run.env))
+    extras = tuple(in_arguments(recipe.server_words, recipe.run.env))
     held_out = read_set(Path(server.held_out.path), server.held_out.system_prompt) if server.held_out else None
     if held_out and server.held_out and server.held_out.match == "json":
         for example in held_out.examples:

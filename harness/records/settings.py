@@ -211,8 +211,10 @@ def _is_stricter(key: str, has: Any, wants: Any) -> bool:
         return set(has or ()) >= set(wants) or "all" in (has or ())
     if key.startswith("expect.max_"):
         return has is not None and as_numbers(has) < as_numbers(wants)
-    if key in ("expect.min_layers", "expect.min_devices"):
+    if key in ("expect.min_layers", "expect.min_devices", "expect.min_acceptance"):
         return has is not None and has > wants
+    if key == "expect.tools":
+        return bool(has)
     return key in ("expect.software_device", "expect.host_kv_cache") and not has
 
 

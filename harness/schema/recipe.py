@@ -197,6 +197,10 @@ class Expectations(Frozen):
     min_devices: Count | None = None
     reply: Annotated[Scalar, Field(min_length=1)] | None = None
     """Words that the reply must hold, outside any thinking."""
+    tools: bool = False
+    """Whether a server whose chat template has no tools fails."""
+    min_acceptance: Share | None = None
+    """The least share of a draft's tokens that the server must accept."""
     software_device: bool = False
     """Whether a device that computes on the CPU, such as llvmpipe, may pass."""
     host_kv_cache: bool = False
@@ -263,6 +267,12 @@ class Recipe(Frozen):
     def with_run(self, **settings: object) -> "Recipe":
         """Return a copy with other settings in its `run` section. They are not validated."""
         return self.model_copy(update={"run": self.run.model_copy(update=settings)})
+
+    @property
+    def server_words(self) -> tuple[str, ...]:
+        """All the arguments that the user gives to llama-server, in the order in which it gets them."""
+        server = self.server or ServerSettings()
+        return (*server.command, *self.run.args, *server.args)
 
     @property
     def has_devices(self) -> bool:

@@ -16,7 +16,7 @@ from harness.schema.speed import Bench, Bisection, Comparison, Row, Tuning
 FORMAT: Final = 1
 VARIANT = "variant."
 """The check of a variant of the CPU backend has this name, and then the variant's."""
-EVIDENCE_FORMAT: Final = 5
+EVIDENCE_FORMAT: Final = 6
 
 Kind = Literal["verify", "build", "check-server", "bench", "tune", "compare", "bisect", "watch"]
 SubjectKind = Literal["source", "folder", "archive", "server", "image", "wheel", "python"]
@@ -96,7 +96,7 @@ class Record(Frozen):
     """One run of a command. A part is null if the run did not get that far."""
 
     format: Literal[1]
-    evidence_format: Literal[1, 2, 4, 5] = 1
+    evidence_format: Literal[1, 2, 4, 5, 6] = 1
     """From 2 on, the files beside the record hold the evidence of every check. Each number adds required checks."""
     id: str
     kind: Kind

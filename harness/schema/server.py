@@ -10,6 +10,7 @@ from harness.schema.model import Answers, Role
 from harness.schema.recipe import Expectations, Recipe
 from harness.schema.results import Offload
 from harness.schema.settings import Match
+from harness.schema.soak import Soak
 
 Message = dict[str, Any]
 
@@ -51,6 +52,9 @@ class Server(Frozen):
     offload: Offload = Offload(summary="the server's log was not read")
     client: Client | None = None
     held_out: Score | None = None
+    acceptance: float | None = None
+    """The share of drafted tokens that the server accepted."""
+    soak: Soak | None = None
 
 
 class ServerTarget(Frozen):

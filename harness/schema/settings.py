@@ -13,6 +13,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidatorFunctionWr
 
 from harness.ggml_types import FILE_TYPES
 from harness.schema.base import ANY_CASE, COMMAS, Count, Frozen, Name, Natural, Scalar, Share, Text, lower, shaped
+from harness.schema.soak import SoakSettings
 
 DEFAULT_BATCH, DEFAULT_MICRO_BATCH = 2048, 512
 PRIORITIES = {"low": -1, "normal": 0, "medium": 1, "high": 2, "realtime": 3}
@@ -140,6 +141,8 @@ class HeldOut(Frozen):
 
 
 class ServerSettings(Frozen):
+    command: Command = ()
+    """llama-server's command line as it is deployed. It supplies the model and every setting."""
     host: Annotated[str, shaped(r"[\w.:][\w.:-]*", "is not a host name or an IP address")] = LOOPBACK
     port: Annotated[int, Field(ge=1, le=65535)] | None = None
     """By default a free one, or 8000 with a client."""
@@ -152,6 +155,8 @@ class ServerSettings(Frozen):
     held_out: HeldOut | None = None
     client: Command = ()
     """A command that takes `--conversation JSON` and prints the reply."""
+    soak: SoakSettings | None = None
+    """With this section, the server gets mixed traffic for some time."""
 
 
 def is_loopback(host: str) -> bool:

@@ -7,7 +7,7 @@ from harness.checks.extra_models import with_offloads
 from harness.checks.outcome import worst
 from harness.checks.placement.check import offload_of
 from harness.features.run.checks.reply import tokens_of
-from harness.features.server.checks import adapters, client, identity, score
+from harness.features.server.checks import adapters, client, draft, identity, score, soak
 from harness.features.server.checks.process import counting_process, server_offload
 from harness.features.speed import checks as speed
 from harness.features.speed.checks.rows import judged_rows
@@ -53,6 +53,8 @@ def _server(evidence: Evidence, server: Server) -> Server:
         "is_model_unverified": bool(shown and shown.sha256 is None and evidence.record.model),
         "client": ran and ran.client,
         "held_out": score.score_so_far(evidence),
+        "acceptance": draft.acceptance_of(evidence),
+        "soak": soak.soak_of(evidence),
     }
     if offload := server_offload(evidence):
         found["offload"] = offload

@@ -1,6 +1,7 @@
 """Start the build's llama-server, send it the requests, and stop it or leave it up."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from harness.checks import requests
 from harness.checks.evidence import RUN
@@ -8,6 +9,7 @@ from harness.features.run.prepare_model import PreparedModel
 from harness.features.server.checks import adapters, identity, process
 from harness.features.server.requests import ask_adapters, ask_identity, requests_for_answers, with_named
 from harness.features.server.session import Requests, Session, send
+from harness.features.server.soak import soak_requests
 from harness.observers.tracer import Tracer, tracing
 from harness.parsers.server_answers import REQUESTS
 from harness.processes.context import Context, Parts
@@ -98,6 +100,9 @@ def _requests(session: Session, live: LiveServer, tracer: Tracer) -> Requests:
     yield adapters.NAME, lambda: folder.write(adapters.NAME, with_named(session, ask_adapters(session)))
     yield process.PLACEMENT, live.examine
     yield process.PLACEMENT, store
+    if found := live.running.process():
+        session = replace(session, pid=found.pid)
     yield from requests_for_answers(session, deep=session.recipe.witnesses.is_deep)
+    yield from soak_requests(session)
     yield requests.HEALTH, live.running.check_alive
     yield process.PLACEMENT, store  # with the graphs of the later requests

@@ -12,6 +12,7 @@ from harness.features.server.checks import adapters, identity, process, workload
 from harness.features.server.log_tie import observe_tie
 from harness.features.server.requests import ask_adapters, ask_identity, requests_for_answers, with_named
 from harness.features.server.session import Requests, Session, send
+from harness.features.server.soak import soak_requests
 from harness.launchers.base import Live
 from harness.llama_flags import REPOSITORY
 from harness.models.gguf_file import Model, open_model
@@ -56,7 +57,8 @@ class _RunningServer:
             yield process.PLACEMENT, self._copy_log
         if self.session.recipe.artifact:
             yield process.LIBRARIES, self._list_libraries
-        yield from requests_for_answers(self.session)
+        yield from requests_for_answers(self.session, deep=self.session.recipe.witnesses.is_deep)
+        yield from soak_requests(self.session)
 
     @property
     def _is_binding(self) -> bool:
@@ -71,6 +73,7 @@ class _RunningServer:
 
     def _identify(self) -> None:
         self.listener = find_listener(*self.session.endpoint.address)
+        self.session = replace(self.session, pid=self.listener.pid if self.listener else None)
         seen = binding.ask_identity(self.session, self.listener) if self._is_binding else ask_identity(self.session)
         self.model_path = seen.model_path
         if self.listener and self.listener.cwd:

@@ -32,6 +32,8 @@ class Session:
     """The folder around the weights, where a client script may be."""
     workload: Workload = Workload.CHAT
     extras: tuple[Extra, ...] = ()
+    pid: int | None = None
+    """Of the process that holds the model, if that can be seen from here."""
 
 
 def send(

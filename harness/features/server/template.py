@@ -43,7 +43,7 @@ def _compare(session: Session) -> TemplateComparison:
 def _variables(session: Session) -> dict[str, Any]:
     variables: dict[str, Any] = {name: _special_token(session, name) for name in ("bos_token", "eos_token")}
     recipe = session.recipe
-    for flag, value in pairwise((*recipe.run.args, *(recipe.server.args if recipe.server else ()))):
+    for flag, value in pairwise(recipe.server_words):
         if flag.replace("_", "-") == "--chat-template-kwargs":
             with suppress(ValueError, TypeError):
                 variables |= json.loads(value)

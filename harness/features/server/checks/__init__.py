@@ -1,11 +1,9 @@
 """The `server.*` checks. A new one is a module here, with its row, and its requests in `../requests.py`."""
 
-from collections.abc import Iterable
 from functools import partial
 
 from harness.checks import requests
-from harness.checks.outcome import Outcome
-from harness.checks.scope import CheckRule, Condition, Judge, Scope
+from harness.checks.scope import CheckRule, Scope
 from harness.features.arithmetic.checks.logits import OBSERVED
 from harness.features.originals.checks import tokenizer
 from harness.features.server.checks import (
@@ -14,29 +12,22 @@ from harness.features.server.checks import (
     chat,
     client,
     identity,
+    parser,
     process,
+    router,
     score,
+    soak,
     template,
     workloads,
 )
+from harness.features.server.checks.row import row
 from harness.schema.model import Workload
 from harness.schema.observation import ComparedLogits
-from harness.schema.server import FailedRequest
-
-
-def _row(name: str, own: Judge, applies: Condition = bool, optional: Condition = lambda _: False) -> CheckRule:
-    """A request that failed is reported by the check that it was for."""
-
-    def judge(scope: Scope) -> Iterable[Outcome]:
-        request = scope.read(requests.FAILED_REQUEST, FailedRequest)
-        return [requests.explain_request(scope, request)] if request and request.check == name else own(scope)
-
-    return CheckRule(name, "server", judge, lambda scope: scope.serves and applies(scope), optional)
 
 
 def _of_a_workload(workload: Workload) -> CheckRule:
     """A chat server is sent images if it says that it takes them."""
-    return _row(
+    return row(
         workloads.name_of(workload),
         partial(workloads.check_workload, workload),
         _chats if workload is Workload.VISION else lambda scope: scope.workload is workload,
@@ -54,24 +45,27 @@ def _repeats_requests(scope: Scope) -> bool:
 
 
 ROWS = (
-    _row(requests.HEALTH, process.check_health),
-    _row(identity.NAME, identity.check_identity),
-    _row(adapters.NAME, adapters.check_adapters, optional=adapters.has_no_adapters)._replace(since=2),
-    _row(
+    *parser.ROWS,
+    row(requests.HEALTH, process.check_health),
+    row(identity.NAME, identity.check_identity),
+    row(adapters.NAME, adapters.check_adapters, optional=adapters.has_no_adapters)._replace(since=2),
+    row(
         workloads.EXTRAS,
         workloads.check_extras,
         lambda scope: scope.checks_a_server,
         lambda scope: not workloads.named_extras(scope),
     ),
-    _row(process.PLACEMENT, process.check_server_placement),
-    _row(process.WARNINGS, process.check_server_warnings, optional=bool),
-    _row(process.LIBRARIES, process.check_server_libraries, lambda scope: scope.has_binaries),
-    _row(tokenizer.OF_SERVER, tokenizer.check_server_tokenizer, lambda scope: scope.has_original),
-    _row(template.NAME, template.check_template, _chats),
-    _row(chat.NAME, chat.check_chat, _chats),
+    row(process.PLACEMENT, process.check_server_placement),
+    row(process.WARNINGS, process.check_server_warnings, optional=bool),
+    row(process.LIBRARIES, process.check_server_libraries, lambda scope: scope.has_binaries),
+    row(tokenizer.OF_SERVER, tokenizer.check_server_tokenizer, lambda scope: scope.has_original),
+    row(template.NAME, template.check_template, _chats),
+    row(chat.NAME, chat.check_chat, _chats),
     *map(_of_a_workload, workloads.CHECKED),
-    _row(callers.CALLERS, callers.check_callers, _repeats_requests),
-    _row(callers.CACHE, callers.check_cache, _repeats_requests),
-    _row(client.NAME, client.check_client, lambda scope: scope.recipe.server and scope.recipe.server.client),
-    _row(score.NAME, score.check_score, lambda scope: scope.recipe.server and scope.recipe.server.held_out),
+    row(callers.CALLERS, callers.check_callers, _repeats_requests),
+    row(callers.CACHE, callers.check_cache, _repeats_requests),
+    row(client.NAME, client.check_client, lambda scope: scope.recipe.server and scope.recipe.server.client),
+    row(score.NAME, score.check_score, lambda scope: scope.recipe.server and scope.recipe.server.held_out),
+    *soak.ROWS,
+    *router.ROWS,
 )

@@ -1,0 +1,5 @@
+"""`server.parser`."""
+
+from harness.checks.scope import CheckRule
+
+ROWS: tuple[CheckRule, ...] = ()

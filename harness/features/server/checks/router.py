@@ -1,0 +1,5 @@
+"""`server.router`."""
+
+from harness.checks.scope import CheckRule
+
+ROWS: tuple[CheckRule, ...] = ()
