@@ -80,6 +80,19 @@ CONTROL_VECTOR = Flag("--control-vector --control-vector-scaled", "changes weigh
 BACKEND_SAMPLING = Flag("--backend-sampling -bs", "tunes")
 TEMPLATE = Flag("--chat-template --chat-template-file", "templates")
 REPOSITORY = _reserved("--hf-repo -hf -hfr", _HASHED)
+MODEL = _reserved("--model -m", _HASHED)
+ROUTER = _reserved("--models-dir --models-preset", "a router goes in server.command")
+HOST, PORT, PREFIX = (
+    _reserved(each, "use server.host and server.port") for each in ("--host", "--port", "--api-prefix")
+)
+
+DOWNLOAD = _reserved(f"{REPOSITORY.spellings} --model-url -mu --hf-file -hff --docker-repo -dr", _HASHED)
+# Two groups in a deployed command line. They are no rows of the table.
+KEPT_OUT = _reserved(
+    "--host --port --reuse-port --ssl-* --connect --connect-code -lv -v --verbos* --log-* --no-log-*",
+    "The server must be reached from this host alone, and log to the harness, not to the files of the real service.",
+)
+OF_THE_SERVICE = Flag("--api-key --api-key-file --api-prefix", "secret")
 
 FLAGS = (
     Flag("--threads -t", "threads", "threads"),
@@ -130,10 +143,14 @@ FLAGS = (
     TEMPLATE,
     Flag("--no-jinja", "templates"),
     Flag("--api-key --api-key-file", "secret"),
-    REPOSITORY,
-    _reserved("--model -m --model-url -mu --hf-file -hff --docker-repo -dr --server-base --shard --ple", _HASHED),
-    _reserved("--models-dir --models-preset", _HASHED),
-    _reserved("--host --port --api-prefix --reuse-port", "use server.host and server.port"),
+    MODEL,
+    DOWNLOAD,
+    _reserved("--server-base --shard --ple", _HASHED),
+    ROUTER,
+    HOST,
+    PORT,
+    PREFIX,
+    _reserved("--reuse-port", HOST.advice),
     _reserved("--prompt -p --file -f --binary-file -bf", "use run.prompt"),
     _reserved(
         "--verbosity -lv --log-verbosity --log-disable --log-file --log-jsonl --no-log-jsonl --log-colors",

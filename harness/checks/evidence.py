@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from pydantic import BaseModel
 
+from harness.parsers.command_line import as_started
 from harness.parsers.llama_log import read_facts
 from harness.parsers.log_facts import LogFacts
 from harness.parsers.trace import SUFFIX, TracedModel, read_trace
@@ -16,7 +17,7 @@ from harness.schema.server import ServerTarget
 T = TypeVar("T")
 Observed = TypeVar("Observed", bound=BaseModel)
 
-RUN, TRACE, TARGET = "run", "trace", "check-server"
+RUN, TRACE, TARGET, ROUTER = "run", "trace", "check-server", "server.router"
 
 
 class Evidence(Protocol):
@@ -68,5 +69,5 @@ def recipe_of(evidence: Evidence) -> Recipe:
     """Return the settings that applied. A `check-server` has them even if it was given no recipe."""
     target = target_of(evidence)
     if recipe := evidence.record.recipe or (target and target.recipe):
-        return recipe
+        return as_started(recipe)
     raise LookupError("the record has no recipe")

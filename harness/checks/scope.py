@@ -4,9 +4,11 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from harness.checks.evidence import RUN, Evidence, Observed, T, recipe_of
+from harness.checks.evidence import ROUTER, RUN, Evidence, Observed, T, recipe_of
 from harness.checks.outcome import Outcome
 from harness.checks.process import PROCESS_RULES
+from harness.parsers.command_line import is_router
+from harness.schema.deployment import Router
 from harness.schema.model import Workload
 from harness.schema.recipe import Recipe
 from harness.schema.results import Stage
@@ -21,6 +23,9 @@ class Scope:
         self.kind, self.workload = kind, self.record.workload or Workload.CHAT
         self.verifies, self.checks_a_server = kind == "verify", kind == "check-server"
         self.runs = kind in ("verify", "bench", "tune")
+        starts_a_router = bool(self.verifies and self.record.recipe and is_router(self.record.recipe))
+        self.routes = starts_a_router or (self.checks_a_server and self.read(ROUTER, Router) is not None)
+        self.checks_a_server &= not self.routes
         self.serves = self.checks_a_server or (self.verifies and self.recipe.server is not None)
         self.has_binaries = self.runs or kind == "build" or bool(self.checks_a_server and self.recipe.artifact)
 

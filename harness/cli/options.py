@@ -48,6 +48,10 @@ RecipeName = Annotated[
         autocompletion=_recipe_names,
     ),
 ]
+Line = Annotated[
+    list[str] | None,
+    Argument(metavar="[-- llama-server ARGUMENT...]", help="The server's command line, as it is deployed."),
+]
 Model = Annotated[
     str | None, Option("--model", metavar="PATH", help="A GGUF, a safetensors folder, a model.tar or hf:ORG/NAME.")
 ]
@@ -107,7 +111,9 @@ class RecipeFlags:
 
     def with_set(self, **keys: object) -> "RecipeFlags":
         """Return a copy that also sets each of these keys that has a value. `__` stands for a dot."""
-        added = (f"{key.replace('__', '.')}={json.dumps(value)}" for key, value in keys.items() if value)
+        added = (
+            f"{key.replace('__', '.')}={json.dumps(value, ensure_ascii=False)}" for key, value in keys.items() if value
+        )
         return replace(self, overrides=[*(self.overrides or ()), *added])
 
     def load(self, name: str | os.PathLike[str], first: Sequence[str] = (), **more: Any) -> "Recipe":

@@ -9,10 +9,12 @@ from typer import Argument, Option
 from harness.cli import options, progress
 from harness.cli.options import RecipeFlags
 from harness.cli.output import conclude, finish
+from harness.errors import UsageError
 
 
 def verify(
     recipe: options.RecipeName = "cpu",
+    line: options.Line = None,
     *,
     flags: RecipeFlags,
     deep: options.Deep = False,
@@ -25,10 +27,15 @@ def verify(
     """Build llama.cpp, run a prompt, prove where the model ran, and write a record.
 
     Example: llama-harness verify vulkan --model model.gguf --set expect.device=Radeon
+
+    Example: llama-harness verify cuda -- llama-server -m model.gguf -c 8192 -np 4
     """
     from harness.commands.verify import verify
 
-    load = partial(flags.with_set(server__soak__duration=soak).load, deep=deep, trust_record=trust_record)
+    if Path(recipe).name == "llama-server":
+        raise UsageError("the recipe is missing", "Name the backend first, as in: verify cuda -- llama-server -m FILE")
+    flags = flags.with_set(server__command=line[0] if line and len(line) == 1 else line, server__soak__duration=soak)
+    load = partial(flags.load, deep=deep, trust_record=trust_record)
     conclude(partial(verify, recipe, load=load, keep_serving=keep_serving), logs, as_json)
 
 

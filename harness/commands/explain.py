@@ -1,25 +1,34 @@
 """Someone else's log, judged by the same code as our own runs."""
 
+from contextlib import ExitStack
 from itertools import chain
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import IO
 
 from harness.checks.evidence import RUN, Process
 from harness.checks.outcome import verdict_of, worst
 from harness.checks.placement.check import ask_for_more, offload_of
 from harness.checks.process import ANY_PLACEMENT, Wanted, judge_process
+from harness.errors import UsageError
 from harness.parsers.build_failures import is_of_a_build
 from harness.parsers.exports import why_unreadable
 from harness.parsers.lines import Log
 from harness.parsers.llama_log import read_facts
 from harness.parsers.log_facts import LogFacts
+from harness.parsers.router_log import ITSELF, is_of_a_router, owned_lines
 from harness.schema.model import ENCODERS
 from harness.schema.observation import Observation
 from harness.schema.recipe import Expectations
 from harness.schema.results import Explanation, Offload
+from harness.system import logfile
 
 _ONLY_A_BUILD = (
     "the log is of a build, and shows no error. Only a run shows placement: "
     "try the binaries with `llama-harness verify RECIPE --bin-dir DIR`"
 )
+_WORST_FIRST = ("fail", "inconclusive", "pass")
+_MOST_MODELS = 100
 _HEAD = 1 << 18
 """A build shows itself within this many characters."""
 
@@ -29,6 +38,50 @@ def explain_log(log: Log, expect: Expectations | None = None, backend: str | Non
     start, log = _peek(log)
     if doubt := why_unreadable(start):
         return Explanation(offload=Offload(summary=doubt), failure=None, verdict="inconclusive", doubt=doubt)
+    return (_explain_router if is_of_a_router(start) else _explain_one)(log, start, expect, backend)
+
+
+def _explain_router(log: Log, start: str, expect: Expectations | None, backend: str | None) -> Explanation:
+    with TemporaryDirectory(prefix="llama-harness-") as folder:
+        parts = _split(log, Path(folder))
+        found = {
+            owner: _explain_one(Log(log.name, logfile.from_file(path).pieces), start, expect, backend)
+            for owner, path in parts.items()
+        }
+    own = found.pop(ITSELF, None)
+    if not found and own:
+        return own
+    name = min(
+        found, key=lambda name: (_WORST_FIRST.index(found[name].verdict), found[name].offload.placement == "full")
+    )
+    chosen = found[name]
+    if failure := chosen.failure:
+        chosen = chosen.model_copy(
+            update={"failure": failure.model_copy(update={"summary": f"{name}: {failure.summary}"})}
+        )
+    elif own and own.failure:
+        chosen = chosen.model_copy(update={"failure": own.failure, "verdict": "fail", "doubt": None})
+    return chosen.model_copy(update={"models": found, "doubt": chosen.doubt and f"{name}: {chosen.doubt}"})
+
+
+def _split(log: Log, folder: Path) -> dict[str, Path]:
+    """Write each owner's lines to a file, with empty lines for the others', so that each keeps its number."""
+    with ExitStack() as held:
+        files: dict[str, tuple[IO[str], int]] = {}
+        for number, (owner, line) in enumerate(owned_lines(log)):
+            if owner not in files:
+                if len(files) > _MOST_MODELS:
+                    raise UsageError(f"the log has over {_MOST_MODELS} models", "Explain a part of it.")
+                files[owner] = held.enter_context((folder / str(len(files))).open("w", encoding="utf-8")), 0
+            file, written = files[owner]
+            file.write("\n" * (number - written) + line)
+            files[owner] = file, number
+        for file, _ in files.values():
+            file.write("\n")
+        return {owner: Path(file.name) for owner, (file, _) in files.items()}
+
+
+def _explain_one(log: Log, start: str, expect: Expectations | None, backend: str | None) -> Explanation:
     facts = read_facts(log)
     process = Process(Observation(log_format="foreign"), facts)
     wanted = Wanted("log", expect or ANY_PLACEMENT, backend, uses_template=facts.load.shape.get("arch") not in ENCODERS)

@@ -15,6 +15,7 @@ from harness.features.run import steps as run
 from harness.features.run.prepare_model import ModelPreparer, PreparedModel
 from harness.models.gguf_file import enforce
 from harness.models.quantize import needs_quantizing
+from harness.parsers.command_line import as_started
 from harness.processes.context import Context, Parts, Step
 from harness.processes.notices import about_flags
 from harness.processes.workloads import choose_workload, programs_for
@@ -85,7 +86,9 @@ def set_up(
     recorder: Recorder, recipe: Recipe, subject: Subject, held: ExitStack, programs: Sequence[str]
 ) -> Setup | None:
     """Get the model and the programs, which `held` keeps in the cache. Return None if a check has already failed."""
-    folder, progress = recorder.folder, recorder.progress
+    folder, progress, recipe = recorder.folder, recorder.progress, as_started(recipe)
+    # llama-cli would refuse the flags of a server's command line.
+    through = SERVER if recipe.server and recipe.server.command else None
     # The model comes first: a bad file should not cost a build.
     preparer = ModelPreparer(recipe, folder.root, progress, held)
     unquantized = _recorded(recorder, recipe, preparer.begin(remember=recorder.record.cell is None))
@@ -96,6 +99,7 @@ def set_up(
         *programs_for(workload),
         *(name for step in model_steps(recipe) for name in step.programs),
         *programs,
+        *filter(None, [through]),
     ]
     binaries = install(recorder, subject, Request(recipe, programs, folder.root), held)
     if recorder.judge().failure:
@@ -105,7 +109,7 @@ def set_up(
     if recorder.judge().failure:
         return None
     box = held.enter_context(sandbox(recipe.backend, recipe.run.env, binaries.launcher, binaries.library_path))
-    context = Context(recipe, folder, progress, binaries, box, prepared.model, workload, prepared.extras)
+    context = Context(recipe, folder, progress, binaries, box, prepared.model, workload, prepared.extras, through)
     for notice in (*about_flags(context), *(() if {SERVER, BENCH} & set(programs) else without_a_server(recipe.run))):
         progress.notice(notice)
     if artifact := recorder.record.artifact:

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from harness.checks.evidence import ROUTER
 from harness.commands.pipeline import (
     Setup,
     check_config_and_secrets,
@@ -16,7 +18,8 @@ from harness.commands.pipeline import (
 )
 from harness.features.artifacts.choose import subject_for
 from harness.features.originals.steps import outputs_step
-from harness.processes.context import Step
+from harness.parsers.command_line import is_router
+from harness.processes.context import Context, Step
 from harness.recipe.from_record import is_record
 from harness.recipe.load import StrPath, load_recipe
 from harness.recipe.rules import check_recipe
@@ -25,10 +28,14 @@ from harness.records.store import load_record
 from harness.schema.build import SERVER
 from harness.schema.recipe import Recipe
 from harness.schema.record import CellMark, Record
+from harness.schema.server import ServerTarget
 from harness.schema.settings import ServerSettings
 from harness.system.progress import Progress
 from harness.verdicts.judge import CHECKS
 from harness.verdicts.recorder import Recorder
+
+if TYPE_CHECKING:
+    from harness.processes.server import LiveServer
 
 _SERVER_CHECKS = tuple(rule.name for rule in CHECKS if rule.stage == "server")
 
@@ -60,12 +67,15 @@ def verify(
         programs = [*programs_to_measure(recipe.bench), *([SERVER] if recipe.server else ())]
         with ExitStack() as held:
             if setup := set_up(recorder, recipe, subject, held, programs):
-                _run(recorder, setup, inputs, keep_serving)
+                keep = (lambda: recorder.judge().verdict == "pass") if keep_serving else None
+                _run(recorder, setup, inputs, keep)
+                if is_router(recipe):
+                    _route(recorder, setup.context.changed(recipe=recipe), inputs, keep, progress)
 
     return recorder.run(work)
 
 
-def _run(recorder: Recorder, setup: Setup, inputs: ServerInputs, keep_serving: bool) -> None:
+def _run(recorder: Recorder, setup: Setup, inputs: ServerInputs, keep: Callable[[], bool] | None) -> None:
     context = setup.context
     run_steps(recorder, context, [*model_steps(context.recipe), outputs_step(setup.prepared.weights)])
     if context.recipe.bench and not recorder.judge().failure:
@@ -76,6 +86,26 @@ def _run(recorder: Recorder, setup: Setup, inputs: ServerInputs, keep_serving: b
         from harness.features.server.own import check_own
         from harness.features.server.parser import parser_steps
 
-        keep = (lambda: recorder.judge().verdict == "pass") if keep_serving else None
         step = Step(_SERVER_CHECKS, partial(check_own, prepared=setup.prepared, inputs=inputs, keep=keep))
         run_steps(recorder, context, [*parser_steps(setup.prepared, inputs), step])
+
+
+def _route(
+    recorder: Recorder, context: Context, inputs: ServerInputs, keep: Callable[[], bool] | None, shown: Progress
+) -> None:
+    from harness.commands.check_server import Target, check_routed
+    from harness.features.server.router import start_router
+
+    recipe = context.recipe
+    commit = None if recipe.artifact else recipe.source.commit
+    wanted = ServerTarget(
+        recipe=None, expect=recipe.expect, backend=recipe.backend, commit=commit, placement="from log"
+    )
+
+    def check(live: "LiveServer") -> None:
+        target = Target(live.endpoint.url, live.running.log, inputs.api_key, recipe, wanted)
+        check_routed(recorder.folder, recorder.progress, target, shown, {})
+
+    run_steps(
+        recorder, context, [Step((ROUTER,), partial(start_router, api_key=inputs.api_key, check=check, keep=keep))]
+    )

@@ -154,6 +154,11 @@ def _lines(
     return number + block.count(b"\n", counted)
 
 
+def whole_lines(log: Log) -> Iterator[str]:
+    for block in _blocks(log.pieces):
+        yield from block.decode(errors="replace").removesuffix("\n").split("\n")
+
+
 def _blocks(pieces: Iterable[str]) -> Iterator[bytes]:
     """Yield the same text, cut only at line ends."""
     rest = b""

@@ -49,8 +49,12 @@ class Context:
 
     def recipe_to_start(self, flags: Flags, is_served: bool = False) -> Recipe:
         """Return the recipe with the arguments for the workload and the extra models. Its own come last, and so win."""
-        run = self.recipe.run
-        own = (*workload_arguments(self.workload, is_served), *extra_arguments(self.recipe, self.extras, flags))
+        run, server = self.recipe.run, self.recipe.server
+        needed, extras = workload_arguments(self.workload, is_served), self.extras
+        if server and server.command:  # a flag that the line lacks is the user's fault, and must show
+            needed = needed if self.workload is Workload.COMPLETION else ()
+            extras = tuple(each for each in extras if not each.is_in_arguments)
+        own = (*needed, *extra_arguments(self.recipe, extras, flags))
         return self.recipe.with_run(args=(*own, *run.args), prompt=prompt_for(self.workload, run))
 
     def flags_of(self, program: str) -> Flags:

@@ -14,7 +14,7 @@ from harness.processes.observe import examine, observation
 from harness.processes.requests import ask
 from harness.processes.workloads import prompt_for
 from harness.programs import llama_server
-from harness.programs.command_lines import server_arguments
+from harness.programs.command_lines import prefix_of, server_arguments
 from harness.programs.endpoint import Endpoint, await_health, connect
 from harness.schema.build import SERVER
 from harness.schema.observation import Observation
@@ -92,13 +92,16 @@ def serve(
     requests: str = "",
     is_once: bool = False,
     may_keep: bool = False,
+    routes: bool = False,
 ) -> Iterator[LiveServer]:
     """Yield a server that logs to NAME.log. With `is_once` it stands in for llama-cli, and logs as much."""
     recipe, folder, flags = context.recipe, context.folder, context.flags_of(SERVER)
     assert recipe.server
     port = llama_server.free_port(recipe.server)
-    arguments = server_arguments(context.recipe_to_start(flags, not is_once), context.model.path, flags, port, is_once)
-    argv, url = (*context.binaries.command(SERVER), *arguments), llama_server.url_of(recipe.server.host, port)
+    model = None if routes else context.model.path
+    arguments = server_arguments(context.recipe_to_start(flags, not is_once), model, flags, port, is_once)
+    argv = (*context.binaries.command(SERVER), *arguments)
+    url = llama_server.url_of(recipe.server.host, port) + prefix_of(recipe.server.command)
     context = context.with_env({"LLAMA_API_KEY": api_key} if api_key else {})
     noted = {"program": SERVER, "memory_bytes": host.usable_memory()}
     exchanges = folder.path(requests or f"{name}.requests.jsonl")
@@ -113,7 +116,8 @@ def serve(
 
 def ask_once(context: Context, name: str) -> tuple[tuple[str, ...], Observation]:
     """Do the workload through a server. The recipe's `server` section is left to the server's own checks."""
-    plain = context.changed(recipe=context.recipe.model_copy(update={"server": ServerSettings()}))
+    program = context.recipe.server.command[:1] if context.recipe.server else ()  # a line's settings are in run.args
+    plain = context.changed(recipe=context.recipe.model_copy(update={"server": ServerSettings(command=program)}))
     with serve(plain, name, is_once=True) as live:
         try:
             live.await_health()

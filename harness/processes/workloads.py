@@ -51,7 +51,12 @@ def choose_workload(recipe: Recipe, model: Model, extras: Sequence[Extra]) -> Wo
 def _by_the_files(recipe: Recipe, model: Model, extras: Sequence[Extra]) -> Workload:
     header, kind = model.headers[0], model.identity.architecture
     pooling = header.number(f"{kind}.pooling_type")
-    if pooling == _RANK_POOLING or (not pooling and {"cls.weight", "cls.output.weight"} & set(model.tensor_names)):
+    line = recipe.server_words if recipe.server and recipe.server.command else ()
+    if (
+        pooling == _RANK_POOLING
+        or {"--rerank", "--reranking"} & set(line)
+        or (not pooling and {"cls.weight", "cls.output.weight"} & set(model.tensor_names))
+    ):
         return Workload.RERANK
     if pooling or not has_kv_cache(model):
         return Workload.EMBEDDING
@@ -62,7 +67,8 @@ def _by_the_files(recipe: Recipe, model: Model, extras: Sequence[Extra]) -> Work
     words = (*recipe.server_words, *recipe.run.env)
     has_template = any(key.startswith("tokenizer.chat_template") for key in header.metadata)
     is_chat = has_template or _needs_chat(recipe) or any(map(TEMPLATE.has, words))
-    return Workload.CHAT if is_chat else Workload.COMPLETION
+    embeds = {"--embedding", "--embeddings"} & set(line)
+    return Workload.CHAT if is_chat else Workload.EMBEDDING if embeds else Workload.COMPLETION
 
 
 def has_kv_cache(model: Model) -> bool:

@@ -1,6 +1,6 @@
 """What a command takes in place of a plain recipe: one with a `bench` or a `server` section, or expectations alone."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from harness.backends import BACKENDS
 from harness.errors import UsageError
 from harness.parsers.device_names import ONLY_IN_LOGS
 from harness.recipe import pins, shipped, validation
-from harness.recipe.load import load_recipe, parse_override
+from harness.recipe.load import StrPath, load_recipe, parse_override
 from harness.recipe.yaml_text import KeyPath
 from harness.schema.recipe import PORTABILITY_KEYS, Expectations, Recipe
 from harness.schema.settings import BenchSettings, Decode, ServerSettings
@@ -72,7 +72,11 @@ def load_expectations(offload: str | None, backend: str | None, overrides: Itera
 
 
 def load_recipe_for_server(
-    name: str | None, model: str | None, pin: str | None, overrides: Sequence[str], check_placement: bool = True
+    name: StrPath | Mapping[str, Any] | None,
+    model: str | None,
+    pin: str | None,
+    overrides: Sequence[str],
+    check_placement: bool = True,
 ) -> tuple[Recipe, Expectations]:
     """Return the settings for checking a server. Without a recipe, only what the overrides name is expected."""
     keys = [key for override in overrides for key in _keys(*parse_override(override))]

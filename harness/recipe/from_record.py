@@ -87,6 +87,7 @@ def _able_to_run_code(recipe: Recipe) -> Iterator[str]:
         "run.args": any(_REACHING.search(word.replace("_", "-")) for word in recipe.run.args),
         "bench.sweep": recipe.bench and any(name.startswith("env.") for name in recipe.bench.sweep),
         "server.args": server and any(_REACHING.search(word.replace("_", "-")) for word in server.args),
+        "server.command": server and any(_REACHING.search(word.replace("_", "-")) for word in server.command),
         "server.host": server and not is_loopback(server.host),
         "server.client": server and server.client,
         "server.held_out.command": server and server.held_out and server.held_out.command,

@@ -14,7 +14,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from harness.llama_flags import ADAPTER, CONTROL_VECTOR, DRAFT, PROJECTOR
+from harness.llama_flags import ADAPTER, CONTROL_VECTOR, DRAFT, PROJECTOR, ROUTER
 from harness.schema.model import Role
 from harness.schema.recipe import NO_PROJECTOR, ExtraSettings, ModelSettings, Recipe
 
@@ -27,7 +27,7 @@ _INTERPRETER = re.compile(r"python[\d.]*|uvx?|node|npx|(ba|da|z)?sh|env|ruby|per
 _SHARD = re.compile(r"(.*)-00001-of-(\d{5})\.gguf", re.DOTALL)
 _CMAKE_CALL = re.compile(r'^[ \t]*(include|set)\s*\(\s*("[^"]*"|[^\s)]+)\s*("[^"]*"|[^\s)]*)', re.I | re.MULTILINE)
 _TOKENIZER_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
-_MAX_CMAKE_BYTES = 1 << 20
+_MAX_TEXT_BYTES = 1 << 20
 _MAX_INCLUDES = 256
 
 
@@ -52,6 +52,7 @@ def input_files(recipe: Recipe) -> list[InputFile]:
     found += [_extra_model(key, Path(each.path)) for key, _, each in by_key(recipe.model) if each.path.startswith("/")]
     if server := recipe.server:
         found += [*_in_words("server.args", server.args), *_one_file("server.template", server.template)]
+        found += _in_words("server.command", ("", *server.command[1:]))  # its program is not the one that runs
         found += _in_command("server.client", server.client, recipe)
         if server.held_out:
             found += _one_file("server.held_out.path", server.held_out.path)
@@ -108,12 +109,30 @@ def _in_value(setting: str, name: str, value: str) -> Iterator[InputFile]:
         return
     for position, path in enumerate(_paths_in(value)):
         paths = _with_includes(path) if path.suffix == ".cmake" or "TOOLCHAIN" in name else _with_shards(path)
+        paths = _of_a_router(path) if ROUTER.has(name) else paths
         yield InputFile(f"{setting}[{position}]", paths, bool(_NAMES_A_SECRET.search(name)))
+
+
+def _of_a_router(path: Path) -> tuple[Path, ...]:
+    """Return the models in a folder, or a preset and the files that it names."""
+    if is_file(path):
+        return (path, *sorted(files_named_by(preset_with_full_paths(path).splitlines())))
+    return tuple(sorted([*path.glob("*.gguf"), *path.glob("*/*.gguf")])) or (path,)
+
+
+def preset_with_full_paths(path: Path) -> str:
+    """llama-server looks for a preset's files in its working folder, which is this one or the preset's."""
+
+    def anchor(found: re.Match[str]) -> str:
+        full = (each for each in (Path.cwd() / found[2], path.parent / found[2]) if is_file(each))
+        return f"{found[1]}{next(full, found[2])}"
+
+    return re.sub(r"(?m)^([\w-]+[ \t]*=[ \t]*)([^\r\n;#]*[^\s;#])", anchor, _start_as_text(path))
 
 
 def _paths_in(value: str) -> list[Path]:
     """Return each absolute path that `value` may hold, as in `FILE:SCALE,FILE` or `-include FILE`."""
-    if value.startswith("/") and is_file(Path(value)):
+    if value.startswith("/") and os.path.exists(value):  # noqa: PTH110
         return [Path(value)]
     quoted = re.findall(r"""["'](/[^"']+)["']""", value)
     pieces = (*re.split(r"[,;:=]", value), *re.split(r"""[,;:=\s"']""", value), *quoted)
@@ -174,19 +193,19 @@ def _with_includes(first: Path) -> tuple[Path, ...]:
 
 def _named_files(path: Path, variables: Mapping[str, str]) -> list[Path]:
     """Return the text files that a CMake file names by path, such as a compiler's wrapper or a forced header."""
-    lines = (_expand(line.partition("#")[0], variables) for line in _cmake_text(path).splitlines())
+    lines = (_expand(line.partition("#")[0], variables) for line in _start_as_text(path).splitlines())
     found = (each for line in lines for each in _paths_in(re.sub("[()]", " ", line)))
     return [each for each in _existing(found) if b"\0" not in _start_of(each, 64)]
 
 
-def _cmake_text(path: Path) -> str:
-    return os.fsdecode(_start_of(path, _MAX_CMAKE_BYTES))
+def _start_as_text(path: Path) -> str:
+    return os.fsdecode(_start_of(path, _MAX_TEXT_BYTES))
 
 
 def _includes(path: Path, variables: dict[str, str]) -> Iterator[Path]:
     """Follow `set` and `include`. A path that starts with an unknown variable is looked for beside `path`."""
     variables |= {"CMAKE_CURRENT_LIST_DIR": str(path.parent)}
-    for command, *arguments in _CMAKE_CALL.findall(_cmake_text(path)):
+    for command, *arguments in _CMAKE_CALL.findall(_start_as_text(path)):
         name, value = (_expand(each.strip('"'), variables) for each in arguments)
         if command.lower() == "set":
             variables[name] = value[:4096]

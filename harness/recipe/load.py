@@ -2,12 +2,12 @@
 
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from harness.errors import UsageError
-from harness.recipe import from_record, paths, pins, rules, shipped, validation, yaml_text
+from harness.recipe import command, from_record, paths, pins, rules, shipped, validation, yaml_text
 from harness.recipe.validation import Mistake
 from harness.recipe.yaml_text import KeyPath
 from harness.schema.recipe import ArtifactSettings, Recipe
@@ -19,11 +19,12 @@ _SECTIONS = (
     *("build", "model", "run", "expect", "witnesses", "options", "env", "args", "held_out", "client"),
     *("prefill", "decode", "sweep", "references", "artifact", "patches", "targets", "backends"),
 )
+_COMMAND = ("server", "command")
 _ANY_PIN = {"commit": "0" * 40}
 
 
 def load_recipe(
-    recipe: StrPath = "cpu",
+    recipe: StrPath | Mapping[str, Any] = "cpu",
     *,
     model: StrPath | None = None,
     pin: str | None = None,
@@ -33,14 +34,16 @@ def load_recipe(
     trust_record: bool = False,
     base: StrPath = ".",
 ) -> Recipe:
-    """Read a recipe by name or path, or from a record. The keywords are --model, --pin, --source, --set, --deep and
-    --trust-record. Relative paths among them start from `base`.
+    """Read a recipe by name or path, or from a record or a dictionary. The keywords are --model, --pin, --source,
+    --set, --deep and --trust-record. Relative paths among them start from `base`.
 
     Raises `UsageError`, which lists every mistake.
     """
-    path = _locate(os.fspath(recipe), Path(base))
-    is_record = from_record.is_record(path)
-    document = yaml_text.Document(from_record.recipe_in(path)) if is_record else yaml_text.read_file(path)
+    if isinstance(recipe, Mapping):
+        path, is_record, document = Path(base, "recipe").absolute(), False, _as_document(recipe)
+    else:
+        is_record = from_record.is_record(path := _locate(os.fspath(recipe), Path(base)))
+        document = yaml_text.Document(from_record.recipe_in(path)) if is_record else yaml_text.read_file(path)
     if not isinstance(document.data, dict):
         raise UsageError(f"{path}: not a recipe", "A recipe is a mapping with at least `source` and `backend`.")
     data = {"name": path.stem, **_without_empty_sections(document.data)}
@@ -67,6 +70,17 @@ def load_recipe(
     if is_record:
         from_record.check_repeatable(valid, list(flagged), trust_record)
     return _resolved(valid, deep)
+
+
+def _as_document(recipe: Mapping[str, Any]) -> yaml_text.Document:
+    """A dictionary is read as its file would be. It has no lines to name."""
+    try:
+        text = json.dumps(dict(recipe), ensure_ascii=False, default=os.fspath)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UsageError(
+            f"the recipe is not plain data: {error}", "Use text, numbers, paths, lists and dicts."
+        ) from None
+    return yaml_text.Document(yaml_text.parse(text, "recipe").data)
 
 
 def artifact_overrides(**flags: StrPath | Sequence[StrPath] | None) -> list[str]:
@@ -118,10 +132,12 @@ def _changes(
         yield ("source",), {"pin": pin, "patches": patches} if patches else pin, "--pin"
     if source is not None:
         yield ("source", "from"), [os.fspath(source)], "--source"
+    parsed = list(map(parse_override, overrides))
+    # A command line comes first, so that --model replaces its model.
+    yield from ((key, value, "the command line") for key, value in parsed if key == _COMMAND)
     if model is not None:
         yield ("model",), paths.with_other_model(data.get("model"), os.fspath(model)), "--model"
-    for override in overrides:
-        yield *parse_override(override), "--set"
+    yield from ((key, value, "--set") for key, value in parsed if key != _COMMAND)
 
 
 def parse_override(override: str) -> tuple[KeyPath, Any]:
@@ -164,6 +180,7 @@ def _expand(data: dict[str, Any], base: Path, found: list[Mistake]) -> None:
     if isinstance(source := data.get("source"), dict) and (places := source.get("from")):
         listed = places if isinstance(places, list) else [places]
         source["from"] = [pins.anchored(place, base) if place else place for place in listed]
+    found += command.expand(data, base)
     paths.anchor_patches(data, base)
     paths.anchor_artifact(data, base)
     paths.anchor_model(data, base)

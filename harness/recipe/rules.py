@@ -9,7 +9,8 @@ from pydantic import BaseModel, ValidationError
 
 from harness.backends import BACKENDS, DEVICE_SWITCHES, DOWNLOAD_OPTIONS, FURTHER_SWITCHES, OLD_SWITCHES, is_on
 from harness.errors import UsageError
-from harness.llama_flags import as_flag, flag_named, has_effect
+from harness.llama_flags import DOWNLOAD, MODEL, as_flag, flag_named, has_effect
+from harness.parsers.command_line import is_router
 from harness.recipe.inputs import by_key, in_arguments
 from harness.recipe.validation import Mistake, nearest, validate
 from harness.recipe.yaml_text import KeyPath
@@ -65,6 +66,7 @@ def contradictions(recipe: Recipe) -> Iterator[Mistake]:
     yield from _model(recipe.model)
     yield from _named_twice(recipe)
     yield from _server(recipe.server) if recipe.server else ()
+    yield from _command(recipe, recipe.server.command) if recipe.server and recipe.server.command else ()
     yield from _bench(recipe, recipe.bench) if recipe.bench else ()
     yield from _expectations(recipe)
     yield from _defeated_checks(recipe)
@@ -75,7 +77,7 @@ def _defeated_checks(recipe: Recipe) -> Iterator[Mistake]:
     args, model = recipe.server_words, recipe.model
     flags = sorted(set(map(as_flag, (*args, *recipe.run.env))))
     for flag in flags:
-        if model.path == CANARY and has_effect(flag, "steers output"):
+        if model.path == CANARY and not is_router(recipe) and has_effect(flag, "steers output"):
             yield Mistake(("run",), f"{flag} could dictate the canary's answer; use it with a model of your own")
         if model.chat_template_sha256 and has_effect(flag, "templates"):
             yield Mistake(("model", "chat_template_sha256"), f"{flag} would run another template than the hashed one")
@@ -161,6 +163,18 @@ def _server(server: ServerSettings) -> Iterator[Mistake]:
     held_out = server.held_out
     if held_out and (held_out.match == "command") != bool(held_out.command):
         yield Mistake(("server", "held_out", "command"), "goes with `match: command`, and with no other")
+
+
+def _command(recipe: Recipe, line: tuple[str, ...]) -> Iterator[Mistake]:
+    key, artifact = ("server", "command"), recipe.artifact
+    if MODEL.values(line) or line[0].startswith("-"):
+        yield Mistake(key, "is not expanded; make the recipe with load_recipe()")
+    if DOWNLOAD.values(line) and recipe.model.is_unnamed:
+        yield Mistake(key, "downloads its model; name the file with --model, as a path or as hf:ORG/NAME/FILE.gguf")
+    if is_router(recipe) and not recipe.model.is_unnamed:
+        yield Mistake(key, "starts a router, which has models of its own; leave out `model` and --model")
+    if is_router(recipe) and (recipe.bench or (artifact and artifact.image)):
+        yield Mistake(key, "a router cannot be measured, or started in an image; start it, and use check-server")
 
 
 def _run(recipe: Recipe) -> Iterator[Mistake]:

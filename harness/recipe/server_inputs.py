@@ -9,14 +9,10 @@ from pathlib import Path
 
 from harness.errors import UsageError
 from harness.parsers.answers import as_json
+from harness.recipe.command import TAKES_FILES
 from harness.recipe.held_out import HeldOutSet, read_set
 from harness.recipe.inputs import Named, in_arguments
 from harness.schema.recipe import Recipe
-
-_TAKES_FILES = re.compile(
-    r"--(?!hf-|log-)[\w-]+-(?:file|path)|--(?:lora|control-vector)(?:-scaled)?|-(?:m|md|mm|jf|lcs)"
-    r"|--(?:path|model|mmproj|model-draft|spec-draft-model|lookup-cache-static|mcp-servers-config|ple|shard)"
-)
 
 
 @dataclass(frozen=True)
@@ -34,7 +30,7 @@ def read_inputs(recipe: Recipe, api_key: str | None = None) -> ServerInputs:
         return ServerInputs()
     options = [(flag.replace("_", "-"), value) for flag, value in pairwise(recipe.server_words)]
     for flag, value in options:
-        if _TAKES_FILES.fullmatch(flag) and not all(path.startswith("/") for path in _paths(flag, value)):
+        if TAKES_FILES.fullmatch(flag) and not all(path.startswith("/") for path in _paths(flag, value)):
             raise UsageError(f"{flag} {value}: the server runs in an empty folder", "Give an absolute path.")
     extras = tuple(in_arguments(recipe.server_words, recipe.run.env))
     held_out = read_set(Path(server.held_out.path), server.held_out.system_prompt) if server.held_out else None
@@ -50,7 +46,8 @@ def read_inputs(recipe: Recipe, api_key: str | None = None) -> ServerInputs:
     key = api_key or _api_key(recipe, dict(options))
     if key and not re.fullmatch(r"[!-~]+", key):
         raise UsageError("the API key holds a space, a line end or a letter outside ASCII", "Copy it again.")
-    return ServerInputs(held_out, server.template and _read(server.template), key, extras)
+    template = server.template or (dict(options).get("--chat-template-file") if server.command else None)
+    return ServerInputs(held_out, template and _read(template), key, extras)
 
 
 def _paths(flag: str, value: str) -> list[str]:
@@ -74,5 +71,5 @@ def _read(path: str) -> str:
     try:
         return Path(path).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
-        hint = "Check the recipe's server section."
+        hint = "Check the recipe's server section, or the server's command line."
         raise UsageError(f"{path}: {getattr(error, 'strerror', 'not UTF-8 text')}", hint) from None

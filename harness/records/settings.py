@@ -28,7 +28,7 @@ _PATHS = (
     *("model.path", "model.original", "model.imatrix", "model.projector.path", "model.draft.path"),
     *("server.held_out.path", "server.template", "bench.text"),
 )
-_COMMANDS = ("server.client", "server.held_out.command", "source.patches")
+_COMMANDS = ("server.command", "server.client", "server.held_out.command", "source.patches")
 _TAKES_CODE = re.compile(r"-[a-z]*[ce]|--eval")
 _CHECKS = ("expect.", "witnesses.")
 _WITNESS = ("off", "generated", "on", "required")
@@ -52,7 +52,7 @@ def secrets_of(recipe: Recipe | None, api_key: str | None = None) -> Secrets:
         secrets |= Secrets.among([{name: value} for name, _, value in settings], ())
     if server := recipe.server:
         secrets |= Secrets.among([{"API_KEY": os.environ.get(server.api_key_env or "", "")}], server.args)
-        secrets |= Secrets.among([], server.client)
+        secrets |= Secrets.among([], server.command) | Secrets.among([], server.client)
         secrets |= Secrets.among([], server.held_out.command if server.held_out else ())
     return secrets
 
@@ -111,7 +111,8 @@ def differing_keys(found: Settings, wanted: Settings, *, is_pass: bool, ignored:
     for key in sorted(keys):
         has, wants = found.values.get(key), wanted.values.get(key)
         is_renamed = key == "model.path" and wanted.recipe.model.sha256 and has != CANARY
-        if key.startswith((*IMMATERIAL, *added, *ignored)) or is_renamed or _is_stricter(key, has, wants):
+        is_added = key.startswith(added) and key != "server.command"  # a command line changes the main run too
+        if key.startswith((*IMMATERIAL, *ignored)) or is_added or is_renamed or _is_stricter(key, has, wants):
             continue
         # A run that fails with fewer checks would fail with all of them.
         is_weaker = key.startswith(_CHECKS) and key != "expect.software_device" and _is_stricter(key, wants, has)

@@ -9,7 +9,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from harness.llama_flags import has_effect
+from harness.llama_flags import ROUTER, has_effect
 from harness.recipe.inputs import by_key
 from harness.records.fingerprint import HashOf, LocalInputs
 from harness.records.history import UNKNOWN_SOURCE, Doubts, Entry, commit_of, deciding, entries_of
@@ -22,6 +22,7 @@ from harness.schema.matrix import CellResult, Gate, Status, Waiver
 from harness.schema.printed import Audit
 from harness.schema.recipe import Recipe
 from harness.schema.record import VARIANT, CellMark, Record
+from harness.schema.settings import ServerSettings
 
 
 @dataclass(frozen=True)
@@ -240,9 +241,10 @@ class CellDecider:
 def _is_of_the_release(recipe: Recipe, setting: str) -> bool:
     """Whether a setting's file decides the answers. Others, such as a toolchain file, belong to one machine."""
     name, _, last = setting.rpartition(".")
-    if args := {"run.args": recipe.run.args, "server.args": recipe.server.args if recipe.server else ()}.get(name):
+    server = recipe.server or ServerSettings()
+    if args := {"run.args": recipe.run.args, "server.args": server.args, "server.command": server.command}.get(name):
         last = "".join(args[int(last) - 1 : int(last)])  # its flag
-    is_read = has_effect(last, "templates", "adds a model", "changes weights", "steers output")
+    is_read = ROUTER.has(last) or has_effect(last, "templates", "adds a model", "changes weights", "steers output")
     return is_read or setting.startswith(
         ("server.template", "server.held_out", "server.client", "source.", "bench.text")
     )

@@ -187,6 +187,10 @@ class ModelSettings(Frozen):
     """The special tokens, or the chat template, that differ from the original's on purpose."""
     limits: OutputLimits = OutputLimits()
 
+    @property
+    def is_unnamed(self) -> bool:
+        return self.path == CANARY
+
 
 class Expectations(Frozen):
     offload: Annotated[ExpectedOffload, ANY_CASE] | None = None
@@ -272,7 +276,7 @@ class Recipe(Frozen):
     def server_words(self) -> tuple[str, ...]:
         """All the arguments that the user gives to llama-server, in the order in which it gets them."""
         server = self.server or ServerSettings()
-        return (*server.command, *self.run.args, *server.args)
+        return (*server.command[1:], *self.run.args, *server.args)
 
     @property
     def has_devices(self) -> bool:

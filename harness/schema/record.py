@@ -6,6 +6,7 @@ from pydantic import AwareDatetime
 
 from harness.schema.base import Frozen
 from harness.schema.build import Artifact, Build, Host, Source
+from harness.schema.deployment import Deployment, Router
 from harness.schema.model import ExtraModel, ModelIdentity, Workload
 from harness.schema.observation import StoppedBy
 from harness.schema.recipe import Expectations, Recipe
@@ -133,6 +134,8 @@ class Record(Frozen):
     offload: Offload = Offload()
     extra_models: tuple[ExtraModel, ...] = ()
     server: Server | None = None
+    deployment: Deployment | None = None
+    router: Router | None = None
     bench: Bench | None = None
     tuning: Tuning | None = None
     comparison: Comparison | None = None
@@ -153,5 +156,5 @@ class Record(Frozen):
 
 
 _Inputs = Recipe | Fingerprint | Source | Build | Artifact | ModelIdentity | Workload | ExtraModel
-RecordPart = _Inputs | Run | Server | Row | Tuning | Comparison | Bisection | Watch
+RecordPart = _Inputs | Run | Server | Deployment | Row | Tuning | Comparison | Bisection | Watch
 """A part of the record. It is kept under its class's name, but for the model."""

@@ -111,3 +111,5 @@ class Explanation(Frozen):
     """Why the verdict is inconclusive."""
     failed_tries: tuple[Failure, ...] = ()
     """For a pass, the latest of the earlier starts that failed with other settings."""
+    models: dict[str, "Explanation"] = {}
+    """For a router's log, each model's own. The other fields are then those of the model that did worst."""

@@ -233,6 +233,22 @@ def release(leader: int) -> None:
         _keep_exit_statuses(bool(_trees))
 
 
+@contextmanager
+def stopped_afterwards(pid: int) -> Iterator[None]:
+    """Look after a child that was released: it is ended with this block, or with this process."""
+    child = psutil.Process(pid)
+    interrupts.add_cleanup(key := f"released-{pid}", {"command": ["sh", "-c", f"kill {pid}"]})
+    try:
+        yield
+    finally:
+        with suppress(psutil.Error):
+            tree = [child, *child.children(recursive=True)]
+            child.terminate()
+            for each in psutil.wait_procs(tree, timeout=10)[1]:
+                each.kill()
+        interrupts.remove_cleanup(key)
+
+
 def members_of(leader: int) -> set[psutil.Process]:
     """Return what still runs of a child and everything that it started."""
     return _trees[leader].members()

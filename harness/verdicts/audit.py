@@ -158,7 +158,7 @@ def _old_conflicts(old: migrations.OldEvidence, judgement: Judgement) -> Iterato
 
 def _other_findings(record: Record, found: Record) -> Iterator[str]:
     yield from _other_placement(record, found)
-    for part in ("offload", "run", "server", "bench", "comparison", "watch", "model", "extra_models"):
+    for part in ("offload", "run", "server", "router", "bench", "comparison", "watch", "model", "extra_models"):
         if _facts(getattr(record, part)) != _facts(getattr(found, part)):
             yield f"the evidence gives another `{part}` part"
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from harness.checks.evidence import RUN, Evidence, process_of
+from harness.checks.evidence import ROUTER, RUN, Evidence, process_of
 from harness.checks.extra_models import with_offloads
 from harness.checks.outcome import worst
 from harness.checks.placement.check import offload_of
@@ -12,6 +12,7 @@ from harness.features.server.checks.process import counting_process, server_offl
 from harness.features.speed import checks as speed
 from harness.features.speed.checks.rows import judged_rows
 from harness.features.watch.checks import found_by_watch
+from harness.schema.deployment import Router
 from harness.schema.record import Record
 from harness.schema.results import Offload
 from harness.schema.server import Adapters, ClientRun, Identity, Server
@@ -20,7 +21,7 @@ from harness.schema.speed import Bench
 
 def with_findings(evidence: Evidence) -> Record:
     record = evidence.record
-    found: dict[str, Any] = {"offload": Offload()}
+    found: dict[str, Any] = {"offload": Offload(), "router": evidence.read(ROUTER, Router)}
     if process := process_of(evidence, RUN):
         seen = process.observation
         said = {"reply": seen.reply, "thinking": seen.thinking, "tokens": tokens_of(process)}

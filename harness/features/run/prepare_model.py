@@ -76,7 +76,7 @@ class ModelPreparer:
         found, beside = self.obtainer.obtain(settings)
         model, converted = (self.convert(found), found) if isinstance(found, Weights) else (found, None)
         named, beside = self._original(settings.original) if settings.original else (None, beside)
-        extras = tuple(self._extras(converted, converted or named))
+        extras = tuple(self.extras(converted, converted or named))
         weights = named if named and has_tensors(named.files) else converted or named
         if weights and has_tensors(weights.files):
             model = self._with_left_out(model, weights, extras)
@@ -98,7 +98,7 @@ class ModelPreparer:
         if settings.sha256 or settings.quantize or settings.original or settings.imatrix or not is_plain:
             return self.prepare()
         model = open_unhashed(path)
-        return PreparedModel(model, hashing=Hashing(model.paths, remember), extras=tuple(self._extras(None, None)))
+        return PreparedModel(model, hashing=Hashing(model.paths, remember), extras=tuple(self.extras(None, None)))
 
     def finish(self, prepared: PreparedModel, binaries: Binaries) -> PreparedModel:
         if prepared.hashing:
@@ -148,7 +148,7 @@ class ModelPreparer:
             self.progress.notice("model.imatrix is not used, because nothing is quantized.")
         return wanted
 
-    def _extras(self, converted: Weights | None, base: Weights | None) -> Iterator[Extra]:
+    def extras(self, converted: Weights | None, base: Weights | None) -> Iterator[Extra]:
         settings, run = self.recipe.model, self.recipe.run
         flagged = in_arguments(run.args, run.env)
         for key, role, given in by_key(settings):

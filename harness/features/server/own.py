@@ -15,8 +15,10 @@ from harness.parsers.server_answers import REQUESTS
 from harness.processes.context import Context, Parts
 from harness.processes.observe import about_trace
 from harness.processes.server import LiveServer, serve
+from harness.programs.command_lines import deployment_of
 from harness.recipe.server_inputs import ServerInputs
 from harness.schema.build import SERVER
+from harness.schema.deployment import Deployment
 from harness.schema.observation import Observation
 from harness.schema.recipe import Recipe
 from harness.schema.server import FailedRequest, Server
@@ -40,6 +42,7 @@ def check_own(
         ) as live,
     ):
         yield (server := Server(url=live.endpoint.url, argv=live.argv))
+        yield deployment(live)
         session = Session(
             recipe,
             folder,
@@ -55,12 +58,26 @@ def check_own(
         yield from send(folder, _requests(session, live, tracer), live.failed_request)
         context.model.check_unchanged()
         if keep and keep():
-            live.running.launch.keep = True
-            progress.notice(f"The server's log goes on in {live.running.log}")
-            yield server.model_copy(update={"pid": live.running.child.pid})
+            yield left_running(live, server)
         elif not folder.read(requests.FAILED_REQUEST, FailedRequest):
             live.stop()
             folder.write(process.PROCESS, _observed(live, tracer))
+
+
+def left_running(live: LiveServer, server: Server) -> Server:
+    live.running.launch.keep = True
+    live.context.progress.notice(f"The server's log goes on in {live.running.log}")
+    return server.model_copy(update={"pid": live.running.child.pid})
+
+
+def deployment(live: LiveServer) -> Deployment | None:
+    context, given = live.context, live.context.folder.record.recipe
+    if not (given and given.server and given.server.command):
+        return None
+    if "/" in (program := given.server.command[0]):
+        context.progress.notice(f"The recipe's binaries are run in place of {program}. --bin-dir names other ones.")
+    arguments = context.folder.hidden(list(live.argv[len(context.binaries.command(SERVER)) :]), "argv")
+    return deployment_of(given, arguments, context.flags_of(SERVER))
 
 
 def _observed(live: LiveServer, tracer: Tracer) -> Observation:
@@ -74,7 +91,7 @@ def _for_serving(context: Context, tracer: Tracer) -> Context:
 def _counting_for_a_client(recipe: Recipe) -> Recipe:
     """Turn --metrics on for a client. Nothing else tells a request that was answered from one that was refused."""
     assert recipe.server
-    if not recipe.server.client or "--metrics" in recipe.server.args:
+    if not recipe.server.client or "--metrics" in recipe.server_words:
         return recipe
     counting = recipe.server.model_copy(update={"args": (*recipe.server.args, "--metrics")})
     return recipe.model_copy(update={"server": counting})

@@ -19,16 +19,18 @@ from harness.models.gguf_file import Model, open_model
 from harness.observers.listener import Listener, find_listener
 from harness.observers.live_process import arguments_of, loaded_files
 from harness.observers.resource_usage import read_driver
+from harness.parsers.router_log import owned_lines
 from harness.processes.context import Parts
 from harness.processes.observe import observation
 from harness.processes.server import failed_request
 from harness.processes.workloads import choose_workload
 from harness.programs.endpoint import BindingEndpoint, await_health
+from harness.programs.router import RoutedEndpoint
 from harness.recipe.inputs import Named, in_arguments
 from harness.schema.build import SERVER
 from harness.schema.observation import LoadedFiles, Observation
 from harness.schema.server import Adapter, Adapters, ServedExtra, ServedExtras
-from harness.system import files
+from harness.system import files, logfile
 
 
 def check_running(session: Session, log: Path | None) -> Parts:
@@ -142,6 +144,8 @@ class _RunningServer:
         folder.write(process.TIE, observe_tie(session.endpoint, self.log, session.workload))
         with session.progress.step(f"Reading {self.log.name}"):
             folder.copy_log(self.log, requests.LOG)
+            if isinstance(session.endpoint, RoutedEndpoint):
+                _keep_lines_of(session.endpoint.name, folder.path(requests.LOG))
         driver = self.listener and read_driver(self.listener.pid, self.listener.env())
         seen: dict[str, Any] = {"program": SERVER, "driver": driver, "model_path": self.model_path}
         unknown = Observation(log_format="foreign", **seen)
@@ -153,3 +157,8 @@ class _RunningServer:
             if loaded := self._loaded_model(listener, (listener.cwd or Path()) / named.path):
                 digest = loaded.identity.sha256
         return ServedExtra(role=named.role, path=named.path, scale=named.scale, sha256=digest)
+
+
+def _keep_lines_of(model: str, log: Path) -> None:
+    with files.replacing(log) as scratch, scratch.open("w", encoding="utf-8") as kept:
+        kept.writelines(f"{line}\n" for owner, line in owned_lines(logfile.from_file(log)) if owner == model)

@@ -22,7 +22,7 @@ def of_record(record: Record, path: Path) -> Screen:
     rows: list[Row] = []
     if record.recipe and record.kind not in ("check-server", "compare", "bisect"):
         rows += [*_subject_rows(record, record.recipe), *_binary_rows(record, record.recipe)]
-    rows += offload_rows(record.offload) if record.run or record.kind == "check-server" else ()
+    rows += offload_rows(record.offload) if record.run or (record.kind == "check-server" and not record.router) else ()
     rows += _run_rows(record)
     rows += failure_rows(record.failure) if record.failure else ()
     word, headline = _headline(record)
@@ -34,6 +34,10 @@ def of_record(record: Record, path: Path) -> Screen:
 def of_explanation(found: Explanation, expected: bool) -> Screen:
     offload = found.offload
     rows = [("backend", offload.backend), *offload_rows(offload)] if offload.backend else []
+    rows += [
+        ("routes to", f"{name}: {each.verdict}, placement {each.offload.placement}")
+        for name, each in found.models.items()
+    ]
     if found.failure:
         headline = f"{found.failure.class_}: {found.failure.summary}"
         return Screen("FAIL", headline, (*rows, *failure_rows(found.failure)))
@@ -158,6 +162,13 @@ def _run_rows(record: Record) -> Iterator[Row]:
     yield from _answer_rows(record)
     if record.server:
         yield from _server_rows(record.server)
+    if line := record.deployment:
+        yield "deployed at", line.address
+        yield "", f"added: {', '.join(line.added)}{'; left out: ' * bool(line.left_out)}{', '.join(line.left_out)}"
+    for each in record.router.models if record.router else ():
+        hashed = f"sha256 {each.sha256[:16]}" if each.sha256 else "not hashed"
+        gaps = f"; not checked: {', '.join(each.not_checked)}" if each.not_checked else ""
+        yield "routes to", f"{each.name}: {each.verdict}, {hashed}, placement {each.placement}{gaps} ({each.record})"
     yield from check_rows(record.checks)
 
 

@@ -37,7 +37,7 @@ def canary_recipe(recipe: Recipe, shared: tuple[Effect, ...] = ("places", "threa
         device=recipe.expect.device,
         software_device=recipe.expect.software_device,
     )
-    return recipe.model_copy(update={"model": ModelSettings(), "run": run, "expect": expect})
+    return recipe.model_copy(update={"model": ModelSettings(), "run": run, "expect": expect, "server": None})
 
 
 def without_flash_attention(recipe: Recipe) -> Recipe:
