@@ -102,6 +102,16 @@ def test_check_a_server(follow, page, cpu_build, vulkan_build, tmp_path):
     assert len(kept) == 1
 
 
+@real
+def test_check_a_deployment(follow, page, cpu_build):
+    Path("recipes/cuda.yaml").write_text(f"source: default\nbackend: cpu\n{NO_ARITHMETIC}")
+    Path("unit.yaml").write_text(blocks_in(page, "yaml")[0].replace("cuda", "cpu") + NO_ARITHMETIC)
+    Path("models").mkdir()
+    shutil.copy("model.gguf", "models")
+    follow(before="llama-harness verify unit.yaml")
+    assert {each.deployment.address[-4:] for each in records("verify")} == {"8080", "9931"}
+
+
 @long
 def test_convert_a_model(follow, cpu_build, tmp_path):
     write_model_tar(tmp_path)

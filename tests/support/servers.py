@@ -1,5 +1,6 @@
 """Servers that a test starts for itself, on loopback."""
 
+import os
 import socket
 import subprocess
 import tarfile
@@ -56,12 +57,20 @@ def stop(pid):
         psutil.Process(pid).kill()
 
 
-@contextmanager
 def llama_server(build, model, log, *args, env=None):
     """Yield the URL of a real llama-server that has loaded `model`."""
+    return _serving(build, log, "-m", model, "-c", "2048", *args, env=env)
+
+
+def router(build, log, *args, env=None):
+    return _serving(build, log, *args, env={**os.environ, **(env or {})})
+
+
+@contextmanager
+def _serving(build, log, *args, env):
     port = free_port()
     url = f"http://127.0.0.1:{port}"
-    argv = [build / "llama-server", "-lv", "4", "-m", model, "-c", "2048", "--port", str(port), *args]
+    argv = [build / "llama-server", "-lv", "4", "--port", str(port), *args]
     with log.open("wb") as file, subprocess.Popen(argv, stdout=file, stderr=file, env=env) as server:
         try:
             while not _healthy(url):
