@@ -37,7 +37,7 @@ def test_a_record_of_format_1_opens_whole(name):
     assert holds(api.load_record(path).model_dump(mode="json"), json.loads(path.read_text()))
 
 
-@pytest.fixture(scope="module", params=[1, 2, 4], ids="format{}".format)
+@pytest.fixture(scope="module", params=[1, 2, 4, 5], ids="format{}".format)
 def evidence_format(request):
     """Each has samples that a release of that format wrote: see tests/support/samples.py."""
     return request.param
