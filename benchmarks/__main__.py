@@ -5,7 +5,19 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import building, cpu_bugs, driver_bugs, explain, gating, kills, measuring, overhead, reporting, watching
+from benchmarks import (
+    building,
+    cpu_bugs,
+    driver_bugs,
+    explain,
+    gating,
+    kills,
+    measuring,
+    overhead,
+    reporting,
+    soak,
+    watching,
+)
 
 ROWS = {
     "build": building.build,
@@ -23,6 +35,8 @@ ROWS = {
     "bugs": driver_bugs.bugs,
     "cpu-bugs": cpu_bugs.bugs,
     "cpu-healthy": cpu_bugs.healthy,
+    "soak": soak.faults,
+    "soak-healthy": soak.healthy,
 }
 
 

@@ -44,7 +44,7 @@ class Monitor:
     def __enter__(self) -> Self:
         if self._on_gpu:
             ask(lambda: self._held.enter_context(nvml()), None)  # starting it for each sample would be slow
-        self._started, self._others = time.monotonic(), _others_seconds()
+        self._started, self._others = time.monotonic(), others_seconds()
         return self
 
     def follow(self, pid: int) -> None:
@@ -55,7 +55,7 @@ class Monitor:
         self._held.callback(thread.join)
 
     def __exit__(self, *error: object) -> None:
-        others = _others_seconds() - self._child_seconds() - self._others
+        others = others_seconds() - self._child_seconds() - self._others
         load = max(0.0, round(others / (time.monotonic() - self._started), 1))
         self._over.set()
         self._held.close()
@@ -85,11 +85,17 @@ class Monitor:
         return found
 
 
-def _others_seconds() -> float:
+def others_seconds() -> float:
     """The processor time of the whole host, less ours and that of our ended children."""
     times = psutil.cpu_times()
     busy: float = sum(getattr(times, name, 0) for name in ("user", "nice", "system", "irq", "softirq", "steal"))
     return busy - sum(os.times()[:4])
+
+
+def held_memory(pid: int) -> int:
+    """What a process has allocated and touched. Mapped files come and go with the page cache, and do not count."""
+    sizes = re.findall(r"^(?:RssAnon|VmSwap):\s*(\d+) kB", read_fact(Path(f"/proc/{pid}/status")), re.MULTILINE)
+    return sum(map(int, sizes)) << 10 or int(psutil.Process(pid).memory_info().rss)
 
 
 def read_driver(pid: int, env: Mapping[str, str], proc: Path = Path("/proc")) -> DriverReading:

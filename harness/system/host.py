@@ -100,6 +100,17 @@ def usable_memory(cgroups: Path = _CGROUPS) -> int:
     return min([available, *(int(limit) for limit in limits if limit.isdigit())])
 
 
+def memory_left(pid: int, cgroups: Path = _CGROUPS) -> int:
+    """Return how much more a process can allocate, in its own control group. The page cache would make room."""
+    left = [ask(lambda: psutil.virtual_memory().available, 0) or _physical_memory()]
+    for group in _own_cgroups(cgroups, "memory", pid):
+        limit = read_fact(group / "memory.max") or read_fact(group / "memory.limit_in_bytes")
+        used = re.search(r"^(?:anon|total_rss) (\d+)", read_fact(group / "memory.stat"), re.MULTILINE)
+        if limit.isdigit():
+            left.append(max(0, int(limit) - int(used[1] if used else 0)))
+    return min(left)
+
+
 def oom_kills() -> int:
     """Return how many processes were killed for lack of memory: in this control group or, without one, on this host."""
     names = ("memory.events", "memory.oom_control")
@@ -112,9 +123,10 @@ def _physical_memory() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
-def _own_cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's control group and those above it, in either version of cgroups."""
-    for controllers, name in re.findall(r"^\d+:([^:\n]*):(.*)$", read_fact(Path("/proc/self/cgroup")), re.MULTILINE):
+def _own_cgroups(root: Path, controller: str, pid: int | str = "self") -> Iterator[Path]:
+    """A process's control group and those above it, in either version of cgroups."""
+    listed = read_fact(Path(f"/proc/{pid}/cgroup"))
+    for controllers, name in re.findall(r"^\d+:([^:\n]*):(.*)$", listed, re.MULTILINE):
         if not controllers or controller in controllers.split(","):
             group = Path(name.lstrip("/"))
             yield from (root / controllers / part for part in (group, *group.parents))

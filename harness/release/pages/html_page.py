@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
@@ -79,6 +80,26 @@ def _chart(series: Series) -> _Chart:
     return _Chart(series, [place(*each) for each in enumerate(speeds)], levels)
 
 
+class _Plot(NamedTuple):
+    """A soak's lines in the same box, with the time across."""
+
+    title: str
+    top: float
+    seconds: float
+    lines: dict[str, str]
+
+
+def _plots(record: Record) -> Iterator[_Plot]:
+    soak = record.server and record.server.soak
+    for title, lines in soak.curves().items() if soak else ():
+        end, top = (max(1, *values) for values in zip(*chain.from_iterable(lines.values()), strict=True))
+        placed = {
+            name: " ".join(f"{6 + 288 * at / end:.1f},{68 - 60 * value / top:.1f}" for at, value in points)
+            for name, points in lines.items()
+        }
+        yield _Plot(title, top, end, placed)
+
+
 @dataclass(frozen=True)
 class _Details:
     """What an opened run shows."""
@@ -86,6 +107,7 @@ class _Details:
     facts: list[tuple[str, str]]
     checks: list[Check]
     witnesses: list[Check]
+    plots: list[_Plot]
     links: dict[str, str]
     last_pass: RunSummary | None
     differences: list[Cells]
@@ -102,6 +124,7 @@ def _details_of(run: RunSummary, overview: Overview, page_folder: Path) -> _Deta
         facts=[(label, text) for label, text in _facts(record) if text],
         checks=[each for each in record.checks if each.status not in _OF_A_WITNESS],
         witnesses=[each for each in record.checks if each.status in _OF_A_WITNESS],
+        plots=list(_plots(record)),
         links={name: f"./{folder}/{quote(name)}" for name in ("record.json", *names)},
         last_pass=last,
         differences=[*of_differences(found[:_MOST_DIFFERENCES]), *[more] * (len(found) > _MOST_DIFFERENCES)],
