@@ -31,7 +31,7 @@ void release(void *slot) {
     if (is_on("crash")) raise(SIGSEGV);
     if (is_on("slot") && !kept) kept = slot;
     if (slot == kept)
-        usleep(1000);  // the server tries again in each batch
+        usleep(1000);  // it goes on generating: for ever with --context-shift, or else until its context is full
     else
         ((void (*)(void *))dlsym(RTLD_NEXT, RELEASE))(slot);
 }
@@ -39,6 +39,6 @@ void release(void *slot) {
 _Bool process_tasks(void *queue, _Bool is_yielding) __asm__(PROCESS_TASKS);
 _Bool process_tasks(void *queue, _Bool is_yielding) {
     while (is_on("queue")) sleep(1);
-    if (is_on("slow")) usleep(10000);
+    if (is_on("slow")) usleep(20000);
     return ((_Bool (*)(void *, _Bool))dlsym(RTLD_NEXT, PROCESS_TASKS))(queue, is_yielding);
 }

@@ -9,9 +9,9 @@ from benchmarks.common import all_of, harness, report, smollm2
 
 FAULTS = {
     "leak": ("server.soak.memory", "grows steadily"),
-    "slot": ("server.soak", "never freed"),
+    "slot": ("server.soak", "is not freed"),
     "queue": ("server.soak", "hangs"),
-    "crash": ("server.soak", "SIGSEGV"),
+    "crash": ("server.soak", "signal 11"),
 }
 """For each fault in server_faults.c, the check that must fail and what it must say."""
 HEALTHY = [
@@ -43,7 +43,8 @@ def planted(folder, fault, after=30):
 def seconds_to_catch(folder, fault, model="canary", options=()):
     """From the fault's start to the finished record. None if the right check did not fail."""
     settings = [f"run.env.{name}={value}" for name, value in planted(folder, fault).items()]
-    record, (name, words) = soak(folder, "5m", settings, model, options), FAULTS[fault]
+    settings += ["server.args=[--context-shift]"] * (fault == "slot")
+    record, (name, words) = soak(folder, "90s", settings, model, options), FAULTS[fault]
     if not any((c["name"], c["status"]) == (name, "fail") and words in c["detail"] for c in record["checks"]):
         return None
     began = re.search(r"planted fault begins at (\d+)", (folder / "logs" / record["id"] / "server.log").read_text())

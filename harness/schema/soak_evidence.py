@@ -16,6 +16,8 @@ class Stall(Frozen):
     seconds: float
     slot: int | None = None
     """The slot that stayed busy. Null if requests got no answer."""
+    tokens: int | None = None
+    """What that slot has generated, if it goes on beyond what its request asked for."""
     slots_answer: bool | None = None
     """Whether /slots still answered. Null if the server has none."""
 

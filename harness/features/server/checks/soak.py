@@ -38,7 +38,7 @@ def check_traffic(scope: Scope) -> Iterator[Outcome]:
     request = scope.read(requests.FAILED_REQUEST, FailedRequest)
     if request and request.check == NAME:
         when = f"after {seen.measured.seconds:.0f} s and {seen.measured.requests} requests" if seen else "at the start"
-        yield _explain(scope, request, seen and seen.stall).about(when)
+        yield _explain(scope, request, seen.stall if seen else None).about(when)
     elif seen and settings:
         yield _judge_traffic(seen, settings)
     elif (health := scope.read(requests.HEALTH, Health)) and health.is_binding:
@@ -60,8 +60,10 @@ def _explain(scope: Scope, request: FailedRequest, stall: Stall | None) -> Outco
 
 
 def _describe(stall: Stall) -> str:
+    if stall.tokens:
+        return f"slot {stall.slot} is not freed: its request is over, and it goes on generating ({stall.tokens} tokens)"
     if stall.slot is not None:
-        return f"slot {stall.slot} is never freed: it has stayed busy for {stall.seconds:.0f} s with nothing to do"
+        return f"slot {stall.slot} is not freed: it has stayed busy for {stall.seconds:.0f} s with nothing to do"
     slots = {True: ", and /slots shows no progress", False: ", and /slots is silent too", None: ""}[stall.slots_answer]
     return f"the server hangs: requests have had no answer for {stall.seconds:.0f} s{slots}"
 

@@ -64,7 +64,7 @@ def judge_memory(name: str, series: Sequence[Sample], field: str) -> Outcome:
     warm = seen[max(_WARM_ROUNDS, len(seen) // 4) :]
     if len(warm) < _FEWEST_SAMPLES:
         least = _WARM_ROUNDS + _FEWEST_SAMPLES
-        return undecided(name, f"{len(seen)} rounds are too few to show a leak, which takes at least {least}: {LONGER}")
+        return undecided(name, f"a leak takes at least {least} rounds to show, not {len(seen)}: {LONGER}")
     points = [(getattr(each, field), each.requests) for each in warm]
     ends = [_growth(points[-(len(points) >> half) :]) for half in range((len(points) // _FEWEST_SAMPLES).bit_length())]
     whole, now = ends[0], f"{points[-1][0] / MIB:,.0f} MiB"
@@ -85,7 +85,7 @@ def judge_memory(name: str, series: Sequence[Sample], field: str) -> Outcome:
 def judge_speed(name: str, series: Sequence[Sample], cores: int) -> Outcome:
     """Other work only ever slows a request, so the best time at the end is held against a usual time at the start."""
     if len(series) < 2 * _FEWEST_TIMES:
-        return undecided(name, f"{len(series)} rounds are too few to show a loss of speed: {LONGER}")
+        return undecided(name, f"a loss of speed takes {2 * _FEWEST_TIMES} rounds to show, not {len(series)}: {LONGER}")
     count = max(_FEWEST_TIMES, len(series) // 3)
     recent = sum(each.seconds >= series[-1].seconds - LASTING for each in series[-count:])
     early, late = series[:count], series[-max(_FEWEST_TIMES, recent) :]

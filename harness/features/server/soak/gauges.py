@@ -26,7 +26,7 @@ class Gauges:
         self._load = time.monotonic(), host.ask(self._others_seconds, 0.0)
 
     def warn_of_cache(self) -> str | None:
-        return self._process and cache_warning(self._words, self._env, host.memory_left(self._process.pid))
+        return cache_warning(self._words, self._env, host.memory_left(self._process.pid)) if self._process else None
 
     def read(self) -> dict[str, Any]:
         """Return the fields of a `Sample` that can be seen from here."""

@@ -96,7 +96,7 @@ class Watchdog:
             return
         started, held = time.monotonic(), {(each.id, each.task) for each in self._look() if self._may_be_ours(each)}
         self._check_standing()
-        pause = 0.05
+        pause, written = 0.05, {each.id: each.written for each in self._slots}
         while held := held & {(each.id, each.task) for each in self._slots if each.is_busy}:
             self._saw_others |= self._mark is None
             # A slot is freed between two batches, and one of someone else's may take long.
@@ -104,6 +104,10 @@ class Watchdog:
                 raise StallError(Stall(seconds=round(waited, 1), slot=min(held)[0]))
             time.sleep(pause := min(pause * 2, _POLL_SECONDS))
             self._look()
+            for slot in self._slots:
+                # It must be seen to grow: at first, an older server shows the count of the request before.
+                if (slot.id, slot.task) in held and slot.written > max(2 * MOST_TOKENS, written[slot.id]):
+                    raise StallError(Stall(seconds=round(waited, 1), slot=slot.id, tokens=slot.written))
 
     def take_others(self) -> bool:
         """Whether other people's requests were seen since the last call."""
