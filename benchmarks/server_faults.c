@@ -12,6 +12,7 @@
 
 #define RELEASE "_ZN11server_slot7releaseEv"
 #define PROCESS_TASKS "_ZN12server_queue17process_new_tasksEb"
+#define SAMPLE "_Z21common_sampler_sampleP14common_samplerP13llama_contextib"
 
 static _Atomic int tasks;
 
@@ -41,4 +42,10 @@ _Bool process_tasks(void *queue, _Bool is_yielding) {
     while (is_on("queue")) sleep(1);
     if (is_on("slow")) usleep(20000);
     return ((_Bool (*)(void *, _Bool))dlsym(RTLD_NEXT, PROCESS_TASKS))(queue, is_yielding);
+}
+
+int sample(void *sampler, void *context, int index, _Bool is_grammar_first) __asm__(SAMPLE);
+int sample(void *sampler, void *context, int index, _Bool is_grammar_first) {
+    int token = ((int (*)(void *, void *, int, _Bool))dlsym(RTLD_NEXT, SAMPLE))(sampler, context, index, is_grammar_first);
+    return token + is_on("answer");
 }

@@ -12,6 +12,7 @@ FAULTS = {
     "slot": ("server.soak", "is not freed"),
     "queue": ("server.soak", "hangs"),
     "crash": ("server.soak", "signal 11"),
+    "answer": ("server.soak.answers", "alone, and later"),
 }
 """For each fault in server_faults.c, the check that must fail and what it must say."""
 HEALTHY = [
