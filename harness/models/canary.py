@@ -8,7 +8,7 @@ import numpy as np
 
 from harness.models import canary_circuit
 from harness.models.canary_circuit import BLOCKS, HEADS, HIDDEN, ROPE_BASE, STATES, WIDTH, Matrix
-from harness.models.writer import Tensor, write_gguf
+from harness.models.writer import Tensor, write_gguf, writer_with
 from harness.schema.recipe import CANARY_NAME
 
 _TABLE = [f"<|table{state}|>" for state in range(STATES)]
@@ -45,13 +45,7 @@ def write_model(
     path: Path, tensors: Mapping[str, Matrix], metadata: Mapping[str, object], architecture: str = "llama"
 ) -> None:
     """Write `tensors` in Q8_0 with the canary's shape and vocabulary. `metadata` adds or replaces keys."""
-    writer = gguf.GGUFWriter(None, architecture)
-    for key, value in {**_metadata(architecture), **metadata}.items():
-        if isinstance(value, list):
-            writer.add_array(key, value)
-        else:
-            kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-            writer.add_key_value(key, value, kind)
+    writer = writer_with(architecture, {**_metadata(architecture), **metadata})
     write_gguf(path, writer, (_stored(name, matrix) for name, matrix in tensors.items()))
 
 

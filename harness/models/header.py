@@ -20,6 +20,7 @@ _MAX_DIMENSIONS = 4
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
+_SPECIAL_TYPES = (3, 4)  # of tokens: control and user-defined
 SAFETENSORS = "is a safetensors file, not a GGUF"
 _TRUNCATED = "is truncated or damaged: its header runs past the end of the file"
 
@@ -64,6 +65,11 @@ class Header:
         value = self.metadata.get(key)
         return value if type(value) is int else None
 
+    def token_ids(self) -> dict[str, int]:
+        """The keys that name a token, such as the one that ends a turn."""
+        keys = (key for key in self.metadata if key.startswith("tokenizer.ggml.") and key.endswith("_token_id"))
+        return {key: number for key in keys if (number := self.number(key)) is not None}
+
 
 def read_header(path: Path) -> Header:
     """Read the header, and check that the file is long enough for the tensors that it lists."""
@@ -86,6 +92,24 @@ def read_token(path: Path, number: int) -> str:
         reader.skip(reader.size_of_strings(number))
         return reader.string().encode(errors="replace").decode()
     return ""
+
+
+def read_special_tokens(path: Path, header: Header) -> dict[int, tuple[str, int]]:
+    """Return the text and the type of each control token and each user-defined one, and of those that a key names."""
+    tokens, types = (header.metadata.get(f"tokenizer.ggml.{name}") for name in ("tokens", "token_type"))
+    if not (isinstance(tokens, Array) and isinstance(types, Array)):
+        return {}
+    named, found = set(header.token_ids().values()), {}
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data, suppress(HeaderError):
+        reader, passed = _Reader(data), 0
+        reader.at = types.offset
+        kinds = struct.unpack_from(f"<{types.length}i", data, reader.skip(4 * types.length))
+        reader.at = tokens.offset
+        for number, kind in enumerate(kinds[: tokens.length]):
+            if kind in _SPECIAL_TYPES or number in named:
+                reader.skip(reader.size_of_strings(number - passed))
+                found[number], passed = (reader.string().encode(errors="replace").decode(), kind), number + 1
+    return found
 
 
 def _what_it_is(start: bytes) -> str:

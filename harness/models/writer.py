@@ -1,6 +1,6 @@
 """Write a GGUF of the harness's own."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any, cast
@@ -14,6 +14,17 @@ from harness.system import files
 
 Tensor = tuple[str, NDArray[Any], str]
 """The name, the data as it is stored, and the type."""
+
+
+def writer_with(architecture: str, metadata: Mapping[str, object]) -> gguf.GGUFWriter:
+    writer = gguf.GGUFWriter(None, architecture)
+    for key, value in metadata.items():
+        if isinstance(value, list):
+            writer.add_array(key, value)
+        else:
+            kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, kind)
+    return writer
 
 
 def write_gguf(path: Path, writer: gguf.GGUFWriter, tensors: Iterable[Tensor]) -> None:

@@ -40,9 +40,12 @@ def _to_json(value: object, **options: Any) -> str:
 
 def _render(template: Template, variables: dict[str, Any]) -> dict[str, str]:
     try:
-        now = datetime.fromisoformat(variables.pop("now"))
-        return {"text": template.render(variables, strftime_now=now.strftime)[:_MOST_CHARACTERS]}
+        now = datetime.fromisoformat(variables["now"])
+        given = {name: value for name, value in variables.items() if name != "now"}
+        return {"text": template.render(given, strftime_now=now.strftime)[:_MOST_CHARACTERS]}
     except Exception as error:  # whatever the template does
+        if None in variables.values():  # a template that needs tools can loop over undefined ones, but not over None
+            return _render(template, {name: value for name, value in variables.items() if value is not None})
         return {"error": f"{error!r:.200}"}
 
 
