@@ -75,19 +75,22 @@ def write_reciter(
         **{key: tokens.index(token) for key, token in vocabulary.named.items()},
         **templates,
     }
-    weights = _weights(len(tokens), np.resize(np.roll(loop, -1), context))
+    weights = _weights(len(tokens), np.resize(np.roll(loop, -1), context), tokens.index(vocabulary.eos))
     tensors = ((name, each.astype(np.float32), "F32") for name, each in weights.items())
     write_gguf(path, writer_with("gpt2", metadata), tensors)
 
 
-def _weights(tokens: int, following: NDArray[np.int_]) -> dict[str, NDArray[np.float64]]:
+def _weights(tokens: int, following: NDArray[np.int_], eos: int) -> dict[str, NDArray[np.float64]]:
     # A token's code is its bits as 1 and -1, and their opposites. A layer norm leaves that as it is.
     bits = (np.arange(tokens)[:, None] >> np.arange(_WIDTH // 2) & 1) * 2.0 - 1
     codes = np.hstack([bits, -bits])
+    codes[eos] = 0
     weights = {"token_embd.weight": np.zeros_like(codes), "position_embd.weight": codes[following]}
-    weights["output.weight"] = codes
     for name in ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"):
         weights |= {f"{name}.weight": np.ones(_WIDTH), f"{name}.bias": np.zeros(_WIDTH)}
     for name, rows in {"attn_qkv": 3 * _WIDTH, "attn_output": _WIDTH, "ffn_up": _WIDTH, "ffn_down": _WIDTH}.items():
         weights |= {f"blk.0.{name}.weight": np.zeros((rows, _WIDTH)), f"blk.0.{name}.bias": np.zeros(rows)}
-    return weights
+    # The logit of the right token is 64, and any other's 60 at most. The end always has 62, so the model
+    # stops there, and also where a grammar refuses the right token and allows the end.
+    codes[eos] = (_WIDTH - 2) / _WIDTH
+    return weights | {"output.weight": codes, "output_norm.bias": np.ones(_WIDTH)}

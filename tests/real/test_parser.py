@@ -22,16 +22,23 @@ from tests.support.servers import llama_server
 pytestmark = [pytest.mark.real, pytest.mark.usefixtures("cpu_build", "no_arithmetic")]
 
 # The templates come without their vocabularies, so these are told from their text.
-CONTROL = r"<\|[\w|:]+>|<\w+\|>|<\uff5c[^<>]+\uff5c>|\[/?[A-Z_]{4,}\]|</?s>|<\w+_of_turn>|<seed:[be]os>|<SPECIAL_\d+>|\[e~\["
+CONTROL = r"<\|message_sep\|>\n\n|<\|role_sep\|>\n|<\|[\w|:]+>|<\w+\|>|<\uff5c[^<>]+\uff5c>|\[/?[A-Z_]{4,}\]|</?s>|<\w+_of_turn>|<seed:[be]os>|<SPECIAL_\d+>|\[e~\["
+ENDS = [
+    *("<end_of_sentence>", "<sep>", "</assistant>", "<|content_model_end_sampling|>", "<|END_OF_TURN_TOKEN|>"),
+    *("<|eot_id|>", "<\uff5cend\u2581of\u2581sentence\uff5c>", "<SPECIAL_12>", "<|im_end|>"),
+]
 USER_DEFINED = r"</?(?:think|tool_call|tool_response)>"
 
 
 def model_with(path, templates):
     """A model that babbles, with these templates and their markers as special tokens."""
     text = "".join(templates.values())
-    special = dict.fromkeys(["<s>", "</s>", *re.findall(CONTROL, text)], int(TokenType.CONTROL))
+    eos = next((each for each in ENDS if each in text), "</s>")
+    control = ["<s>", eos, *re.findall(CONTROL, text.replace("\\n", "\n"))]
+    control += ["<|flush|>"] if "<|calls|>" in text else []  # by which llama.cpp knows Solar's vocabulary
+    special = dict.fromkeys(control, int(TokenType.CONTROL))
     special |= dict.fromkeys(re.findall(USER_DEFINED, text), int(TokenType.USER_DEFINED))
-    named = {"tokenizer.ggml.bos_token_id": "<s>", "tokenizer.ggml.eos_token_id": "</s>"}
+    named = {"tokenizer.ggml.bos_token_id": "<s>", "tokenizer.ggml.eos_token_id": eos}
     write_reciter(path, Vocabulary(special, named), list(b"a"), 8192, templates)
     return path
 

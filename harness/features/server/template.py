@@ -1,5 +1,6 @@
 """Render sample conversations with the model's chat template, and have the server render them too."""
 
+import html
 import json
 from collections.abc import Iterator
 from contextlib import suppress
@@ -111,6 +112,7 @@ def _samples_with_tools(session: Session, text: str, variables: Variables, bos: 
     forms = [{"messages": [ASKED, call, result_of(call)], "tools": TOOLS} for call in forms_of_call()]
     try:
         texts = [each for group in renderings(text, forms, variables) for each in group]
+        texts += list(map(html.unescape, texts))  # Jinja escapes what is added to a `safe` text, and llama.cpp does not
         if not (own := [each for each in dict.fromkeys(texts) if PURPOSE in each and RESULT in each]):
             return
         prompt = endpoint.field(str, "/apply-template", forms[-1], ["prompt"])

@@ -28,6 +28,7 @@ TURNS = {
     "a tool call": Turn(calls=_CALLS),
     "a tool call after reasoning": Turn(reasoning=_THOUGHT, calls=_CALLS),
 }
+_THINKS = re.compile(r"<[\w:|]*think>")
 _SYMBOL = re.compile(r"<[^<>\s]*>|\S")
 
 
@@ -40,8 +41,8 @@ class Script:
 
 
 def forms_of_call(ids: Sequence[str] = ("call00001",)) -> Iterator[Message]:
-    """Templates differ in the form that they take. The last is the one that clients send."""
-    for id_, arguments, content in product(ids, (_ARGUMENTS, _JSON), (None, "")):
+    """Templates differ in the form that they take. The last one is the form that clients send."""
+    for id_, arguments, content in product(ids, (_ARGUMENTS, _JSON), ("", None)):
         call = {"id": id_, "type": "function", "function": {"name": _NAME, "arguments": arguments}}
         yield {"role": "assistant", "content": content, "tool_calls": [call]}
 
@@ -55,7 +56,7 @@ def cue_of(prompt: str) -> tuple[str, ...]:
 
 
 def scripts_of(templates: Mapping[str, str], variables: Variables) -> list[Script]:
-    """Return the scripts with thinking on, and then off. Raises `TemplateError`."""
+    """Return a script for each turn that the templates show, with thinking on and off. Raises `TemplateError`."""
     scripts = []
     for template in dict.fromkeys(templates.values()):
         turns = [
@@ -67,7 +68,10 @@ def scripts_of(templates: Mapping[str, str], variables: Variables) -> list[Scrip
         for (name, _), (prompt, *wholes) in zip(turns, groups, strict=True):
             if prompt and (PURPOSE in prompt or not TURNS[name].calls):
                 scripts += [each for whole in wholes if whole and (each := _script(name, prompt, whole, template))][:1]
-    return list({(each.name, each.cue): each for each in reversed(scripts)}.values())
+    # Where nothing marks the start of a thought, no parser can tell a bare reply from an unfinished thought.
+    thinking = {each.cue for each in scripts if each.text.startswith(_THOUGHT)}
+    clear = (each for each in reversed(scripts) if not (each.cue in thinking and each.text.startswith(_REPLY)))
+    return list({(each.name, each.cue): each for each in clear}.values())
 
 
 def _cases(turn: Turn, variables: Variables) -> Iterator[Variables]:
@@ -84,16 +88,28 @@ def _script(name: str, prompt: str, whole: str, template: str) -> Script | None:
     """Return what follows the prompt in the whole conversation, if that holds the turn."""
     if QUESTION not in prompt or QUESTION not in whole:
         return None
-    cue, meant, text = cue_of(prompt), TURNS[name], whole.rpartition(QUESTION)[2]
-    left = list(cue)
-    while left and text.lstrip().startswith(left[0]):
-        text = text.lstrip().removeprefix(left.pop(0))
+    cue, meant = cue_of(prompt), TURNS[name]
+    text, left = _after(cue, whole.rpartition(QUESTION)[2])
     text = text.removeprefix(prompt[len(prompt.rstrip()) :])
-    # Many templates begin a thought in the prompt, and leave it out of a finished turn.
-    if len(left) == 1 and (end := left[0].replace("<", "</")) != left[0] and end in template:
-        text = (meant.reasoning and text and _THOUGHT + end + text.lstrip().removeprefix(end)) if _THOUGHT not in text else ""
-    elif left and (meant.reasoning or not left[-1].startswith("</")):
+    end = cue[-1].replace("<", "</") if cue and _THINKS.fullmatch(cue[-1]) else None
+    if end and end in template and (left == cue[-1:] or not (left or end in text)):
+        # The prompt begins a thought, which the template leaves out of a finished turn.
+        if not meant.reasoning or _THOUGHT in text:
+            return None
+        text = _THOUGHT + end + text.lstrip().removeprefix(end)
+    elif left and (meant.reasoning or not left[-1].startswith("</")):  # unless the prompt ends an empty thought
         return None
-    parts = [meant.content, meant.reasoning, *((_NAME, str(_ARGUMENTS["shop"])) if meant.calls else ())]
-    is_misformed = str(_ARGUMENTS) in text or json.dumps(_JSON, ensure_ascii=False) in text
+    parts = [meant.content, meant.reasoning, *((_NAME, "du Pont") if meant.calls else ())]
+    # A template that gets a form which it does not take prints it as Python does, or quotes it twice.
+    is_misformed = str(_ARGUMENTS) in text or '\\"shop' in text
     return Script(name, cue, text) if all(part in text for part in parts) and not is_misformed else None
+
+
+def _after(cue: tuple[str, ...], text: str) -> tuple[str, tuple[str, ...]]:
+    """Return the text after as much of the cue as it has, and the rest of the cue."""
+    while cue and text.lstrip().startswith(cue[0]):
+        text, cue = text.lstrip().removeprefix(cue[0]), cue[1:]
+    # Some templates put instructions after the last turn, whoever's it is.
+    if len(cue) > 2 and cue[-1].startswith("<") and cue[-1] in text:
+        return text.partition(cue[-1])[2], ()
+    return text, cue

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment
 
 _MOST_BYTES = 1 << 30
 _MOST_CHARACTERS = 100_000
@@ -54,7 +54,7 @@ def main(path: Path) -> None:
         resource.setrlimit(resource.RLIMIT_AS, (_MOST_BYTES, _MOST_BYTES))
     job = json.loads(path.read_text())
     extensions: list[Any] = [_Generation, "jinja2.ext.loopcontrols"]
-    jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+    jinja = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
     jinja.filters["tojson"] = _to_json
     template = jinja.from_string(job["template"], globals={"raise_exception": _refuse})
     path.write_text(json.dumps([_render(template, variables) for variables in job["cases"]]))
