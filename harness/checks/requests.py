@@ -39,4 +39,6 @@ def explain_request(evidence: Evidence, request: FailedRequest, log: str = LOG) 
     if "logits computation" in error or "does not support" in error:
         hint = "Start the server for this kind of model, as with --embeddings or --reranking, or set model.workload."
         return failed(name, "usage", f"a request failed: {error}", hint)
+    if request.http_status >= 500:
+        return failed(name, "output", f"a request failed: {error}", f"Read the server's log. See {REQUESTS}.")
     return failed(name, "output", f"a request failed: {error}", f"Check that this is llama-server. See {REQUESTS}.")

@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from harness.checks.retrieval import DOCUMENTS, QUERY, TEXTS
-from harness.parsers.server_answers import CHAT, shape_of
+from harness.parsers.server_answers import CHAT, RequestError, shape_of
 from harness.programs.endpoint import BindingEndpoint, Endpoint
 from harness.schema.model import Answers, Description, Results, Token, Workload
 
@@ -35,6 +35,21 @@ def _embed(endpoint: Endpoint, text: str) -> tuple[float | None, ...]:
         data = json.loads(answer)
         rows = (data["data"] if is_binding else data)[0]["embedding"]
         return _numbers(map(_mean, zip(*rows, strict=True)) if isinstance(rows[0], list) else rows)
+
+
+def embed_together(endpoint: Endpoint) -> Results | None:
+    """Ask as OpenAI's clients do, for all texts at once. Return None if the server pools nothing."""
+    try:
+        answer = endpoint.text(path := f"/v1{_EMBEDDINGS}", {"input": TEXTS}, logged=False)
+    except RequestError as error:
+        if error.status == 400 and "pooling" in str(error).lower():
+            return None
+        raise
+    with shape_of(path):
+        rows = {each["index"]: each["embedding"] for each in json.loads(answer)["data"]}
+        if isinstance(rows[0][0], list):  # from the server of llama-cpp-python
+            return None
+        return Results(rows=tuple(_numbers(rows[index]) for index in range(len(TEXTS))))
 
 
 def _mean(values: tuple[Any, ...]) -> float | None:

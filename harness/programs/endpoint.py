@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +18,7 @@ from harness.parsers.server_answers import (
     RequestError,
     shape_of,
 )
-from harness.schema.server import Health, Message
+from harness.schema.server import Health, Message, Slot
 from harness.schema.settings import is_loopback
 
 T = TypeVar("T")
@@ -90,8 +90,8 @@ class Endpoint:
     def piece(self, token: int) -> str:
         return self.field(str, "/detokenize", {"tokens": [token]}, ["content"])
 
-    def apply_template(self, messages: Sequence[Message]) -> str:
-        return self.field(str, "/apply-template", {"messages": messages}, ["prompt"])
+    def apply_template(self, messages: Sequence[Message], fields: Mapping[str, object] = {}) -> str:
+        return self.field(str, "/apply-template", {"messages": messages, **fields}, ["prompt"])
 
     def chat(
         self,
@@ -101,9 +101,21 @@ class Endpoint:
         stream: bool = False,
         logged: bool = True,
         tools: Sequence[object] = (),
+        fields: Mapping[str, object] = {},
     ) -> Completion:
+        """`fields` are more of the request's, and replace those that are set here."""
         body = {"messages": messages, "max_tokens": tokens, "temperature": 0, "seed": seed, "stream": stream}
-        return answers.read_completion(self.text(CHAT, body | ({"tools": tools} if tools else {}), logged), stream)
+        body |= {**({"tools": tools} if tools else {}), **fields}
+        return answers.read_completion(self.text(CHAT, body, logged), stream)
+
+    def slots(self) -> list[Slot] | None:
+        """Return None if /slots is off, or a proxy keeps it back."""
+        try:
+            return answers.read_slots(self.text(answers.SLOTS, logged=False))
+        except RequestError as error:
+            if error.status in (*answers.NOT_OFFERED, 401, 403):
+                return None
+            raise
 
     def tokens_counted(self, logged: bool = True) -> float | None:
         """Return the tokens generated so far by /metrics, or None if that is off."""

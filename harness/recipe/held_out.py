@@ -7,7 +7,8 @@ import json
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from itertools import islice, product
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,19 @@ MAX_LINE_CHARACTERS = 4 << 20
 _MOST_TITLE_LINES = 20
 _MOST_NAMED = 10
 _COLUMNS = ("messages", "system", "question", "context", "answer", "tools")
+_FIELDS: dict[str, tuple[type, ...]] = {
+    **dict.fromkeys(("response_format", "json_schema", "chat_template_kwargs"), (dict,)),
+    **dict.fromkeys(("max_tokens", "max_completion_tokens", "seed", "top_k"), (int,)),
+    **dict.fromkeys(("reasoning_budget_tokens", "thinking_budget_tokens"), (int,)),
+    **dict.fromkeys(("temperature", "top_p", "min_p", "typical_p"), (int, float)),
+    **dict.fromkeys(("presence_penalty", "frequency_penalty", "repeat_penalty"), (int, float)),
+    **dict.fromkeys(("grammar", "reasoning_effort", "reasoning_format"), (str,)),
+    "tool_choice": (str, dict),
+    "parallel_tool_calls": (bool,),
+    "stop": (str, list),
+    "logit_bias": (dict, list),
+}
+"""The fields of a request that bear on its reply. A column of that name with another type is the set's own data."""
 _SHAPE = "Each row needs `messages` that end with the assistant's answer, or `question` and `answer`."
 _BOM = "\ufeff"
 
@@ -40,6 +54,8 @@ class Example:
     tools: tuple[dict[str, Any], ...] = ()
     calls: tuple[Call, ...] = ()
     """The tool calls that are the right answer."""
+    body: dict[str, Any] = field(default_factory=dict)
+    """The row's other fields of a request, such as `tool_choice`."""
 
 
 @dataclass(frozen=True)
@@ -124,13 +140,15 @@ def _notices(headers: list[str], unused: list[str]) -> Iterator[str]:
     if headers:
         yield f"a repeated header is not scored: line {', '.join(_first_few(headers))}."
     if unused:
-        yield f"not sent to the model: {', '.join(_first_few(unused))}. The known columns are {', '.join(_COLUMNS)}."
+        known = f"{', '.join(_COLUMNS)}, and fields of a request such as tool_choice"
+        yield f"not sent to the model: {', '.join(_first_few(unused))}. The known columns are {known}."
 
 
 def _unused_names(row: _Row) -> Iterator[str]:
     """Yield the columns, and the keys of messages, that hold a value and are not read."""
+    sent = _request_fields(row)
     for name, value in row.cells:
-        if name not in _COLUMNS and _as_text(value).strip():
+        if name not in (*_COLUMNS, *sent) and _as_text(value).strip():
             yield f"the column {name!r:.40}" if name else "a column without a name"
         elif name == "messages" and value:
             keys = (key for message in listed(value) for key in message if message[key] is not None)
@@ -138,6 +156,20 @@ def _unused_names(row: _Row) -> Iterator[str]:
     fields = dict(row.cells)
     if fields.get("messages") and _as_text(fields.get("question")).strip():
         yield "the column 'question', in rows that have messages"
+
+
+def _request_fields(row: _Row) -> dict[str, Any]:
+    values = ((name, _typed(value, _FIELDS[name])) for name, value in row.cells if name in _FIELDS)
+    return {name: value for name, value in values if value not in (None, "")}
+
+
+def _typed(value: Any, kinds: tuple[type, ...]) -> Any:
+    """A CSV's cell holds JSON as text, and pandas writes whole numbers as 1.0 in a column with gaps."""
+    readings = [value]
+    with suppress(ValueError, TypeError, RecursionError):
+        readings.insert(0, json.loads(value.lower() if bool in kinds and isinstance(value, str) else value))
+    readings += [int(each) for each in readings if isinstance(each, float) and each.is_integer()]
+    return next((each for each in readings if type(each) in kinds), None)
 
 
 def _is_blank(line: str) -> bool:
@@ -237,11 +269,11 @@ def _example(row: _Row, system_prompt: str | None) -> Example:
     if context.strip():
         _add_context(next((each for each in messages if each["role"] == "user"), messages[-1]), context)
     sent = _with_system(messages, system, system_prompt)
-    example = Example(row.line, sent, answer, read_tools(fields.get("tools")), calls)
+    example = Example(row.line, sent, answer, read_tools(fields.get("tools")), calls, _request_fields(row))
     try:
         text = json.dumps(vars(example), ensure_ascii=False, allow_nan=False)
     except ValueError:
-        raise ValueError("`tools` or `messages` holds NaN or Infinity, which JSON cannot send") from None
+        raise ValueError("`tools`, `messages` or another field holds NaN or Infinity, which JSON cannot send") from None
     text.encode()  # a lone surrogate raises a ValueError
     return example
 

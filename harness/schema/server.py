@@ -9,6 +9,7 @@ from harness.schema.base import Frozen
 from harness.schema.model import Answers, Role
 from harness.schema.recipe import Expectations, Recipe
 from harness.schema.results import Offload
+from harness.schema.server_api import Vectors
 from harness.schema.settings import Match
 from harness.schema.soak import Soak
 
@@ -99,6 +100,8 @@ class Props(BaseModel):
     bos_token: str = ""
     eos_token: str = ""
     modalities: dict[str, object] = {}
+    chat_template: str = ""
+    chat_template_caps: dict[str, object] = {}
 
 
 class Meta(BaseModel):
@@ -121,6 +124,18 @@ class Identity(Frozen):
     """Of the server's file. Null if that file cannot be read from this host."""
     changed_path: str | None = None
     """The server's file, if it has changed since the server started."""
+
+
+class Slot(BaseModel):
+    """The part of an entry of /slots that is used. It describes the request at work, or else the last one."""
+
+    n_ctx: int = 0
+    is_processing: bool = False
+    seed: int | None = None
+    generated: int = 0
+    """Newer servers set this to 0 when the request ends."""
+    n_prompt_tokens: int = 0
+    """With the generated ones."""
 
 
 class Adapter(BaseModel):
@@ -163,6 +178,8 @@ class Served(Frozen):
 
     reply: str = ""
     answers: Answers = Answers()
+    vectors: Vectors | None = None
+    """For embeddings, from evidence format 6 on."""
 
 
 class Prompt(Frozen):

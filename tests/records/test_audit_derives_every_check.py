@@ -40,6 +40,10 @@ EVIDENCE = {
     "server.tokenizer": ["server.tokenizer.observed.json"],
     "server.template": ["template.observed.json"],
     "server.chat": ["requests.jsonl"],
+    **{
+        f"server.{name}": [f"server.{name}.observed.json"]
+        for name in ("streaming", "json_schema", "tools", "prompt_cache", "cancelling", "draft")
+    },
     "server.callers": ["server.callers.observed.json"],
     "server.cache": ["server.cache.observed.json"],
     "server.client": ["server.client.observed.json"],

@@ -2,11 +2,13 @@
 
 import argparse
 
+from harness.features.server.checks.row import gap_of
 from harness.features.server.session import Session
 from harness.observers.listener import Listener
 from harness.observers.live_process import arguments_of
 from harness.parsers.server_answers import RequestError
 from harness.schema.server import Adapter, Identity
+from harness.schema.server_api import Gap
 
 _SETTINGS = ("model", "lora_path", "config_file")
 
@@ -29,6 +31,11 @@ def adapters_of(listener: Listener | None) -> tuple[Adapter, ...] | None:
     if settings.get("config_file") or not settings.get("model"):
         return None
     return (Adapter(path=path, scale=1),) if (path := settings.get("lora_path")) else ()
+
+
+def note_binding(session: Session, check: str) -> None:
+    """Stand in for the requests of a check that needs llama-server's own endpoints."""
+    session.folder.write(gap_of(check), Gap(gap="the server of llama-cpp-python cannot show this"))
 
 
 def _settings_of(listener: Listener) -> dict[str, str | None]:

@@ -4,9 +4,11 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+from harness.features.server.binding import note_binding
 from harness.features.server.checks.callers import CACHE, CALLERS, differ
 from harness.features.server.session import Requests, Session
 from harness.parsers.server_answers import COMPLETION, read_continuation
+from harness.programs.endpoint import BindingEndpoint
 from harness.schema.recipe import CANARY_REPLY
 from harness.schema.server import Continuation, Repeated
 
@@ -36,8 +38,8 @@ def repeated_requests(session: Session) -> Requests:
             pairs = [[_ask(session, prompt, cache=True) for _ in range(2)] for prompt in known]
         session.folder.write(CACHE, Repeated(known=tuple(known.values()), rounds=tuple(zip(*pairs, strict=True))))
 
-    yield CALLERS, at_once
-    yield CACHE, with_the_cache
+    for name, ask in ((CALLERS, at_once), (CACHE, with_the_cache)):
+        yield name, partial(note_binding, session, name) if isinstance(session.endpoint, BindingEndpoint) else ask
 
 
 def _distinct_answers(session: Session) -> dict[tuple[int, ...], Continuation]:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from harness.features.originals.checks import tokenizer
 from harness.features.originals.tokenizer import compare_tokens
+from harness.features.server.api import api_requests, ask_vectors
 from harness.features.server.callers import repeated_requests
 from harness.features.server.checks import chat, client, score, template, workloads
 from harness.features.server.scoring import score_held_out, try_client
@@ -57,6 +58,7 @@ def requests_for_answers(session: Session, deep: bool = False) -> Requests:
         yield chat.NAME, partial(_chat, session)
     workload = Workload.VISION if session.workload is Workload.CHAT else session.workload
     yield workloads.name_of(workload), partial(_ask_workload, session, workload)
+    yield from api_requests(session)
     if deep and workload.generates:
         yield from repeated_requests(session)
     if settings and settings.client:
@@ -88,7 +90,9 @@ def _ask_workload(session: Session, workload: Workload) -> None:
         body = {"prompt": prompt_for(workload, run), "max_tokens": run.tokens, "temperature": 0, "seed": run.seed}
         reply = session.endpoint.field(str, "/v1/completions", body, ["choices", 0, "text"]).strip()
     with session.progress.step(f"Sending the {workload} requests"):
-        session.folder.write(workloads.name_of(workload), Served(reply=reply, answers=ask(session.endpoint, workload)))
+        answers = ask(session.endpoint, workload)
+        vectors = ask_vectors(session) if workload is Workload.EMBEDDING else None
+    session.folder.write(workloads.name_of(workload), Served(reply=reply, answers=answers, vectors=vectors))
 
 
 def _takes_images(session: Session) -> bool:

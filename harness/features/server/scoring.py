@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -45,6 +46,8 @@ def score_held_out(session: Session, settings: ServerSettings, held_out: HeldOut
         progress.notice(f"Taken for a title in {chosen.filename}: line {', '.join(map(str, chosen.titles))}.")
     for notice in chosen.notices:
         progress.notice(notice)
+    if settings.client and (unsent := sorted({name for each in chosen.examples for name in each.body})):
+        progress.notice(f"A client gets only the messages, and not the rows' {', '.join(unsent)}.")
     scored = ScoredSet(filename=chosen.filename, sha256=chosen.sha256, total=len(chosen.examples))
     session.folder.write(score.NAME, scored)
     rows: list[dict[str, Any]] = []
@@ -94,8 +97,12 @@ def _asking(session: Session, settings: ServerSettings, held_out: HeldOut) -> It
         with _program(session, settings.client, "client") as program:
             yield lambda row: Completion(_ask_through(session, program, row.messages), "", None)
     else:
-        seed = session.recipe.run.seed
-        yield lambda row: session.endpoint.chat(row.messages, held_out.tokens, seed, logged=False, tools=row.tools)
+        yield partial(_ask_directly, session, held_out)
+
+
+def _ask_directly(session: Session, held_out: HeldOut, row: Example) -> Completion:
+    tokens, seed = row.body.get("max_completion_tokens", held_out.tokens), session.recipe.run.seed
+    return session.endpoint.chat(row.messages, tokens, seed, logged=False, tools=row.tools, fields=row.body)
 
 
 @contextmanager

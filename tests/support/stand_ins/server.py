@@ -41,6 +41,13 @@ def apply_template(messages):
     return "".join(f"{message['content']}\n" for message in messages) + GENERATION_PROMPT
 
 
+def first_fit(request):
+    """Return JSON that has the first of each property's values, if the request has a schema."""
+    if schema := request.get("response_format", {}).get("json_schema", {}).get("schema"):
+        return json.dumps({name: each["enum"][0] for name, each in schema["properties"].items()})
+    return None
+
+
 class HttpError(Exception):
     """The status and the message of a refusal."""
 
@@ -52,6 +59,7 @@ class Server:
         self.lock = threading.Lock()
         self.task = self.generated = 0
         self.prompts = []
+        self.last_chat = []
 
     def read_capture(self, name):
         """Return a captured JSON file, with this server's values for its placeholders."""
@@ -73,9 +81,9 @@ class Server:
             )
             os.write(2, os.fsencode(f"{stamp} {level[0].upper()} {message}"))
 
-    def generate(self, prompt, limit, ignore_eos=False):
+    def generate(self, prompt, limit, ignore_eos=False, forced=None):
         """Return the reply, whether `limit` cut it short, and the timings, which are also logged."""
-        reply = tokenize(self.options.reply.removeprefix(detokenize(prompt).partition(GENERATION_PROMPT)[2]))
+        reply = tokenize(forced or self.options.reply.removeprefix(detokenize(prompt).partition(GENERATION_PROMPT)[2]))
         tokens = (reply * limit if ignore_eos else [*reply, EOS])[:limit]
         counts = {"prompt": len(prompt), "predicted": len(tokens)}
         timings = {"cache_n": 0}
@@ -113,14 +121,18 @@ class Server:
         if (status := os.environ.get("STAND_IN_ERRORS")) and "fail" in str(request["messages"]):
             raise HttpError(int(status), "planted")
         prompt = tokenize(apply_template(request["messages"]), add_special=True)
-        text, cut, timings = self.generate(prompt, request.get("max_tokens") or 16)
+        text, cut, timings = self.generate(prompt, request.get("max_tokens") or 16, forced=first_fit(request))
+        usage = {"prompt_tokens": len(prompt), "completion_tokens": timings["predicted_n"]}
+        cached = next((index for index, (a, b) in enumerate(zip(prompt, self.last_chat, strict=False)) if a != b), 0)
+        self.last_chat = prompt
+        counts = {"usage": usage, "timings": timings | {"cache_n": cached, "prompt_n": len(prompt) - cached}}
         end = {"index": 0, "finish_reason": "length" if cut else "stop"}
         if not request.get("stream"):
             choice = {**end, "message": {"role": "assistant", "content": text}}
-            return {"object": "chat.completion", "model": self.options.model, "choices": [choice], "timings": timings}
+            return {"object": "chat.completion", "model": self.options.model, "choices": [choice], **counts}
         deltas = [{"role": "assistant", "content": None}, *({"content": letter} for letter in text)]
         chunks = [{"choices": [{"index": 0, "finish_reason": None, "delta": delta}]} for delta in deltas]
-        chunks.append({"choices": [{**end, "delta": {}}], "timings": timings})
+        chunks.append({"choices": [{**end, "delta": {}}], **counts})
         return "".join(f"data: {event}\n\n" for event in [*map(json.dumps, chunks), "[DONE]"])
 
     def metrics(self):
@@ -144,6 +156,7 @@ class Server:
             "/detokenize": lambda: {"content": detokenize(request["tokens"])},
             "/apply-template": lambda: {"prompt": apply_template(request["messages"])},
             "/completion": lambda: self.complete(request),
+            "/v1/completions": lambda: {"choices": [{"text": self.options.reply}]},
             "/v1/chat/completions": lambda: self.chat(request),
         }
         if path not in routes:

@@ -9,15 +9,21 @@ from harness.features.originals.checks import tokenizer
 from harness.features.server.checks import (
     adapters,
     callers,
+    cancelling,
     chat,
     client,
+    draft,
     identity,
+    json_schema,
     parser,
     process,
+    prompt_cache,
     router,
     score,
     soak,
+    streaming,
     template,
+    tools,
     workloads,
 )
 from harness.features.server.checks.row import row
@@ -41,7 +47,22 @@ def _chats(scope: Scope) -> bool:
 
 def _repeats_requests(scope: Scope) -> bool:
     """They come with the arithmetic witness. In records of earlier releases that came without them."""
-    return scope.workload.generates and scope.is_deep and scope.read(OBSERVED, ComparedLogits) is not None
+    is_asked = scope.checks_a_server and scope.record.evidence_format >= 6
+    return scope.workload.generates and scope.is_deep and (is_asked or scope.read(OBSERVED, ComparedLogits) is not None)
+
+
+def _generates(scope: Scope) -> bool:
+    return scope.workload.generates
+
+
+_OF_THE_API = (
+    row(streaming.NAME, streaming.check_streaming, _chats),
+    row(json_schema.NAME, json_schema.check_json_schema, _chats),
+    row(tools.NAME, tools.check_tools, _chats, is_expected=lambda scope: scope.recipe.expect.tools),
+    row(prompt_cache.NAME, prompt_cache.check_prompt_cache, _chats),
+    row(cancelling.NAME, cancelling.check_cancelling, _generates),
+    row(draft.NAME, draft.check_draft, _generates, draft.has_no_draft, draft.has_a_floor),
+)
 
 
 ROWS = (
@@ -62,6 +83,7 @@ ROWS = (
     row(template.NAME, template.check_template, _chats),
     row(chat.NAME, chat.check_chat, _chats),
     *map(_of_a_workload, workloads.CHECKED),
+    *(each._replace(since=6) for each in _OF_THE_API),
     row(callers.CALLERS, callers.check_callers, _repeats_requests),
     row(callers.CACHE, callers.check_cache, _repeats_requests),
     row(client.NAME, client.check_client, lambda scope: scope.recipe.server and scope.recipe.server.client),

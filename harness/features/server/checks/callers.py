@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import zip_longest
 
 from harness.checks.evidence import Evidence
-from harness.checks.outcome import Outcome, failed, passed, undecided
+from harness.checks.outcome import Outcome, failed, passed, unavailable, undecided
 from harness.schema.server import Choice, Continuation, Repeated
 
 CALLERS, CACHE = "server.callers", "server.cache"
@@ -58,7 +58,8 @@ def check_cache(evidence: Evidence) -> Iterator[Outcome]:
     elif reused := sum(each.cached > 0 for each in answers):
         yield passed(CACHE, f"{len(answers)} answers match fresh ones; {reused} of them used the prompt cache")
     else:
-        yield passed(CACHE, f"{len(answers)} answers match fresh ones; the server reused no prompt, though asked to")
+        outcome = unavailable if evidence.record.evidence_format >= 6 else passed
+        yield outcome(CACHE, f"{len(answers)} answers match fresh ones; the server reused no prompt, though asked to")
 
 
 def _wrong_answer(seen: Repeated, how: str, how_known: str) -> str | None:

@@ -7,7 +7,7 @@ from harness.checks.outcome import Outcome, failed, passed
 from harness.checks.placement.expectations import holds_words
 from harness.parsers import server_answers as answers
 from harness.parsers.server_answers import REQUESTS, Completion, Exchange
-from harness.schema.recipe import CANARY, CANARY_REPLY
+from harness.schema.recipe import CANARY, CANARY_NAME, CANARY_REPLY
 
 NAME = "server.chat"
 
@@ -42,11 +42,19 @@ def _judge_reply(evidence: Evidence, how: str, reply: Completion) -> Outcome | N
     recipe = recipe_of(evidence)
     if not (reply.finish_reason and (reply.text or reply.thinking)):
         return failed(NAME, "output", f"the {how} completion has no text, or no end", f"See {REQUESTS}.")
-    wanted = (CANARY_REPLY if evidence.record.model and recipe.model.path == CANARY else None, recipe.expect.reply)
+    wanted = (CANARY_REPLY if _serves_the_canary(evidence) else None, recipe.expect.reply)
     if lacking := [words for words in wanted if words and not holds_words(reply.text, words)]:
         hint = "Check the prompt and expect.reply. A model that thinks first needs more run.tokens."
         return failed(NAME, "output", f"the {how} reply {reply.text!r:.120} lacks {lacking[0]!r}", hint)
     return None
+
+
+def _serves_the_canary(evidence: Evidence) -> bool:
+    """Without --model, `check-server` has the canary in its settings, and the server's model in its record."""
+    record = evidence.record
+    if not (record.model and recipe_of(evidence).model.path == CANARY):
+        return False
+    return record.evidence_format < 6 or record.model.declared.get("general.name") == CANARY_NAME
 
 
 def _counted(exchange: Exchange) -> float | None:

@@ -7,6 +7,7 @@ from harness.checks.answers import judge_images, judge_results
 from harness.checks.evidence import Evidence, recipe_of
 from harness.checks.outcome import Outcome, failed, passed, undecided
 from harness.checks.placement.expectations import holds_words
+from harness.features.server.checks.embeddings import check_embeddings
 from harness.schema.model import ExtraModel, Workload
 from harness.schema.server import Served, ServedExtra, ServedExtras
 
@@ -23,6 +24,8 @@ def check_workload(workload: Workload, evidence: Evidence) -> Iterator[Outcome]:
         return
     if workload is Workload.VISION:
         yield judge_images(name, seen.answers.images)
+    elif workload is Workload.EMBEDDING and evidence.record.evidence_format >= 6:
+        yield from check_embeddings(name, seen, evidence)
     elif not workload.generates:
         yield judge_results(name, seen.answers.results, workload)
     elif not seen.reply:

@@ -1,0 +1,111 @@
+"""Ask for a reply in each form that applications use: streamed, under a schema, and as a tool call."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from harness.features.server.checks import json_schema, streaming, tools
+from harness.features.server.session import Session
+from harness.parsers.server_answers import RequestError
+from harness.programs.endpoint import BindingEndpoint
+from harness.schema.server import Message, Props
+from harness.schema.server_api import Completion, Constrained, Streamed, ToolUse
+
+_TRIES = 3
+_STREAM_TOKENS, _SCHEMA_TOKENS, _CALL_TOKENS = 24, 96, 128
+# A cached prompt is computed in other batches, whose rounding may change the reply.
+_REPEATABLE = {"cache_prompt": False, "top_k": 1}
+_NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}, "thinking_budget_tokens": 0}
+
+_OFFER = {"tools": [tools.TOOL], "parallel_tool_calls": False, **_NO_THINKING}
+_FORCE = {**_OFFER, "tool_choice": "required"}
+_CALL_ID, _RESULT = "call00417", "umbrella"  # Mistral's templates want an id of nine letters and digits
+_QUESTION: Message = {"role": "user", "content": "Open locker 417. Use the tool, and say nothing else."}
+_CALL = {"id": _CALL_ID, "type": "function", "function": {"name": tools.FUNCTION, "arguments": tools.ARGUMENTS}}
+_ANSWERED: tuple[Message, ...] = (
+    _QUESTION,
+    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
+    {"role": "tool", "tool_call_id": _CALL_ID, "name": tools.FUNCTION, "content": f'{{"holds": "{_RESULT}"}}'},
+)
+
+
+def _chat(
+    session: Session, messages: Sequence[Message], tokens: int, fields: Mapping[str, object], stream: bool = False
+) -> Completion:
+    more = {"stream_options": {"include_usage": True}} if stream else {"verbose": True}
+    return session.endpoint.chat(messages, tokens, session.recipe.run.seed, stream, fields={**fields, **more})
+
+
+def shared_start(one: Sequence[object], other: Sequence[object]) -> int:
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(one), len(other)))
+
+
+def ask_plain_and_streamed(session: Session) -> Streamed:
+    is_binding = isinstance(session.endpoint, BindingEndpoint)
+    tags = () if is_binding else streaming.reasoning_tags(session.endpoint.field(Props, "/props").chat_template)
+    messages = [{"role": "user", "content": session.recipe.run.prompt}]
+    plain, streamed = [], []
+    for _ in range(_TRIES):
+        plain.append(_chat(session, messages, _STREAM_TOKENS, _REPEATABLE))
+        streamed.append(_chat(session, messages, _STREAM_TOKENS, _REPEATABLE, stream=True))
+        seen = Streamed(
+            plain_replies=tuple(plain), streamed_replies=tuple(streamed), template_tags=tags, has_usage=not is_binding
+        )
+        if streaming.agree(seen):
+            break
+    return seen
+
+
+def ask_with_schema(session: Session) -> Constrained:
+    form = {"type": "json_schema", "json_schema": {"name": "reply", "strict": True, "schema": json_schema.SCHEMA}}
+    if isinstance(session.endpoint, BindingEndpoint):
+        form = {"type": "json_object", "schema": json_schema.SCHEMA}
+    messages = [{"role": "user", "content": "Say hello."}]
+    return Constrained(reply=_chat(session, messages, _SCHEMA_TOKENS, {"response_format": form, **_NO_THINKING}))
+
+
+def use_a_tool(session: Session) -> ToolUse:
+    caps = session.endpoint.field(Props, "/props").chat_template_caps
+    seen = ToolUse(
+        prompt_tokens=_prompt_tokens(session),
+        claims_tools=caps.get("supports_tools") is True,
+        claims_calls=caps.get("supports_tool_calls") is not False,
+    )
+    if not (tools.are_in_prompt(seen) and seen.claims_calls):
+        return seen
+    answered = session.endpoint.apply_template(_ANSWERED, _OFFER)
+    messages, plain = _force_a_call(session, answered)
+    found = {
+        "plain_reply": plain,
+        "streamed_reply": _chat(session, messages, _CALL_TOKENS, _FORCE, stream=True),
+        "was_begun": len(messages) > 1,
+        "shows_result": _RESULT in answered,
+        "last_reply": _chat(session, _ANSWERED, 4, _OFFER),
+    }
+    return seen.model_copy(update=found)
+
+
+def _prompt_tokens(session: Session) -> tuple[int, int] | None:
+    try:
+        without, offered = (_chat(session, [_QUESTION], 1, fields).usage for fields in (_NO_THINKING, _OFFER))
+    except RequestError as error:
+        if "requires --jinja" not in str(error):
+            raise
+        return None
+    if not (without and offered):
+        raise RequestError("a reply has no `usage`", 200)
+    return without[0], offered[0]
+
+
+def _force_a_call(session: Session, answered: str) -> tuple[list[Message], Completion]:
+    """Return the messages and their reply. If the model rambles, begin the call for it, as the template writes one."""
+    reply = _chat(session, [_QUESTION], _CALL_TOKENS, _FORCE)
+    if tools.was_cut_off(reply):
+        asked = session.endpoint.apply_template([_QUESTION], _OFFER)
+        start, name, _ = answered[shared_start(asked, answered) :].partition(tools.FUNCTION)
+        begun = [_QUESTION, {"role": "assistant", "content": start + name}]
+        # Not every template and server can go on from there, and no application depends on it.
+        with suppress(RequestError):
+            if name and (helped := _chat(session, begun, _CALL_TOKENS, _FORCE)).finish_reason == "tool_calls":
+                return begun, helped
+    return [_QUESTION], reply
