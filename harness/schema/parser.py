@@ -19,6 +19,8 @@ class Recital(Frozen):
     said: str
     """What the template renders for `meant`."""
     meant: Turn
+    cue: str = ""
+    """The end of the prompt, without its spaces."""
     parsed: Turn | None = None
     error: str | None = None
     """Why nothing was parsed."""

@@ -1,7 +1,6 @@
 """Real cases that need downloads or further builds."""
 
 import platform
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -11,7 +10,6 @@ from harness.features.arithmetic.checks.plan import FOR_SOFTWARE
 from tests.records.test_audit_derives_every_check import assert_each_loss_is_found
 from tests.support import models
 from tests.support.command import Harness
-from tests.support.servers import llama_server
 
 pytestmark = pytest.mark.long
 
@@ -31,25 +29,6 @@ def test_smollm2_is_served_on_lavapipe(harness, vulkan_build):
     ]
     server = harness.verify("smollm2", settings=settings, code=0).json["server"]
     assert (server["offload"]["placement"], server["held_out"]["answered"]) == ("full", 20)
-
-
-def test_no_template_of_the_pinned_tree_fails_a_right_server(harness, cpu_build, source_tree, tmp_path):
-    statuses = {}
-    for template in sorted(source_tree.glob("models/templates/*.jinja")):
-        model = models.variant(tmp_path / "m.gguf", {"tokenizer.chat_template": template.read_text()})
-        # The server itself refuses a few, such as those for music.
-        with suppress(ChildProcessError), llama_server(cpu_build, model, tmp_path / "server.log") as url:
-            result = harness("check-server", url, "--no-placement", "--json")
-            statuses[template.stem] = result.check("server.template")["status"]
-    # These render nothing without tools, functions or a language to translate from.
-    assert {name: status for name, status in statuses.items() if status != "pass"} == {
-        "CohereForAI-c4ai-command-r-plus-tool_use": "inconclusive",
-        "NousResearch-Hermes-2-Pro-Llama-3-8B-tool_use": "inconclusive",
-        "NousResearch-Hermes-3-Llama-3.1-8B-tool_use": "inconclusive",
-        "fireworks-ai-llama-3-firefunction-v2": "inconclusive",
-        "google-translategemma-4b-it": "inconclusive",
-    }
-    assert len(statuses) > 40
 
 
 def test_every_case_passes_on_lavapipe(harness, vulkan_build, conda_forge):

@@ -24,10 +24,14 @@ from harness.schema.recipe import Recipe
 from harness.schema.settings import RunSettings, ServerSettings
 
 _FORMAT = Flag("--reasoning-format --think", "templates")
+_REASONING = Flag("--reasoning -rea", "templates")
 # Not --reasoning-budget, which cuts a thought short on purpose.
-_WITH_A_VALUE = Flag(f"{_FORMAT.spellings} --reasoning -rea --reasoning-effort --chat-template-kwargs", "templates")
+_WITH_A_VALUE = Flag(
+    f"{_FORMAT.spellings} {_REASONING.spellings} --reasoning-effort --chat-template-kwargs", "templates"
+)
 _SWITCHES = Flag("--*skip-chat-parsing --*reasoning-preserve", "templates")
 _JINJA = Flag("--jinja --no-jinja", "templates")
+_OFF = ("0", "false", "off", "disabled")
 _CONTEXT = 32768
 
 
@@ -69,6 +73,9 @@ def play_for(model: Model, recipe: Recipe) -> Play:
         scripts = scripts_of(templates, variables)
     except TemplateError as error:
         raise NothingToTryError(f"Jinja cannot render the chat template: {error}") from None
+    is_off = _REASONING.values(recipe.server_words, recipe.run.env)[-1:] in [[each] for each in _OFF]
+    if is_off or variables.get("enable_thinking") is False:
+        scripts = [each for each in scripts if not TURNS[each.name].reasoning]
     if not scripts:
         raise NothingToTryError("the chat template does not show what a model writes after its prompt")
     starts, loop = {}, list[int]()
@@ -81,8 +88,8 @@ def play_for(model: Model, recipe: Recipe) -> Play:
 def _templates(model: Model, recipe: Recipe) -> dict[str, str]:
     """Return the templates that the server applies. Whether they are the right ones is for `server.template`."""
     words, env = recipe.server_words, recipe.run.env
-    switches = [as_flag(word) if env.get(word) not in ("0", "false", "off") else "--no-jinja" for word in (*env, *words) if _JINJA.has(word)]
-    if switches[-1:] == ["--no-jinja"]:
+    switches = (as_flag(word) == "--jinja" and env.get(word) not in _OFF for word in (*env, *words) if _JINJA.has(word))
+    if not [True, *switches][-1]:
         raise NothingToTryError("the server parses nothing with --no-jinja")
     if not (given := TEMPLATE.values(words, env)):
         found = {key: text for key in (DEFAULT, TOOL_USE) if (text := model.headers[0].text(key))}
@@ -145,7 +152,8 @@ def recite(endpoint: Endpoint, play: Play) -> Iterator[Recital]:
 
 
 def _ask(endpoint: Endpoint, script: Script, body: Mapping[str, object], stream: bool) -> Recital:
-    asked = Recital(name=script.name, is_streamed=stream, said=script.text, meant=TURNS[script.name])
+    meant, cue = TURNS[script.name], "".join(script.cue)
+    asked = Recital(name=script.name, is_streamed=stream, said=script.text, meant=meant, cue=cue)
     try:
         answer = read_completion(endpoint.text(CHAT, {**body, "temperature": 0, "stream": stream}), stream)
     except RequestError as error:

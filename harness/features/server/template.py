@@ -10,13 +10,13 @@ from typing import Any
 from harness.features.server.checks import template
 from harness.features.server.checks.template import SAMPLES, SYSTEM_TEXT
 from harness.features.server.session import Session
+from harness.features.server.turns import ASKED, PURPOSE, RESULT, TOOLS, forms_of_call, result_of
+from harness.llama_flags import TEMPLATE, as_flag
 from harness.models.header import read_token
 from harness.models.template import DEFAULT, TOOL_USE, TemplateError, Variables, renderings
-from harness.llama_flags import TEMPLATE, as_flag
 from harness.parsers.server_answers import RequestError
-from harness.schema.recipe import Recipe
-from harness.features.server.turns import ASKED, PURPOSE, RESULT, TOOLS, forms_of_call, result_of
 from harness.programs.endpoint import BindingEndpoint
+from harness.schema.recipe import Recipe
 from harness.schema.server import Prompt, Props, Sample, TemplateComparison
 from harness.system import files
 
@@ -30,10 +30,11 @@ def compare_template(session: Session) -> None:
 
 def _compare(session: Session) -> TemplateComparison:
     is_changed = "template" in session.recipe.model.accept_changes
+    header = session.model and session.model.headers[0]
     sources = {
         "the recipe's": session.inputs.template,
         "the original's": session.original.template if session.original and not is_changed else None,
-        "the model's": session.model.headers[0].text(DEFAULT) if session.model else None,
+        "the model's": header.text(DEFAULT) or header.text(TOOL_USE) if header else None,
     }
     whose, text = next(((whose, text) for whose, text in sources.items() if text), (None, None))
     if text is None:
@@ -105,8 +106,10 @@ def _samples_with_tools(session: Session, text: str, variables: Variables, bos: 
     """Whether a server takes tools at all is for the check of tools to say, so a refusal gives no sample."""
     endpoint, header = session.endpoint, session.model and session.model.headers[0]
     recipe = session.recipe
-    if header and not TEMPLATE.values(recipe.server_words, recipe.run.env):
-        text = header.text(TOOL_USE) or text
+    if (named := header and header.text(TOOL_USE)) and not TEMPLATE.values(recipe.server_words, recipe.run.env):
+        if session.inputs.template:  # a flag that is not known here may have replaced both of the model's
+            return
+        text = named
     if isinstance(endpoint, BindingEndpoint) or "tools" not in text:
         return
     forms = [{"messages": [ASKED, call, result_of(call)], "tools": TOOLS} for call in forms_of_call()]

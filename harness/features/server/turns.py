@@ -88,28 +88,36 @@ def _script(name: str, prompt: str, whole: str, template: str) -> Script | None:
     """Return what follows the prompt in the whole conversation, if that holds the turn."""
     if QUESTION not in prompt or QUESTION not in whole:
         return None
-    cue, meant = cue_of(prompt), TURNS[name]
-    text, left = _after(cue, whole.rpartition(QUESTION)[2])
-    text = text.removeprefix(prompt[len(prompt.rstrip()) :])
-    end = cue[-1].replace("<", "</") if cue and _THINKS.fullmatch(cue[-1]) else None
-    if end and end in template and (left == cue[-1:] or not (left or end in text)):
-        # The prompt begins a thought, which the template leaves out of a finished turn.
-        if not meant.reasoning or _THOUGHT in text:
-            return None
-        text = _THOUGHT + end + text.lstrip().removeprefix(end)
-    elif left and (meant.reasoning or not left[-1].startswith("</")):  # unless the prompt ends an empty thought
-        return None
+    meant = TURNS[name]
+    text = _continuation(prompt, whole, template, bool(meant.reasoning))
     parts = [meant.content, meant.reasoning, *((_NAME, "du Pont") if meant.calls else ())]
     # A template that gets a form which it does not take prints it as Python does, or quotes it twice.
     is_misformed = str(_ARGUMENTS) in text or '\\"shop' in text
-    return Script(name, cue, text) if all(part in text for part in parts) and not is_misformed else None
+    return Script(name, cue_of(prompt), text) if all(part in text for part in parts) and not is_misformed else None
+
+
+def _continuation(prompt: str, whole: str, template: str, thinks: bool) -> str:
+    """Return "" if the turn cannot follow. Many prompts begin or end a thought that a finished turn leaves out."""
+    cue = cue_of(prompt)
+    text, left = _after(cue, whole.rpartition(QUESTION)[2])
+    text = text.removeprefix(prompt[len(prompt.rstrip()) :])
+    end = cue[-1].replace("<", "</") if cue and _THINKS.fullmatch(cue[-1]) else None
+    if end and end in template and (left == cue[-1:] or not (left or end in text)):  # begun with a tag
+        return _THOUGHT + end + text.lstrip().removeprefix(end) if thinks and _THOUGHT not in text else ""
+    if not left:
+        return text
+    if left[-1].startswith("</"):  # ended
+        return "" if thinks else text.removeprefix(left[-1])
+    is_begun_with_words = "<" not in "".join(left)
+    return text if is_begun_with_words and text.startswith(_THOUGHT) else ""
 
 
 def _after(cue: tuple[str, ...], text: str) -> tuple[str, tuple[str, ...]]:
     """Return the text after as much of the cue as it has, and the rest of the cue."""
+    last = ""
     while cue and text.lstrip().startswith(cue[0]):
-        text, cue = text.lstrip().removeprefix(cue[0]), cue[1:]
-    # Some templates put instructions after the last turn, whoever's it is.
+        text, last, cue = text.lstrip().removeprefix(cue[0]), cue[0], cue[1:]
+    # Some templates put instructions after the last turn, whoever's it is. They are no part of it.
     if len(cue) > 2 and cue[-1].startswith("<") and cue[-1] in text:
-        return text.partition(cue[-1])[2], ()
+        return text.partition(cue[-1])[2].partition(last + cue[0])[0], ()
     return text, cue

@@ -54,6 +54,7 @@ def main(path: Path) -> None:
         resource.setrlimit(resource.RLIMIT_AS, (_MOST_BYTES, _MOST_BYTES))
     job = json.loads(path.read_text())
     extensions: list[Any] = [_Generation, "jinja2.ext.loopcontrols"]
+    # Unlike transformers, and like llama.cpp, this lets a template change a list.
     jinja = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
     jinja.filters["tojson"] = _to_json
     template = jinja.from_string(job["template"], globals={"raise_exception": _refuse})

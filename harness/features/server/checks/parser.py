@@ -35,12 +35,17 @@ def _fault(recital: Recital, reasoning_format: str) -> str | None:
         return recital.error or "no answer"
     if not are_same_calls(parsed.calls, meant.calls):
         calls = ", ".join(f"{each['name']}({each['arguments']})" for each in parsed.calls)
-        return f"the call is {calls!r:.200}" if calls else f"there is no call, and the content is {parsed.content!r:.200}"
+        return (
+            f"the call is {calls!r:.200}" if calls else f"there is no call, and the content is {parsed.content!r:.200}"
+        )
     # These formats leave the thought and its tags in the content, on purpose.
     is_raw = reasoning_format in ("none", "deepseek-legacy")
     if not (meant.content in parsed.content if is_raw else meant.content == parsed.content):
         return f"the content is {parsed.content!r:.200}"
-    if parsed.reasoning != meant.reasoning and not (is_raw and meant.reasoning in parsed.content):
+    # A prompt may hold the first words of the thought.
+    lead = "".join(parsed.reasoning.removesuffix(meant.reasoning).split())
+    is_same = parsed.reasoning.endswith(meant.reasoning) and recital.cue.endswith(lead) and "<" not in lead
+    if not is_same and not (is_raw and meant.reasoning in parsed.content):
         return f"the reasoning is {parsed.reasoning!r:.200}"
     return None
 
