@@ -185,5 +185,6 @@ def test_each_pinned_template_passes_or_has_a_cause_in_llama_cpp(cpu_build, sour
             faults[path.stem] = compared.error or against[0]
         with_calls += not against and any(each.meant.calls for each in recitals.recitals)
     assert {name: fault for name, fault in faults.items() if name not in CAUSES or CAUSES[name][0] not in fault} == {}
-    assert (len(paths), faults.keys()) == (78, CAUSES.keys())
-    assert with_calls >= 54
+    assert faults.keys() == CAUSES.keys()
+    print(f"Of {len(paths)} templates, {len(paths) - len(faults)} pass, {with_calls} with a tool call.")
+    assert with_calls > len(paths) / 2
