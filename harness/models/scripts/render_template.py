@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment
 
 _MOST_BYTES = 1 << 30
 _MOST_CHARACTERS = 100_000
@@ -40,9 +40,12 @@ def _to_json(value: object, **options: Any) -> str:
 
 def _render(template: Template, variables: dict[str, Any]) -> dict[str, str]:
     try:
-        now = datetime.fromisoformat(variables.pop("now"))
-        return {"text": template.render(variables, strftime_now=now.strftime)[:_MOST_CHARACTERS]}
+        now = datetime.fromisoformat(variables["now"])
+        given = {name: value for name, value in variables.items() if name != "now"}
+        return {"text": template.render(given, strftime_now=now.strftime)[:_MOST_CHARACTERS]}
     except Exception as error:  # whatever the template does
+        if None in variables.values():  # a template that needs tools can loop over undefined ones, but not over None
+            return _render(template, {name: value for name, value in variables.items() if value is not None})
         return {"error": f"{error!r:.200}"}
 
 
@@ -51,7 +54,8 @@ def main(path: Path) -> None:
         resource.setrlimit(resource.RLIMIT_AS, (_MOST_BYTES, _MOST_BYTES))
     job = json.loads(path.read_text())
     extensions: list[Any] = [_Generation, "jinja2.ext.loopcontrols"]
-    jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+    # Unlike transformers, and like llama.cpp, this lets a template change a list.
+    jinja = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
     jinja.filters["tojson"] = _to_json
     template = jinja.from_string(job["template"], globals={"raise_exception": _refuse})
     path.write_text(json.dumps([_render(template, variables) for variables in job["cases"]]))
