@@ -108,6 +108,7 @@ def _joined(events: Sequence[Mapping[str, Any]], key: str) -> Completion:
         usage=(int(usage["prompt_tokens"]), int(usage["completion_tokens"])) if usage else None,
         cached=_cached(usage or {}, last.get("timings", {})),
         keeps_reasoning=settings.get("reasoning_format") in ("none", "deepseek-legacy"),
+        has_grammar=bool(settings.get("grammar")),
     )
 
 

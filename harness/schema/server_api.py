@@ -22,6 +22,8 @@ class Completion:
     """The prompt's tokens that the server did not compute again."""
     keeps_reasoning: bool = False
     """The server's --reasoning-format leaves reasoning in the text. It tells only if it is asked to be `verbose`."""
+    has_grammar: bool = False
+    """The server held the reply to a grammar. It tells that in the same way."""
 
 
 class Gap(Frozen):

@@ -1,5 +1,6 @@
 """Ask for a reply in each form that applications use: streamed, under a schema, and as a tool call."""
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
@@ -16,6 +17,7 @@ _STREAM_TOKENS, _SCHEMA_TOKENS, _CALL_TOKENS = 24, 96, 128
 _REPEATABLE = {"cache_prompt": False, "top_k": 1}
 _NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}, "thinking_budget_tokens": 0}
 
+_BEGUN_TAG = re.compile(r"[<\[][\w/|]{0,40}\Z")
 _OFFER = {"tools": [tools.TOOL], "parallel_tool_calls": False, **_NO_THINKING}
 _FORCE = {**_OFFER, "tool_choice": "required"}
 _CALL_ID, _RESULT = "call00417", "umbrella"  # Mistral's templates want an id of nine letters and digits
@@ -74,20 +76,13 @@ def use_a_tool(session: Session) -> ToolUse:
     if not (tools.are_in_prompt(seen) and seen.claims_calls):
         return seen
     answered = session.endpoint.apply_template(_ANSWERED, _OFFER)
-    messages, plain = _force_a_call(session, answered)
-    found = {
-        "plain_reply": plain,
-        "streamed_reply": _chat(session, messages, _CALL_TOKENS, _FORCE, stream=True),
-        "was_begun": len(messages) > 1,
-        "shows_result": _RESULT in answered,
-        "last_reply": _chat(session, _ANSWERED, 4, _OFFER),
-    }
-    return seen.model_copy(update=found)
+    result = {"shows_result": _RESULT in answered, "last_reply": _send_the_result(session)}
+    return seen.model_copy(update=_force_a_call(session, answered) | result)
 
 
 def _prompt_tokens(session: Session) -> tuple[int, int] | None:
     try:
-        without, offered = (_chat(session, [_QUESTION], 1, fields).usage for fields in (_NO_THINKING, _OFFER))
+        without, offered = (_chat(session, [_QUESTION], 1, fields).usage for fields in (_NO_THINKING, _FORCE))
     except RequestError as error:
         if "requires --jinja" not in str(error):
             raise
@@ -97,15 +92,34 @@ def _prompt_tokens(session: Session) -> tuple[int, int] | None:
     return without[0], offered[0]
 
 
-def _force_a_call(session: Session, answered: str) -> tuple[list[Message], Completion]:
-    """Return the messages and their reply. If the model rambles, begin the call for it, as the template writes one."""
-    reply = _chat(session, [_QUESTION], _CALL_TOKENS, _FORCE)
-    if tools.was_cut_off(reply):
-        asked = session.endpoint.apply_template([_QUESTION], _OFFER)
-        start, name, _ = answered[shared_start(asked, answered) :].partition(tools.FUNCTION)
-        begun = [_QUESTION, {"role": "assistant", "content": start + name}]
+def _force_a_call(session: Session, answered: str) -> dict[str, object]:
+    """A model may ramble before a forced call. Then the request begins the call for it, as the template writes one."""
+
+    def ask(*messages: Message, stream: bool = False) -> Completion:
+        return _chat(session, [_QUESTION, *messages], _CALL_TOKENS, _FORCE, stream)
+
+    plain = ask()
+    if tools.was_cut_off(plain) and (start := _start_of_a_call(session, answered)):
+        begun = {"role": "assistant", "content": start}
         # Not every template and server can go on from there, and no application depends on it.
         with suppress(RequestError):
-            if name and (helped := _chat(session, begun, _CALL_TOKENS, _FORCE)).finish_reason == "tool_calls":
-                return begun, helped
-    return [_QUESTION], reply
+            if not tools.was_cut_off(helped := ask(begun)):
+                return {"plain_reply": helped, "streamed_reply": ask(begun, stream=True), "was_begun": True}
+    return {"plain_reply": plain, "streamed_reply": ask(stream=True)}
+
+
+def _send_the_result(session: Session) -> Completion:
+    try:
+        return _chat(session, _ANSWERED, 4, _OFFER)
+    except RequestError as error:
+        if "model produced output that does not match" not in str(error):
+            raise
+        return _chat(session, _ANSWERED, 4, _FORCE)  # a weak model writes its template's format only under a grammar
+
+
+def _start_of_a_call(session: Session, answered: str) -> str:
+    """Return what the template writes between the question and the function's name."""
+    asked = session.endpoint.apply_template([_QUESTION], _OFFER)
+    shared = _BEGUN_TAG.sub("", answered[: shared_start(asked, answered)])  # two different tags may begin alike
+    start, name, _ = answered.removeprefix(shared).partition(tools.FUNCTION)
+    return start if name else ""

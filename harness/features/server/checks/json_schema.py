@@ -29,9 +29,9 @@ def _judge(reply: Completion) -> Outcome:
     text = "".join(reply.text.split())
     if text == _ONLY_FIT:
         return passed(NAME, f"the reply fits a schema that the prompt does not mention: {_ONLY_FIT}")
-    if reply.finish_reason == "length" and any(each.startswith(text) for each in (_ONLY_FIT, f"```json{_ONLY_FIT}")):
+    if reply.finish_reason == "length" and (reply.has_grammar or _ONLY_FIT.startswith(text)):
         return unavailable(NAME, "the reply was cut off before its JSON was whole")
-    if reply.keeps_reasoning and (reply.finish_reason == "length" or _ONLY_FIT in text):
+    if reply.keeps_reasoning and _ONLY_FIT in text:
         return unavailable(NAME, "the server's --reasoning-format leaves reasoning in `content`, beside the JSON")
     hint = f"Suspect a proxy that drops response_format, then the chat template and the commit. See {REQUESTS}."
     return failed(NAME, "output", f"the reply {reply.text!r:.100} does not fit the schema in response_format", hint)

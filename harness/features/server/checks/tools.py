@@ -35,7 +35,8 @@ def are_in_prompt(seen: ToolUse) -> bool:
 
 def was_cut_off(reply: Completion) -> bool:
     """Whether the tokens ran out before a call was whole. A model may say anything before a forced call."""
-    return reply.finish_reason == "length" and not (reply.calls and _fits(reply.calls[0]))
+    is_whole = len(reply.calls) > 1 or any(as_json(each["arguments"]) not in (None, "{}") for each in reply.calls)
+    return reply.finish_reason == "length" and not is_whole
 
 
 def check_tools(evidence: Evidence) -> Iterator[Outcome]:
