@@ -87,6 +87,8 @@ class Departure(Frozen):
     last_seen: int | None
     """Null if its slot was not found."""
     is_freed: bool
+    seconds: float
+    """For how long it was watched."""
 
 
 class Departures(Frozen):

@@ -18,6 +18,7 @@ from tests.support.servers import CLIENT, free_port, is_gone, llama_server, stop
 pytestmark = [pytest.mark.real, pytest.mark.usefixtures("cpu_build", "no_arithmetic")]
 
 CHECKS = ["health", "identity", "placement", "libraries", "template", "chat"]
+CHECKS += ["streaming", "json_schema", "prompt_cache", "cancelling"]
 
 
 def statuses(result):
@@ -40,7 +41,7 @@ def script(tmp_path, key, text):
 
 def test_a_right_server_passes_and_is_stopped(harness, tmp_path):
     result = harness.verify(settings=held_out(tmp_path, ["ready"] * 3, "server.args=[--metrics]"), code=0)
-    assert statuses(result) == dict.fromkeys([*CHECKS, "score"], "pass")
+    assert statuses(result) == dict.fromkeys([*CHECKS, "score"], "pass") | {"tools": "unavailable"}
     assert "/metrics counted them" in result.check("server.chat")["detail"]
     answers = (harness.folder(result) / "answers.jsonl").read_text().splitlines()
     assert [json.loads(line)["reply"] for line in answers] == ["READY"] * 3

@@ -1,10 +1,16 @@
 """The checks of the API that applications use: a real llama-server passes, and each fault in front of it fails."""
 
 import json
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
-from harness.models.canary import TEMPLATE
+from harness import load_recipe
+from harness.features.server.api.replies import use_a_tool
+from harness.models.canary import TEMPLATE, TOKENS
+from harness.models.canary_circuit import WIDTH
+from harness.programs.endpoint import connect
 from tests.support import model_kinds, models
 from tests.support.faulty_proxy import Refusal, proxy
 from tests.support.servers import llama_server
@@ -154,7 +160,7 @@ def test_a_cache_that_is_off_never_passes(harness, serve):
 
 def test_a_chat_model_need_not_be_named(harness, serve, tmp_path):
     model = models.variant(tmp_path / "other.gguf", {"general.name": "other"})
-    with serve("--logit-bias", f"{ord('R') + 10}-inf", model=model) as url:
+    with serve("--logit-bias", f"{TOKENS.index('<0x52>')}-inf", model=model) as url:
         assert "READY" not in check(harness, url, code=0).check("server.chat")["detail"]
 
 
@@ -214,3 +220,34 @@ def test_held_out_rows_keep_their_request_fields(harness, served):
     (harness.cwd / "set.jsonl").write_text("".join(f"{json.dumps(each)}\n" for each in rows))
     result = check(harness, served[0], "--set=server.held_out={path: set.jsonl, expected: 1}", code=0)
     assert result.json["server"]["held_out"]["right"] == 3
+
+
+def recurrent(path):
+    """A Mamba that computes nothing. It can reuse a prompt only from a checkpoint."""
+    inner, state, rank, kernel = 2 * WIDTH, 16, 32, 4
+    block = {"attn_norm.weight": (WIDTH,), "ssm_in.weight": (2 * inner, WIDTH), "ssm_out.weight": (WIDTH, inner)}
+    block |= {"ssm_conv1d.weight": (inner, kernel), "ssm_x.weight": (rank + 2 * state, inner), "ssm_a": (inner, state)}
+    block |= {"ssm_dt.weight": (inner, rank)} | dict.fromkeys(("ssm_conv1d.bias", "ssm_dt.bias", "ssm_d"), (inner,))
+    shapes = {"token_embd.weight": (len(TOKENS), WIDTH), "output_norm.weight": (WIDTH,)}
+    shapes |= {f"blk.0.{name}": shape for name, shape in block.items()}
+    sizes = {"inner_size": inner, "state_size": state, "time_step_rank": rank, "conv_kernel": kernel}
+    metadata = {f"mamba.ssm.{key}": value for key, value in sizes.items()}
+    metadata |= {"general.name": "recurrent", "mamba.block_count": 1}
+    return models.variant(path, metadata, {name: np.full(shape, -0.01) for name, shape in shapes.items()}, "mamba")
+
+
+def test_a_recurrent_model_that_never_stops_needs_its_checkpoints(harness, serve, tmp_path):
+    model, one_letter = recurrent(tmp_path / "mamba.gguf"), ("--logit-bias", f"{TOKENS.index('<0x61>')}+9")
+    with serve(*one_letter, model=model) as url:
+        assert status(check(harness, url, code=0), "prompt_cache") == "pass"
+    with serve(*one_letter, "--ctx-checkpoints", "0", model=model) as url:
+        assert status(check(harness, url, code=1), "prompt_cache") == "fail"
+
+
+def test_a_server_without_jinja_has_no_tools(harness, serve):
+    with (
+        serve("--no-jinja", "--chat-template", "chatml") as url,
+        connect(url, None, 60, harness.cwd / "log") as endpoint,
+    ):
+        session = SimpleNamespace(endpoint=endpoint, recipe=load_recipe("cpu"))
+        assert use_a_tool(session).prompt_tokens is None

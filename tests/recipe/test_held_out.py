@@ -320,3 +320,14 @@ def test_a_number_that_cannot_be_sent_is_an_error_with_its_line(number):
         assert parse_set(good, "set", None).examples[0].tools
         with pytest.raises(UsageError, match=r"set:2: .*NaN or Infinity"):
             parse_set(bad, "set", None)
+
+
+def test_the_fields_of_a_request_are_kept_and_a_sets_own_data_is_not():
+    fields = {"tool_choice": "required", "response_format": {"type": "json_object"}, "max_tokens": 7, "stop": "1"}
+    row = {"question": "Q", "answer": "A", "temperature": "mild", **fields}
+    as_cells = [json.dumps(each) if isinstance(each, dict) else each for each in row.values()]
+    csv.writer(text := io.StringIO()).writerows([row, as_cells])
+    for saved in (json.dumps(row), text.getvalue()):
+        found = parse_set(saved, "set", None)
+        assert found.examples[0].body == fields
+        assert "not sent to the model: the column 'temperature'." in found.notices[0]

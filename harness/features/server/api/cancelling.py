@@ -7,6 +7,7 @@ from contextlib import suppress
 from harness.features.server.checks.cancelling import was_stopped
 from harness.features.server.session import Session
 from harness.programs.endpoint import Endpoint
+from harness.schema.server import Slot
 from harness.schema.server_api import Departure, Departures
 
 _PATH = "/v1/completions"
@@ -62,17 +63,23 @@ def _leave(endpoint: Endpoint, tokens: int) -> int:
 
 
 def _watch(endpoint: Endpoint, seed: int, asked: int) -> Departure:
-    first = last = None
-    moved = time.monotonic()
-    while True:
-        polled = time.monotonic()
-        slot = next((each for each in endpoint.slots() or () if each.seed == seed), None)
-        if slot is None or not slot.is_processing:
-            last = (max(slot.generated, slot.n_prompt_tokens, last or 0) or None) if slot else last
-            return Departure(asked=asked, first_seen=first, last_seen=last, is_freed=True)
-        if slot.generated != last and slot.generated <= asked:
+    counts: list[int] = []
+    started = moved = time.monotonic()
+    while (slot := _slot_with(endpoint, seed)) and slot.is_processing:
+        if slot.generated not in counts and slot.generated <= asked:
             moved = time.monotonic()
-        elif polled - moved > min(_STUCK_SECONDS, endpoint.timeout):
-            return Departure(asked=asked, first_seen=first, last_seen=last, is_freed=False)
-        first, last = slot.generated if first is None else first, slot.generated
+        elif time.monotonic() - moved > min(_STUCK_SECONDS, endpoint.timeout):
+            break
+        counts.append(slot.generated)
         time.sleep(_POLL_SECONDS)
+    return Departure(
+        asked=asked,
+        first_seen=counts[0] if counts else None,
+        last_seen=max([0, *counts, *((slot.generated, slot.n_prompt_tokens) if slot else ())]) or None,
+        is_freed=not (slot and slot.is_processing),
+        seconds=round(time.monotonic() - started, 3),
+    )
+
+
+def _slot_with(endpoint: Endpoint, seed: int) -> Slot | None:
+    return next((each for each in endpoint.slots() or () if each.seed == seed), None)

@@ -13,6 +13,7 @@ from harness.processes.requests import embed_together
 from harness.schema.server_api import Drafting, Vectors
 
 _POOLING = Flag("--pooling", "tunes")
+_DRAFT = DRAFT._replace(spellings=f"{DRAFT.spellings} --spec-draft-hf --hf-repo-draft -hfd -hfrd")
 _POOLING_TYPES = {1: "mean", 2: "cls", 3: "last", 4: "rank"}
 _DRAFT_TOKENS = 32
 # A draft may keep quiet unless it is sure, and n-grams unless the text repeats itself.
@@ -24,7 +25,7 @@ _PROMPTS = (
 
 def count_drafts(session: Session) -> Drafting:
     is_named = any(each.role == "draft" for each in session.extras)
-    has_model = is_named or bool(_values(session, DRAFT))
+    has_model = is_named or bool(_values(session, _DRAFT))
     seen = _generate(session, _PROMPTS[0], 2).model_copy(update={"has_draft_model": has_model})
     if not speculates(seen):
         return seen

@@ -8,6 +8,7 @@ from harness.schema.server_api import Departure, Departures
 
 NAME = "server.cancelling"
 
+_MANY_TOKENS, _LONG_SECONDS = 400, 2
 _HINT = "Suspect a proxy that keeps its connection to the server open, then try another commit."
 # If it was not, a failed request is stored in place of this evidence.
 _ANSWERED = "the request after a cancelled one was answered"
@@ -18,8 +19,11 @@ def was_stopped(seen: Departure) -> bool:
 
 
 def _ran_on(seen: Departure) -> bool:
-    """A stream that was nearly over when its client left shows nothing."""
-    return seen.first_seen is not None and 2 * seen.first_seen < seen.asked and not was_stopped(seen)
+    """A stream that was nearly over when its client left shows nothing: a busy host takes a moment to notice."""
+    if seen.first_seen is None or was_stopped(seen):
+        return False
+    rest = seen.asked - seen.first_seen
+    return 2 * rest > seen.asked and (rest >= _MANY_TOKENS or seen.seconds >= _LONG_SECONDS)
 
 
 def check_cancelling(evidence: Evidence) -> Iterator[Outcome]:
