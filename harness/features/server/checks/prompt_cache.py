@@ -35,7 +35,7 @@ def check_prompt_cache(evidence: Evidence) -> Iterator[Outcome]:
     if not ((seen := evidence.read(NAME, Conversations)) and seen.tries):
         return
     last = seen.tries[-1]
-    detail = f"a second turn reused {last.reused} of the first turn's {last.first} tokens"
+    detail = f"a second turn reused {min(last.reused, last.first)} of the first turn's {last.first} tokens"
     if is_reused(last):
         yield passed(NAME, detail)
     elif is_off_on_purpose(recipe_of(evidence)):
