@@ -54,9 +54,9 @@ def test_a_device_that_gives_no_logits_does_not_pass(harness, stand_ins):
     assert harness.audit(result) == ("sound", "inconclusive")
 
 
-@pytest.mark.parametrize(("request_number", "failing"), [(5, "server.callers"), (13, "server.cache")])
+@pytest.mark.parametrize(("request_number", "failing"), [(6, "server.callers"), (14, "server.cache")])
 def test_a_server_that_answers_another_prompt_fails(harness, stand_ins, request_number, failing):
-    """Four prompts are asked alone, then twice at once, then with the cache."""
+    """After one request for a draft, four prompts are asked alone, then twice at once, then with the cache."""
     settings = ["server={}", "witnesses.arithmetic=on", f"run.env.STAND_IN_MIX_UP={request_number}"]
     result = harness.verify("cpu", "--bin-dir", stand_ins.bin_dir, settings=settings, code=1)
     assert (result.check(failing)["status"], result.failure["class"]) == ("fail", "output")
