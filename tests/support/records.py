@@ -43,6 +43,9 @@ def _add_later_checks(folder, data):
         data["checks"].append({"name": "weights", "status": "pass", "detail": ""})
     if data["server"]:
         added["server.adapters.observed.json"] = json.dumps({"loaded": [], "named": {}})
+        for name in ("streaming", "json_schema", "tools", "prompt_cache", "cancelling", "draft"):
+            added[f"server.{name}.gap.observed.json"] = json.dumps({"gap": "it was not asked"})
+            data["checks"].append({"name": f"server.{name}", "status": "unavailable", "detail": ""})
     added["arithmetic.cases.observed.json"] = json.dumps({"cases": [{"name": "weights", "method": None}]})
     data["checks"].append({"name": "arithmetic", "status": "unavailable", "detail": ""})
     if data["offload"]["devices"]:
