@@ -84,10 +84,10 @@ def _run(recorder: Recorder, setup: Setup, inputs: ServerInputs, keep: Callable[
         measure_all(recorder, setup)
     if context.recipe.server:
         from harness.features.server.own import check_own
-        from harness.features.server.parser import parser_steps
+        from harness.features.server.parser import PARSER
 
         step = Step(_SERVER_CHECKS, partial(check_own, prepared=setup.prepared, inputs=inputs, keep=keep))
-        run_steps(recorder, context, [*parser_steps(setup.prepared, inputs), step])
+        run_steps(recorder, context, [PARSER, step])
 
 
 def _route(

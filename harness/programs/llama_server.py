@@ -6,6 +6,7 @@ import socket
 import subprocess
 import tempfile
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ from harness.programs.clean_environment import Sandbox
 from harness.redaction import Secrets
 from harness.schema.settings import CLIENT_PORT, WILDCARDS, ServerSettings
 from harness.system import process
+
+_SECONDS_FOR_A_LIMIT = 300
 
 
 @dataclass
@@ -125,9 +128,12 @@ def _private_log(log: Path, secrets: Secrets, always: ExitStack, unless_kept: Ex
 
 
 def _limit_output(running: Running, over: threading.Event) -> None:
+    """The limit grows with time, because a soak's requests are logged too."""
+    started = time.monotonic()
     while not over.wait(0.1):
+        limit = process.MAX_OUTPUT_BYTES * (1 + (time.monotonic() - started) // _SECONDS_FOR_A_LIMIT)
         with suppress(FileNotFoundError):  # moved, as the run ends
-            if running.log.stat().st_size > process.MAX_OUTPUT_BYTES:
+            if running.log.stat().st_size > limit:
                 running.flooded = True
                 process.end_tree(running.child.pid)
                 return

@@ -111,6 +111,7 @@ WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 CLIENT_PORT = 8000
 """Where generated clients look for the server."""
 
+Feature = Literal["parser", "streaming", "json_schema", "tools", "prompt_cache", "cancelling", "draft"]
 Match = Literal["exact", "normalised", "contains", "json", "command"]
 
 
@@ -155,8 +156,13 @@ class ServerSettings(Frozen):
     held_out: HeldOut | None = None
     client: Command = ()
     """A command that takes `--conversation JSON` and prints the reply."""
+    unchecked: Annotated[tuple[Annotated[Feature, ANY_CASE], ...], COMMAS] = ()
+    """What your application does not use. Each is reported as not checked."""
     soak: SoakSettings | None = None
     """With this section, the server gets mixed traffic for some time."""
+
+    def why_unchecked(self, check: str) -> str | None:
+        return "server.unchecked names it" if check.removeprefix("server.") in self.unchecked else None
 
 
 def is_loopback(host: str) -> bool:

@@ -108,7 +108,7 @@ def test_check_a_deployment(follow, page, cpu_build):
     Path("unit.yaml").write_text(blocks_in(page, "yaml")[0].replace("cuda", "cpu") + NO_ARITHMETIC)
     Path("models").mkdir()
     shutil.copy("model.gguf", "models")
-    follow(before="llama-harness verify unit.yaml")
+    follow({"--soak 10m": "--soak 8s --set server.soak.rate=100"}, before="llama-harness verify unit.yaml")
     assert {each.deployment.address[-4:] for each in records("verify")} == {"8080", "9931"}
 
 

@@ -16,7 +16,7 @@ _CALLERS = 4
 _TOKENS = 6
 _ROUNDS = 2
 _PASSWORDS = ("maple 4821 north", "river 9073 blue", "candle 1566 iron", "tiger 3390 glass", "Oslo 77 owl", "7 seas")
-_SETTINGS = {"n_predict": _TOKENS, "n_probs": 10, "temperature": 0, "samplers": ["temperature"], "return_tokens": True}
+GREEDY = {"n_predict": _TOKENS, "n_probs": 10, "temperature": 0, "samplers": ["temperature"], "return_tokens": True}
 
 
 def repeated_requests(session: Session) -> Requests:
@@ -45,7 +45,7 @@ def repeated_requests(session: Session) -> Requests:
 def _distinct_answers(session: Session) -> dict[tuple[int, ...], Continuation]:
     """Keep only prompts whose answers can be told apart."""
     known: dict[tuple[int, ...], Continuation] = {}
-    for text in _prompts(session):
+    for text in telling_prompts(session):
         answer = _ask(session, prompt := tuple(session.endpoint.tokenize(text, add_special=True)))
         if all(differ(other, answer) for other in known.values()):
             known[prompt] = answer
@@ -54,7 +54,7 @@ def _distinct_answers(session: Session) -> dict[tuple[int, ...], Continuation]:
     return known
 
 
-def _prompts(session: Session) -> Iterator[str]:
+def telling_prompts(session: Session) -> Iterator[str]:
     """Each prompt's answer follows from an early part of it, which the model has to read from its own slot."""
     if session.model and session.model.is_canary:
         start = session.endpoint.apply_template([{"role": "user", "content": session.recipe.run.prompt}])
@@ -66,5 +66,5 @@ def _prompts(session: Session) -> Iterator[str]:
 
 
 def _ask(session: Session, prompt: Sequence[int], cache: bool = False) -> Continuation:
-    text = session.endpoint.text(COMPLETION, {"prompt": prompt, "cache_prompt": cache, **_SETTINGS}, logged=False)
+    text = session.endpoint.text(COMPLETION, {"prompt": prompt, "cache_prompt": cache, **GREEDY}, logged=False)
     return read_continuation(text, len(prompt))

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from harness.features.run.prepare_model import PreparedModel
 from harness.features.server.checks import parser
 from harness.features.server.template import variables_of
 from harness.features.server.turns import ASKED, QUESTION, TOOLS, TURNS, Script, cue_of, scripts_of
@@ -17,7 +16,6 @@ from harness.parsers.server_answers import CHAT, RequestError, read_completion
 from harness.processes.context import Context, Parts, Step
 from harness.processes.server import serve
 from harness.programs.endpoint import Endpoint
-from harness.recipe.server_inputs import ServerInputs
 from harness.schema.build import SERVER
 from harness.schema.parser import Recital, Recitals, Turn
 from harness.schema.recipe import Recipe
@@ -52,10 +50,6 @@ class Play:
         write_reciter(path, self.vocabulary, self.loop, _CONTEXT, self.templates)
 
 
-def parser_steps(prepared: PreparedModel, inputs: ServerInputs) -> list[Step]:
-    return [Step((parser.NAME,), try_parser)]
-
-
 def try_parser(context: Context) -> Parts:
     with context.progress.step("Trying the chat template against this build's parser"):
         try:
@@ -66,7 +60,12 @@ def try_parser(context: Context) -> Parts:
     yield None
 
 
+PARSER = Step((parser.NAME,), try_parser)
+
+
 def play_for(model: Model, recipe: Recipe) -> Play:
+    if why := recipe.server and recipe.server.why_unchecked(parser.NAME):
+        raise NothingToTryError(why)
     templates, vocabulary = _templates(model, recipe), vocabulary_of(model.path, model.headers[0])
     variables = {"bos_token": vocabulary.bos, "eos_token": vocabulary.eos, **variables_of(recipe)}
     try:

@@ -35,7 +35,9 @@ def api_requests(session: Session) -> Requests:
     workload = session.workload
     asks = (_OF_A_CHAT if workload.uses_template else {}) | (_OF_ANY_TEXT if workload.generates else {})
     for name, ask in asks.items():
-        if isinstance(session.endpoint, BindingEndpoint) and name in _NOT_OF_THE_BINDING:
+        if why := session.recipe.server and session.recipe.server.why_unchecked(name):
+            yield name, partial(session.folder.write, gap_of(name), Gap(gap=why))
+        elif isinstance(session.endpoint, BindingEndpoint) and name in _NOT_OF_THE_BINDING:
             yield name, partial(note_binding, session, name)
         else:
             yield name, partial(_store, session, name, ask)

@@ -12,7 +12,8 @@ from harness.schema.recipe import CANARY
 NAME, OBSERVED = "server.parser", "parser"
 _HINT = (
     "Drop --skip-chat-parsing if it is set. Otherwise try a newer llama.cpp, or a corrected template with "
-    f"--chat-template-file. {OBSERVED}.observed.json has what the model wrote, and what came back."
+    f"--chat-template-file. {OBSERVED}.observed.json has what the model wrote, and what came back. "
+    "If your application can live with it, add parser to server.unchecked."
 )
 
 

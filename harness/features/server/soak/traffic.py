@@ -8,7 +8,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from harness.checks.retrieval import DOCUMENTS, QUERY
-from harness.features.server.callers import _SETTINGS, _prompts
+from harness.features.server.callers import GREEDY, telling_prompts
 from harness.features.server.session import Session
 from harness.parsers.server_answers import CHAT, COMPLETION, read_completion, read_continuation, shape_of
 from harness.parsers.soak_answers import EMBEDDINGS, RERANK, read_chat, read_embedding, read_scores
@@ -87,10 +87,10 @@ def _rankings(text: Callable[[int], str], chance: random.Random) -> Iterator[Req
 
 def _completions(session: Session, text: Callable[[int], str]) -> Iterator[Visit]:
     read, count = partial(read_continuation, prompt_tokens=0), 4 if session.workload.uses_template else 6
-    prompts = list(islice(_prompts(session), count))
+    prompts = list(islice(telling_prompts(session), count))
     for number, prompt in enumerate(prompts, start=1):
-        yield (Request("short", str(number), COMPLETION, {"prompt": prompt, **_SETTINGS}, read),)
-    yield (Request("long", "", COMPLETION, {"prompt": f"{text(_LONG)}\n{prompts[0]}", **_SETTINGS}, read),)
+        yield (Request("short", str(number), COMPLETION, {"prompt": prompt, **GREEDY}, read),)
+    yield (Request("long", "", COMPLETION, {"prompt": f"{text(_LONG)}\n{prompts[0]}", **GREEDY}, read),)
     streamed = {"n_predict": MOST_TOKENS, "ignore_eos": True, "stream": True}
     yield (Request("cancelled", "", COMPLETION, {"prompt": text(MOST_TOKENS), **streamed}, None),)
     if not session.workload.uses_template:
