@@ -1,7 +1,6 @@
 """The commands that find a cause: in a log, between two runs, or among commits."""
 
 import sys
-from enum import StrEnum
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -13,13 +12,7 @@ from harness.cli.options import LOOKS, RUN_HELP, RecipeFlags, Rounds, Threshold
 from harness.cli.output import conclude, finish, print_result
 from harness.errors import VERDICT_EXITS
 
-
-class On(StrEnum):
-    build = "build"
-    placement = "placement"
-    output = "output"
-    score = "score"
-    speed = "speed"
+_ON = "build, placement, output, score, speed, or a part or change of `compare`. By default, what is wrong with --bad."
 
 
 def explain(
@@ -66,7 +59,8 @@ def bisect(
     good: Annotated[str, Option(metavar="REF", help="An older commit, tag, branch or pin that works.")],
     bad: Annotated[str, Option(metavar="REF", help="A later one that does not.")],
     recipe: options.RecipeName = "cpu",
-    on: Annotated[On | None, Option(case_sensitive=False, help="By default, whatever is wrong with --bad.")] = None,
+    line: options.Line = None,
+    on: Annotated[str | None, Option(metavar="WHAT", help=_ON)] = None,
     rounds: Rounds = None,
     threshold: Threshold = 5,
     model: options.Model = None,
@@ -85,8 +79,8 @@ def bisect(
     from harness.commands.compare import CompareSettings
     from harness.recipe.for_commands import BRIEF
 
-    flags = RecipeFlags(model, source=source, overrides=overrides)
+    flags = RecipeFlags(model, source=source, overrides=overrides).with_line(line)
     loaded = flags.load_for_measuring(recipe, defaults=BRIEF, trust_record=trust_record)
     settings = CompareSettings((rounds or LOOKS[0],), threshold / 100)
-    command = partial(bisect, loaded, refs=[good, bad], on=on.value if on else None, settings=settings)
+    command = partial(bisect, loaded, refs=[good, bad], on=on and (on if "." in on else on.lower()), settings=settings)
     conclude(command, logs, as_json, {"bisect.csv": csv})

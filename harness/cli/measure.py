@@ -86,7 +86,12 @@ def tune(
 
 def compare(
     a: Annotated[str, Argument(metavar="A", help="A recipe, or a pin or full commit hash for --recipe.")],
-    b: Annotated[str, Argument(metavar="B", help="The same. The ratio is B's speed over A's.")],
+    b: Annotated[str, Argument(metavar="B", help="The same: what would take A's place.")],
+    line: options.Line = None,
+    parts: Annotated[
+        str | None, Option(metavar="NAMES", help="Compare only these, such as speed or flags,api.")
+    ] = None,
+    output: Annotated[Path | None, options.output("--output", "Copy the answer here, as .html or .md.")] = None,
     recipe: Annotated[str, Option("--recipe", metavar="RECIPE", help="The recipe for a side that is a pin.")] = "cpu",
     set_a: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="As --set, for A alone.")] = None,
     set_b: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="As --set, for B alone.")] = None,
@@ -99,17 +104,21 @@ def compare(
     logs: options.Logs = Path("logs"),
     as_json: options.Json = False,
 ) -> None:
-    """Measure two recipes or pins in turns. It exits 1 if B is slower, and 4 if that cannot be told.
+    """Can B take the place of A? Compares flags, defaults, the API, outputs, memory and speed.
 
-    Example: llama-harness compare default v0.7.0 --recipe cuda --model model.gguf
+    Example: llama-harness compare v0.7.0 default --recipe cuda --output upgrade.html -- llama-server -m model.gguf
     """
     from harness.commands.compare import CompareSettings, compare
     from harness.recipe.for_commands import BRIEF, names_a_pin
     from harness.recipe.load import artifact_overrides
+    from harness.reports.pages import HTML, MARKDOWN
 
-    recipes = []
+    page = {".html": HTML, ".htm": HTML, ".md": MARKDOWN}.get(output.suffix.lower()) if output else HTML
+    if page is None:
+        raise UsageError(f"--output {output}: neither HTML nor Markdown", "End the name in .html or .md.")
+    recipes, flags = [], flags.with_line(line).with_set(compare__parts=parts)
     for side, own in ((a, set_a or []), (b, [*artifact_overrides(bin_dir=bin_dir_b), *(set_b or ())])):
         name, given = (recipe, replace(flags, pin=side)) if names_a_pin(side) else (side, flags)
         recipes.append(given.load_for_measuring(name, last=own, defaults=BRIEF))
     settings = CompareSettings((rounds,) if rounds else LOOKS, threshold / 100)
-    conclude(partial(compare, recipes, settings=settings), logs, as_json, {"compare.csv": csv})
+    conclude(partial(compare, recipes, settings=settings), logs, as_json, {"compare.csv": csv, page: output})

@@ -116,6 +116,10 @@ class RecipeFlags:
         )
         return replace(self, overrides=[*(self.overrides or ()), *added])
 
+    def with_line(self, line: Sequence[str] | None) -> "RecipeFlags":
+        """A line that was quoted whole is text, as in a recipe."""
+        return self.with_set(server__command=line[0] if line and len(line) == 1 else line)
+
     def load(self, name: str | os.PathLike[str], first: Sequence[str] = (), **more: Any) -> "Recipe":
         """`first` are overrides that these flags may change again."""
         from harness.recipe.load import load_recipe

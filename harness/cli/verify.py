@@ -34,7 +34,7 @@ def verify(
 
     if Path(recipe).name == "llama-server":
         raise UsageError("the recipe is missing", "Name the backend first, as in: verify cuda -- llama-server -m FILE")
-    flags = flags.with_set(server__command=line[0] if line and len(line) == 1 else line, server__soak__duration=soak)
+    flags = flags.with_line(line).with_set(server__soak__duration=soak)
     load = partial(flags.load, deep=deep, trust_record=trust_record)
     conclude(partial(verify, recipe, load=load, keep_serving=keep_serving), logs, as_json)
 

@@ -13,19 +13,21 @@ from harness.builds.history import History, clone_for, history_between
 from harness.checks.outcome import undecided
 from harness.commands.bench import warn_about_unused
 from harness.commands.build import build
-from harness.commands.compare import CompareSettings, Side, check_prerequisites, compare_sides, verify_side
+from harness.commands.compare import CompareSettings, compare_sides
 from harness.commands.pipeline import check_config_and_secrets
+from harness.commands.side import Side, check_prerequisites, verify_side
 from harness.commands.verify import verify
 from harness.errors import PrerequisiteError, UsageError
-from harness.features.artifacts.choose import SourceBuild
 from harness.features.speed.checks import bisection
+from harness.features.upgrade.checks import is_named
 from harness.recipe import pins
 from harness.recipe.for_commands import names_a_pin
 from harness.recipe.server_inputs import read_inputs
 from harness.reports import csv_files
-from harness.schema.recipe import CANARY, UPSTREAM, Pin, Recipe
+from harness.schema.recipe import CANARY, UPSTREAM, Part, Pin, Recipe
 from harness.schema.record import Record
-from harness.schema.speed import Bisection, BisectStep, Commits, Question
+from harness.schema.speed import Answer, Bisection, BisectStep, Commits, Question
+from harness.schema.upgrade import OF_A_SERVER
 from harness.system import cache, files
 from harness.system.progress import Progress
 from harness.verdicts.recorder import Recorder
@@ -40,6 +42,9 @@ def bisect(
 ) -> Record:
     """`refs` are the good and the bad end. Without `on`, the question is taken from how the bad commit fails."""
     assert recipe.bench
+    if on and on not in bisection.QUESTIONS and not _part_of(on):
+        hint = f"Give one of {', '.join((*bisection.QUESTIONS, *OF_A_SERVER))}, or a change as `compare` names it."
+        raise UsageError(f"--on {on}: that cannot be searched for", hint)
     if on == "score" and not (recipe.server and recipe.server.held_out):
         raise UsageError("--on score needs a held-out set", "Give the recipe a server.held_out section.")
     if recipe.artifact or recipe.build.wheel:
@@ -63,6 +68,10 @@ def bisect(
             _Bisector(recorder, recipe, logs, progress, history, state, saved, settings, held).run()
 
     return recorder.run(work)
+
+
+def _part_of(question: Question | None) -> Part | None:
+    return next((part for part in OF_A_SERVER if (question or "").partition(".")[0] == part), None)
 
 
 def _state_file(recorder: Recorder, recipe: Recipe, state: Bisection, settings: CompareSettings) -> Path:
@@ -118,6 +127,8 @@ class _Bisector:
 
     def _step(self, commit: str) -> BisectStep:
         question = self.state.question
+        if question and (part := _part_of(question)):
+            return self._note(commit, *self._compared(commit, part, question))
         record = self._timed(commit) if question == "speed" else self._tried(commit)
         if question is None:
             question = bisection.question_of(record.failure, record.checks) if record.failure else "speed"
@@ -129,7 +140,9 @@ class _Bisector:
         if commit == self.state.bad and answer == "bad" and record.comparison:
             loss = 1 - min(each.interval[1] for each in record.comparison.ratios if each.interval)
             self._keep(threshold=max(self.state.threshold, round(loss / 2, 3)))
-        detail = _describe(record)
+        return self._note(commit, answer, _describe(record), record)
+
+    def _note(self, commit: str, answer: Answer, detail: str, record: Record) -> BisectStep:
         subject = self.history.subjects[commit][:200]
         step = BisectStep(commit=commit, subject=subject, answer=answer, detail=detail, record=record.id)
         self._keep(steps=(*self.state.steps, step))
@@ -138,31 +151,55 @@ class _Bisector:
 
     def _at(self, commit: str) -> Recipe:
         source = {"commit": commit, "from": [str(self.history.clone)], "patches": self.recipe.source.patches}
-        return self.recipe.model_copy(update={"source": Pin.model_validate(source), "bench": None})
+        return self.recipe.model_copy(update={"source": Pin.model_validate(source), "bench": None, "compare": None})
 
     def _tried(self, commit: str) -> Record:
         command = build if self.state.question == "build" else verify
         return _unless_the_host_failed(command(self._at(commit), self.logs, self.progress))
 
-    def _verified(self, commit: str, held: ExitStack) -> Side:
-        assert self.recipe.bench
-        return verify_side(self._at(commit), self.recipe.bench, SourceBuild(), self.logs, self.progress, held)
+    def _verified(self, commit: str, part: Part, held: ExitStack) -> Side:
+        recipe = self._at(commit).model_copy(update={"bench": self.recipe.bench})
+        # Without `flags`, a flag that this commit rejects would hide every other change.
+        parts: tuple[Part, ...] = (part,) if part == "speed" else (part, "flags")
+        return verify_side(recipe, parts, self.logs, self.progress, held, is_new=commit != self.state.good)
+
+    def _good(self, part: Part) -> Side:
+        good = self._baseline = self._baseline or self._verified(self.state.good, part, self.held)
+        if not good.context:
+            raise _NoBaselineError(_describe(_unless_the_host_failed(good.record)))
+        return good
+
+    def _compare(self, side: Side, part: Part, settings: CompareSettings) -> Record:
+        good, secrets = self._good(part), self.recorder.folder.secrets
+        recorder = Recorder("compare", good.recipe, self.logs, self.progress, subject="source", secrets=secrets)
+        return _unless_the_host_failed(recorder.run(partial(compare_sides, recorder, good, side, settings, [part])))
+
+    def _compared(self, commit: str, part: Part, question: str) -> tuple[Answer, str, Record]:
+        """A part is bad if it blocks. A change that is named in full is bad even if it does not."""
+        good = self._good(part)
+        if commit == self.state.good:
+            return "good", "it is what the others are compared with", good.record
+        with ExitStack() as held:
+            if not (side := self._verified(commit, part, held)).context:
+                return "skipped", _describe(_unless_the_host_failed(side.record)), side.record
+            record = self._compare(side, part, self.settings)
+        for change in record.comparison.changes if record.comparison else ():
+            if is_named(change.name, question) and (change.blocks or question != part):
+                return "bad", change.summary, record
+        is_judged = record.checks and all(each.status in ("pass", "fail") for each in record.checks)
+        return ("good", f"no change in {question}", record) if is_judged else ("skipped", _describe(record), record)
 
     def _timed(self, commit: str) -> Record:
         """Compare with the good commit, which is measured again each time, since a host's speed drifts."""
-        good = self._baseline = self._baseline or self._verified(self.state.good, self.held)
-        if not good.context:
-            raise _NoBaselineError(_describe(_unless_the_host_failed(good.record)))
+        good = self._good("speed")
         if commit == self.state.good:
             return good.record
         with ExitStack() as held:
-            side = self._verified(commit, held)
+            side = self._verified(commit, "speed", held)
             record = _unless_the_host_failed(side.record)
             for factor in (1, 3) if side.context else ():
                 settings = CompareSettings((factor * self.settings.looks[0],), self.state.threshold)
-                recipe, secrets = good.context.recipe, self.recorder.folder.secrets
-                recorder = Recorder("compare", recipe, self.logs, self.progress, subject="source", secrets=secrets)
-                record = _unless_the_host_failed(recorder.run(partial(compare_sides, recorder, good, side, settings)))
+                record = self._compare(side, "speed", settings)
                 _check_baseline(record)
                 if record.failure or bisection.is_no_slower(record.comparison):
                     break

@@ -1,5 +1,6 @@
-"""The `compare` command: two recipes, measured in turns on this host."""
+"""The `compare` command: whether B can take the place of A. Speeds are measured in turns on this host."""
 
+import shlex
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -7,24 +8,30 @@ from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
-from harness.checks.outcome import Outcome, failed_with, undecided
+from harness.checks.other_run import judge_other_run, outcome_of_run
 from harness.commands import pipeline
 from harness.commands.bench import measuring, record_row, warn_about_unused
-from harness.errors import Exit, PrerequisiteError, UsageError
-from harness.features.artifacts.base import Subject
+from harness.commands.side import Side, verify_side
+from harness.errors import UsageError
 from harness.features.artifacts.choose import subject_for
 from harness.features.speed.checks import BENCH, COMPARE, measured_ratios
 from harness.features.speed.checks.ratio import fewest_rounds, needs_another_look, ratios_of
 from harness.features.speed.checks.tests import differences, speed_tests
 from harness.features.speed.measure import SpeedRunner
-from harness.processes.context import Context
-from harness.reports import csv_files, plots
+from harness.features.upgrade import checks as upgrade
+from harness.features.upgrade.answers import ask_side
+from harness.features.upgrade.checks import is_named
+from harness.features.upgrade.side import describe_side, label_of
+from harness.recipe.server_inputs import read_inputs
+from harness.reports import csv_files, pages, plots
 from harness.reports.text import duration
-from harness.schema.recipe import Recipe
+from harness.schema.build import BENCH as LLAMA_BENCH
+from harness.schema.build import SERVER
+from harness.schema.recipe import Part, Recipe, UpgradeSettings
 from harness.schema.record import Record
-from harness.schema.settings import BenchSettings
+from harness.schema.settings import Load
 from harness.schema.speed import Comparison, Measured, Row
-from harness.system import files
+from harness.system import files, locks
 from harness.system.progress import Progress
 from harness.verdicts.recorder import Recorder
 
@@ -33,9 +40,9 @@ _CERTAIN_LOOKS, _MOST_SECONDS = 2, 1200
 
 @dataclass(frozen=True)
 class CompareSettings:
-    looks: tuple[int, ...]
+    looks: tuple[int, ...] = (10, 30, 100)
     """The rounds after which it is judged. A later look is taken only while the result is inconclusive."""
-    threshold: float
+    threshold: float = 0.05
 
     def check(self, recipe: Recipe) -> None:
         assert recipe.bench
@@ -45,74 +52,86 @@ class CompareSettings:
             raise UsageError(summary, f"Give --rounds {fewest} or more, or measure fewer speed tests.")
 
 
-@dataclass(frozen=True)
-class Side:
-    record: Record
-    context: Context | None
-    """None unless the record is a pass. Its recipe has the `bench` section to measure."""
-
-
 def compare(recipes: Sequence[Recipe], logs: Path, progress: Progress, settings: CompareSettings) -> Record:
-    """Compare B with A. A's `bench` section says what is measured on both sides."""
+    """Compare B with A. A's `bench` section says what is measured on both sides, and B's `compare` section counts."""
     a, b = recipes
-    bench = a.bench
-    assert bench
-    settings.check(a)
-    secrets = pipeline.check_config_and_secrets(a) | pipeline.check_config_and_secrets(b)
-    subjects = [subject_for(each) for each in recipes]
-    recorder = pipeline.recorder_for("compare", a, subjects[0], logs, progress, secrets=secrets)
-    if b.bench not in (None, bench):
+    assert a.bench
+    asked = (b.compare or a.compare or UpgradeSettings()).model_copy(update={"against": None})
+    if "speed" in asked.parts:
+        settings.check(a)
+    secrets = [pipeline.check_config_and_secrets(each, read_inputs(each).api_key) for each in recipes]
+    subject, _ = map(subject_for, recipes)  # a mistake in either leaves no record
+    stated = a.model_copy(update={"compare": asked})
+    recorder = pipeline.recorder_for("compare", stated, subject, logs, progress, secrets=secrets[0] | secrets[1])
+    if b.bench not in (None, a.bench):
         recorder.progress.notice("B is measured with the speed tests of A's bench section, not with its own.")
-    warn_about_unused(recorder, bench)
+    warn_about_unused(recorder, a.bench)
 
     def work() -> None:
         with ExitStack() as held:
             sides = []
-            for name, recipe, subject in zip("AB", recipes, subjects, strict=True):
-                sides.append(side := verify_side(recipe, bench, subject, logs, progress, held))
+            for name, recipe in zip("AB", (a, b.model_copy(update={"bench": a.bench})), strict=True):
+                sides.append(side := verify_side(recipe, asked.parts, logs, progress, held, is_new=name == "B"))
                 if not side.context:
-                    return recorder.stop(_why_unverified(name, side.record))
-            return compare_sides(recorder, sides[0], sides[1], settings)
+                    what = f"{name} fails" if side.record.failure else f"{name} could not be verified"
+                    recorder.stop(judge_other_run(COMPARE, outcome_of_run(side.record), "").about(what))
+                    break
+            else:
+                compare_sides(recorder, sides[0], sides[1], settings, asked.parts)
+        for name, text in pages.of_comparison(recorder.so_far()).items():
+            files.write_text(recorder.folder.path(name), text)
 
     return recorder.run(work)
 
 
-def verify_side(
-    recipe: Recipe, bench: BenchSettings, subject: Subject, logs: Path, progress: Progress, held: ExitStack
-) -> Side:
-    """Verify one side, in a record of its own. The speed of a build that is not shown to work means nothing."""
-    plain = recipe.model_copy(update={"bench": None, "server": None})
-    secrets = pipeline.check_config_and_secrets(recipe)
-    recorder = pipeline.recorder_for("verify", plain, subject, logs, progress, secrets=secrets)
-    programs, contexts = pipeline.programs_to_measure(bench.model_copy(update={"quants": ()})), []
-
-    def work() -> None:
-        if setup := pipeline.set_up(recorder, plain, subject, held, programs):
-            contexts.append(setup.context.changed(recipe=recipe.model_copy(update={"bench": bench})))
-            pipeline.run_steps(recorder, setup.context, pipeline.model_steps(plain))
-
-    record = recorder.run(work)
-    check_prerequisites(record)
-    return Side(record, contexts[0] if record.verdict == "pass" else None)
+def compare_sides(recorder: Recorder, a: Side, b: Side, settings: CompareSettings, parts: Sequence[Part]) -> None:
+    labels, looks, threshold = (label_of(a.record), label_of(b.record)), len(settings.looks), settings.threshold
+    recorder.add(
+        Comparison(a=a.record.id, b=b.record.id, labels=labels, threshold=threshold, looks=looks, parts=tuple(parts))
+    )
+    if set(parts) - {"speed"}:
+        _compare_servers(recorder, a, b, parts)
+    if "speed" in parts:
+        _compare_speeds(recorder, a, b, settings)
+    found = recorder.so_far()
+    assert recorder.record.comparison and found.comparison  # noqa: PT018
+    for unused in (each.change for each in found.accepted if each.change != "speed"):
+        if not any(is_named(each.name, unused) for each in found.comparison.changes):
+            recorder.progress.notice(f"compare.accept names {unused}, which did not change.")
+    recorder.add(recorder.record.comparison.model_copy(update={"bisect": _bisect_command(recorder, found, a, b)}))
 
 
-def check_prerequisites(record: Record) -> None:
-    if record.exit_code == Exit.PREREQUISITE:
-        raise PrerequisiteError(record.checks[-1].detail.rstrip("."), f"See the record {record.id}.")
+def _compare_servers(recorder: Recorder, a: Side, b: Side, parts: Sequence[Part]) -> None:
+    folder, sequence = recorder.folder, tuple[int, ...]()
+    for name, side in ((upgrade.A, a), (upgrade.B, b)):
+        assert side.context and side.prepared and side.record.model and a.record.model  # noqa: PT018
+        answers, letter = None, name[0]
+        if a.options and b.options:
+            shares_tokens = side.record.model.tokenizer.vocab_size == a.record.model.tokenizer.vocab_size
+            context = side.context.changed(folder=folder, progress=recorder.progress)
+            with locks.share_host(recorder.progress), recorder.progress.step(f"Asking the server of {letter.upper()}"):
+                answers = ask_side(context, side.prepared, letter, parts, sequence if shares_tokens else ())
+            sequence = answers.sequence
+        folder.write(name, describe_side(side.recipe, side.record, side.options, answers))
 
 
-def _why_unverified(name: str, record: Record) -> Outcome:
-    if failure := record.failure:
-        update = {"summary": f"{name} fails: {failure.summary}", "hint": f"{failure.hint} See {record.id}."}
-        return failed_with(COMPARE, failure.model_copy(update={**update, "evidence": ()}))
-    return undecided(COMPARE, f"{name} could not be verified; see {record.id}")
+def _bisect_command(recorder: Recorder, found: Record, a: Side, b: Side) -> str | None:
+    good, bad = (side.record.source and side.record.source.commit for side in (a, b))
+    names = [each.name for each in (found.comparison.changes if found.comparison else ()) if each.blocks]
+    names += ["speed"] if found.failure and found.failure.class_ == "performance" else []
+    if not (good and bad and good != bad and names):
+        return None
+    span = ("--good", good, "--bad", bad, "--on", names[0])
+    return shlex.join(["llama-harness", "bisect", str(recorder.folder.root), "--trust-record", *span])
 
 
-def compare_sides(recorder: Recorder, a: Side, b: Side, settings: CompareSettings) -> None:
-    folder, threshold = recorder.folder, settings.threshold
-    comparison = Comparison(a=a.record.id, b=b.record.id, threshold=threshold, looks=len(settings.looks))
-    recorder.add(comparison)
-    runners = _runner(recorder, a, "A"), _runner(recorder, b, "B")
+def _compare_speeds(recorder: Recorder, a: Side, b: Side, settings: CompareSettings) -> None:
+    folder, threshold, comparison = recorder.folder, settings.threshold, recorder.record.comparison
+    assert comparison and a.context and b.context  # noqa: PT018
+    # A server's image or archive often has no llama-bench.
+    serves = all(each.binaries.has(SERVER) for each in (a.context, b.context))
+    by_server = serves and not all(each.binaries.has(LLAMA_BENCH) for each in (a.context, b.context))
+    runners = _runner(recorder, a, "A", by_server), _runner(recorder, b, "B", by_server)
     with measuring(recorder):
         started = time.monotonic()
         for look, (start, end) in enumerate(pairwise((0, *settings.looks))):
@@ -133,9 +152,12 @@ def compare_sides(recorder: Recorder, a: Side, b: Side, settings: CompareSetting
         plots.of_ratios(ratios, threshold, folder.path("compare.png"))
 
 
-def _runner(recorder: Recorder, side: Side, name: str) -> SpeedRunner:
+def _runner(recorder: Recorder, side: Side, name: str, by_server: bool) -> SpeedRunner:
     assert side.context
-    runner = SpeedRunner.of(side.context.changed(folder=recorder.folder, progress=recorder.progress))
+    recipe = side.context.recipe
+    if by_server and recipe.bench and not recipe.bench.server and side.context.workload.generates:
+        recipe = recipe.model_copy(update={"bench": recipe.bench.model_copy(update={"server": Load(callers=(1,))})})
+    runner = SpeedRunner.of(side.context.changed(recipe=recipe, folder=recorder.folder, progress=recorder.progress))
     return runner.vouched_by(side.context.folder).labelled(side=name)
 
 
@@ -163,6 +185,8 @@ def _conditions(side: Side, row: Row) -> dict[str, str]:
     assert build
     return {
         **row.conditions,
+        "cpu features": " ".join(side.record.run.cpu_features if side.record.run else ()),
+        "BLAS": "yes" if any("ggml-blas" in name for name in build.files) else "no",
         **{f"compiler.{name}": each.label for name, each in build.compilers.items() if each.label},
         **{f"option.{name}": value for name, value in build.options.items()},
     }

@@ -1,7 +1,8 @@
 """What the commands that run a model share: get the model and the programs, then run steps and judge."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ from harness.programs.ineffective import without_a_server
 from harness.programs.llama_cli import ask_flags, ask_version
 from harness.programs.llama_server import free_port
 from harness.programs.user_scripts import check_commands
+from harness.recipe.server_inputs import ServerInputs
 from harness.recipe.system_config import check_system_config
 from harness.records.fingerprint import with_build_of
 from harness.records.settings import secrets_of
@@ -34,6 +36,7 @@ from harness.schema.record import Kind
 from harness.schema.settings import BenchSettings
 from harness.system import environment, files, locks
 from harness.system.progress import Progress
+from harness.verdicts.judge import CHECKS
 from harness.verdicts.recorder import Recorder
 
 
@@ -57,6 +60,14 @@ def recorder_for(kind: Kind, recipe: Recipe, subject: Subject, logs: Path, progr
 def model_steps(recipe: Recipe) -> tuple[Step, ...]:
     """Return the steps that show that a build runs a model correctly: the prompt, the canary and the witnesses."""
     return (*run.STEPS, *arithmetic.steps_for(recipe))
+
+
+def server_steps(prepared: PreparedModel, inputs: ServerInputs, keep: Callable[[], bool] | None) -> list[Step]:
+    from harness.features.server.own import check_own  # imports httpx
+    from harness.features.server.parser import PARSER
+
+    checks = tuple(rule.name for rule in CHECKS if rule.stage == "server")
+    return [PARSER, Step(checks, partial(check_own, prepared=prepared, inputs=inputs, keep=keep))]
 
 
 def programs_to_measure(bench: BenchSettings | None) -> list[str]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from harness.checks.evidence import ROUTER
+from harness.checks.other_run import outcome_of_run
 from harness.commands.pipeline import (
     Setup,
     check_config_and_secrets,
@@ -14,12 +15,16 @@ from harness.commands.pipeline import (
     programs_to_measure,
     recorder_for,
     run_steps,
+    server_steps,
     set_up,
 )
+from harness.errors import UsageError
 from harness.features.artifacts.choose import subject_for
 from harness.features.originals.steps import outputs_step
+from harness.features.upgrade.checks import PRODUCTION
 from harness.parsers.command_line import is_router
 from harness.processes.context import Context, Step
+from harness.recipe.for_commands import BRIEF, with_bench
 from harness.recipe.from_record import is_record
 from harness.recipe.load import StrPath, load_recipe
 from harness.recipe.rules import check_recipe
@@ -31,13 +36,10 @@ from harness.schema.record import CellMark, Record
 from harness.schema.server import ServerTarget
 from harness.schema.settings import ServerSettings
 from harness.system.progress import Progress
-from harness.verdicts.judge import CHECKS
 from harness.verdicts.recorder import Recorder
 
 if TYPE_CHECKING:
     from harness.processes.server import LiveServer
-
-_SERVER_CHECKS = tuple(rule.name for rule in CHECKS if rule.stage == "server")
 
 
 def verify(
@@ -56,6 +58,8 @@ def verify(
         earlier = None
     else:
         recipe, earlier = load(given), load_record(given) if is_record(Path(given)) else None
+    if keep_serving and recipe.compare and recipe.compare.against:
+        raise UsageError("a server that is kept would disturb the comparison", "Leave out compare.against.")
     if keep_serving and recipe.server is None:
         recipe = recipe.model_copy(update={"server": ServerSettings()})
     inputs, subject = read_inputs(recipe), subject_for(recipe)
@@ -71,8 +75,22 @@ def verify(
                 _run(recorder, setup, inputs, keep)
                 if is_router(recipe):
                     _route(recorder, setup.context.changed(recipe=recipe), inputs, keep, progress)
+        _hold_to_production(recorder, recipe, progress)
 
     return recorder.run(work)
+
+
+def _hold_to_production(recorder: Recorder, recipe: Recipe, shown: Progress) -> None:
+    """The comparison has records of its own, beside this one."""
+    if not (recipe.compare and recipe.compare.against) or recorder.judge().failure:
+        return
+    from harness.commands.compare import CompareSettings, compare
+    from harness.commands.side import check_prerequisites
+
+    new = with_bench(recipe, BRIEF)
+    old = new.model_copy(update={"source": recipe.compare.against, "artifact": None})
+    check_prerequisites(record := compare([old, new], recorder.folder.root.parent, shown, CompareSettings()))
+    recorder.folder.write(PRODUCTION, outcome_of_run(record))
 
 
 def _run(recorder: Recorder, setup: Setup, inputs: ServerInputs, keep: Callable[[], bool] | None) -> None:
@@ -83,11 +101,7 @@ def _run(recorder: Recorder, setup: Setup, inputs: ServerInputs, keep: Callable[
 
         measure_all(recorder, setup)
     if context.recipe.server:
-        from harness.features.server.own import check_own
-        from harness.features.server.parser import PARSER
-
-        step = Step(_SERVER_CHECKS, partial(check_own, prepared=setup.prepared, inputs=inputs, keep=keep))
-        run_steps(recorder, context, [PARSER, step])
+        run_steps(recorder, context, server_steps(setup.prepared, inputs, keep))
 
 
 def _route(

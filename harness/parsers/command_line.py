@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from pathlib import PurePath
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from harness.schema.build import APP, SERVER
 from harness.schema.recipe import Recipe
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
+_FLAG = re.compile(r"--?[a-zA-Z][\w.-]*")
 _OF_THE_SHELL = re.compile(r"[12&]?>.*|\||&")
 _UNIT_KEY = re.compile(r"^[ \t]*(ExecStart|Environment|WorkingDirectory)[ \t]*=[ \t]*(.*)", re.MULTILINE)
 _VARIABLE = re.compile(r"""\\.|'[^']*'|\$(?:(\w+)|\{(\w+)\})""")
@@ -84,6 +85,12 @@ def _belong(args: Sequence[str], flags: Sequence[Flag]) -> Iterator[bool]:
         is_flag = any(flag.has(word) for flag in flags)
         yield is_flag or (follows and not re.match(r"--?[a-zA-Z]", word))
         follows = is_flag
+
+
+def by_flag(args: Sequence[str]) -> list[tuple[str, ...]]:
+    """Return each flag with its values. Unlike a program's --help, this also knows a flag that the program lacks."""
+    starts = [index for index, word in enumerate(args) if not index or _FLAG.fullmatch(word)]
+    return [tuple(args[start:end]) for start, end in pairwise((*starts, len(args)))]
 
 
 def is_router(recipe: Recipe) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 from harness.backends import BACKENDS
 from harness.errors import UsageError
+from harness.parsers.command_line import is_router
 from harness.parsers.device_names import ONLY_IN_LOGS
 from harness.recipe import pins, shipped, validation
 from harness.recipe.load import StrPath, load_recipe, parse_override
@@ -38,10 +39,16 @@ def load_for_measuring(
         # Removing a missing key creates its section, without changing the recipe's own keys.
         overrides = [*overrides, "bench.server.on=null"]
     recipe = load_recipe(name, overrides=overrides, **flags)
-    given = {key: getattr(recipe.bench, key) for key in recipe.bench.model_fields_set} if recipe.bench else {}
-    bench = (defaults or BenchSettings()).model_copy(update=given | ({"server": None} if server is False else {}))
     if recipe.run.emulate:
         raise UsageError("an emulated CPU's speed means nothing", "Leave out run.emulate to measure.")
+    if is_router(recipe):
+        raise UsageError("a router cannot be measured or compared", "Give the command line of one of its models.")
+    return with_bench(recipe, defaults or BenchSettings(), server is False)
+
+
+def with_bench(recipe: Recipe, defaults: BenchSettings, without_server: bool = False) -> Recipe:
+    given = {key: getattr(recipe.bench, key) for key in recipe.bench.model_fields_set} if recipe.bench else {}
+    bench = defaults.model_copy(update=given | ({"server": None} if without_server else {}))
     return recipe.model_copy(update={"bench": bench})
 
 

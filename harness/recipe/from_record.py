@@ -83,6 +83,9 @@ def _able_to_run_code(recipe: Recipe) -> Iterator[str]:
     artifact = recipe.artifact.model_dump(exclude={"sha256"}) if recipe.artifact else {}
     found = {
         **{f"artifact.{key}": value for key, value in artifact.items()},
+        "compare.against": recipe.compare
+        and recipe.compare.against
+        and recipe.compare.against not in pins.all_shipped(),
         "source.patches": recipe.source.patches,
         "run.args": any(_REACHING.search(word.replace("_", "-")) for word in recipe.run.args),
         "bench.sweep": recipe.bench and any(name.startswith("env.") for name in recipe.bench.sweep),

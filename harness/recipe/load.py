@@ -17,7 +17,7 @@ StrPath = str | os.PathLike[str]
 
 _SECTIONS = (
     *("build", "model", "run", "expect", "witnesses", "options", "env", "args", "held_out", "client"),
-    *("prefill", "decode", "sweep", "references", "artifact", "patches", "targets", "backends"),
+    *("prefill", "decode", "sweep", "references", "artifact", "patches", "targets", "backends", "compare"),
 )
 _COMMAND = ("server", "command")
 _ANY_PIN = {"commit": "0" * 40}
@@ -169,23 +169,30 @@ def _assign(data: dict[str, Any], key: KeyPath, value: Any) -> None:
 
 def _expand(data: dict[str, Any], base: Path, found: list[Mistake]) -> None:
     """Expand the short forms, and make relative paths absolute."""
-    given = data.get("source")
-    if isinstance(name := given.get("pin") if isinstance(given, dict) else given, str):
-        beside = {key: value for key, value in given.items() if key != "pin"} if isinstance(given, dict) else {}
-        try:
-            data["source"] = pins.find(name, base).model_dump(mode="json", exclude_none=True) | beside
-        except UsageError as error:
-            found.append(Mistake(("source",), error.summary))
-            data["source"] = dict(_ANY_PIN)
-    if isinstance(source := data.get("source"), dict) and (places := source.get("from")):
-        listed = places if isinstance(places, list) else [places]
-        source["from"] = [pins.anchored(place, base) if place else place for place in listed]
+    _expand_pin(data, ("source",), base, found)
+    if isinstance(data.get("compare"), dict):
+        _expand_pin(data["compare"], ("compare", "against"), base, found)
     found += command.expand(data, base)
-    paths.anchor_patches(data, base)
     paths.anchor_artifact(data, base)
     paths.anchor_model(data, base)
     paths.anchor_server(data, base)
     paths.anchor_bench(data, base)
+
+
+def _expand_pin(section: dict[str, Any], key: tuple[str, ...], base: Path, found: list[Mistake]) -> None:
+    given = section.get(key[-1])
+    if isinstance(name := given.get("pin") if isinstance(given, dict) else given, str):
+        beside = {each: value for each, value in given.items() if each != "pin"} if isinstance(given, dict) else {}
+        try:
+            section[key[-1]] = pins.find(name, base).model_dump(mode="json", exclude_none=True) | beside
+        except UsageError as error:
+            found.append(Mistake(key, error.summary))
+            section[key[-1]] = dict(_ANY_PIN)
+    if isinstance(pin := section.get(key[-1]), dict):
+        for each, anchor in (("from", pins.anchored), ("patches", pins.absolute)):
+            if listed := pin.get(each):
+                paths = listed if isinstance(listed, list) else [listed]
+                pin[each] = [anchor(path, base) if path and isinstance(path, str) else path for path in paths]
 
 
 def _place(mistake: Mistake, flagged: dict[KeyPath, str], path: Path, document: yaml_text.Document) -> str:

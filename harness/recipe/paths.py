@@ -76,12 +76,6 @@ def _anchor_file(section: dict[str, Any], key: str, base: Path) -> None:
         _anchor(section, key, base)
 
 
-def anchor_patches(data: dict[str, Any], base: Path) -> None:
-    if isinstance(source := data.get("source"), dict) and (patches := source.get("patches")):
-        listed = patches if isinstance(patches, list) else [patches]
-        source["patches"] = [absolute(each, base) if each and isinstance(each, str) else each for each in listed]
-
-
 def anchor_artifact(data: dict[str, Any], base: Path) -> None:
     if not isinstance(artifact := data.get("artifact"), dict):
         return

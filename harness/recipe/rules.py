@@ -173,8 +173,10 @@ def _command(recipe: Recipe, line: tuple[str, ...]) -> Iterator[Mistake]:
         yield Mistake(key, "downloads its model; name the file with --model, as a path or as hf:ORG/NAME/FILE.gguf")
     if is_router(recipe) and not recipe.model.is_unnamed:
         yield Mistake(key, "starts a router, which has models of its own; leave out `model` and --model")
-    if is_router(recipe) and (recipe.bench or (artifact and artifact.image)):
-        yield Mistake(key, "a router cannot be measured, or started in an image; start it, and use check-server")
+    if is_router(recipe) and (recipe.bench or recipe.compare or (artifact and artifact.image)):
+        yield Mistake(
+            key, "a router cannot be measured, compared or started in an image; start it, and use check-server"
+        )
 
 
 def _run(recipe: Recipe) -> Iterator[Mistake]:

@@ -57,10 +57,12 @@ class Entry:
         """Prefixes of the settings that do not bear on the result, because their stage is not the one that failed."""
         record = self.record
         if record.kind != "verify":
-            return ("server.", "bench.")
+            return ("server.", "bench.", "compare.")
         if record.failure is None:
             return ()
-        return tuple(f"{stage}." for stage in ("server", "bench") if stage != record.failure.stage)
+        return tuple(
+            f"{stage}." for stage in ("server", "bench", "compare") if record.failure.stage not in (stage, "compare")
+        )
 
     @property
     def why_no_evidence(self) -> str | None:

@@ -17,7 +17,7 @@ from harness.schema.recipe import CANARY, Recipe
 
 # These change neither the binaries nor what a pass means.
 IMMATERIAL = (
-    *("name", "format", "source.commit", "source.tag", "source.from"),
+    *("name", "format", "source.commit", "source.tag", "source.from", "compare.against.tag", "compare.against.from"),
     *("build.jobs", "build.timeout", "build.probe", "run.timeout", "server.port"),
     # An artefact is compared by its hash.
     *("artifact.bin_dir", "artifact.wheel", "artifact.python", "artifact.sha256"),
@@ -28,7 +28,7 @@ _PATHS = (
     *("model.path", "model.original", "model.imatrix", "model.projector.path", "model.draft.path"),
     *("server.held_out.path", "server.template", "bench.text"),
 )
-_COMMANDS = ("server.command", "server.client", "server.held_out.command", "source.patches")
+_COMMANDS = ("server.command", "server.client", "server.held_out.command", "source.patches", "compare.against.patches")
 _TAKES_CODE = re.compile(r"-[a-z]*[ce]|--eval")
 _CHECKS = ("expect.", "witnesses.")
 _WITNESS = ("off", "generated", "on", "required")
@@ -44,7 +44,8 @@ def secrets_of(recipe: Recipe | None, api_key: str | None = None) -> Secrets:
     secrets = Secrets.of_shell(os.environ) | Secrets.among([{"API_KEY": api_key or ""}], ())
     if recipe is None:
         return secrets
-    places = [place for place in recipe.source.from_ if isinstance(place, str)]
+    against = recipe.compare.against.from_ if recipe.compare and recipe.compare.against else ()
+    places = [place for place in (*recipe.source.from_, *against) if isinstance(place, str)]
     secrets |= Secrets.among([recipe.build.env, recipe.build.options, recipe.run.env], places)
     secrets |= Secrets.among([], recipe.run.args)
     if recipe.artifact:
@@ -103,7 +104,7 @@ def differing_keys(found: Settings, wanted: Settings, *, is_pass: bool, ignored:
 
     A failure also counts if its checks were weaker. `ignored` has prefixes of keys that do not bear on the result.
     """
-    added = tuple(f"{section}." for section in ("server", "bench") if getattr(wanted.recipe, section) is None)
+    added = tuple(f"{section}." for section in ("server", "bench", "compare") if not _has_stage(wanted.recipe, section))
     if wanted.recipe.artifact:
         ignored += ("build.", "source.")
         yield from () if wanted.artifact and found.artifact == wanted.artifact else [ARTIFACT]
@@ -111,13 +112,18 @@ def differing_keys(found: Settings, wanted: Settings, *, is_pass: bool, ignored:
     for key in sorted(keys):
         has, wants = found.values.get(key), wanted.values.get(key)
         is_renamed = key == "model.path" and wanted.recipe.model.sha256 and has != CANARY
-        is_added = key.startswith(added) and key != "server.command"  # a command line changes the main run too
+        # A command line changes the main run too, and a build that cannot replace another may still work.
+        is_added = key.startswith(added) and key != "server.command" and (is_pass or not key.startswith("compare."))
         if key.startswith((*IMMATERIAL, *ignored)) or is_added or is_renamed or _is_stricter(key, has, wants):
             continue
         # A run that fails with fewer checks would fail with all of them.
         is_weaker = key.startswith(_CHECKS) and key != "expect.software_device" and _is_stricter(key, wants, has)
         if not ((is_weaker and not is_pass) or is_same(key, found, wanted, is_pass=is_pass)):
             yield key
+
+
+def _has_stage(recipe: Recipe, section: str) -> bool:
+    return bool(recipe.compare and recipe.compare.against if section == "compare" else getattr(recipe, section))
 
 
 def is_same(key: str, found: Settings, wanted: Settings, *, is_pass: bool) -> bool:
@@ -156,6 +162,8 @@ def _as_data(recipe: Recipe) -> dict[str, Any]:
     """Return the recipe with its default offload filled in, which a `Recipe` that was built in Python lacks."""
     data = recipe.model_dump(mode="json")
     data["expect"]["offload"] = recipe.expected_offload
+    if not (recipe.compare and recipe.compare.against):  # the rest of that section is for the command `compare`
+        data["compare"] = None
     for extra in (*data["model"]["adapters"], *data["model"]["control_vectors"]):
         if not extra["path"].startswith("hf:"):  # a local file is compared by its content
             extra["path"] = PurePath(extra["path"]).name

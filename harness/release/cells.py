@@ -15,7 +15,7 @@ from harness.errors import UsageError
 from harness.recipe import pins, shipped, validation, yaml_text
 from harness.recipe.load import load_recipe
 from harness.schema.matrix import Extra, Matrix, Selector, Traits
-from harness.schema.recipe import Recipe
+from harness.schema.recipe import Recipe, UpgradeSettings
 from harness.system.installation import page
 
 MAX_CELLS = 256  # the most jobs in one of GitHub's matrices
@@ -238,7 +238,19 @@ def _cell(file: MatrixFile, place: _Place, commits: Mapping[str, str]) -> Cell:
         )
     except UsageError as error:
         raise UsageError(f"{file.path}: {cell_id}: {error.summary}", error.hint) from None
-    return Cell(cell_id, place.name, recipe, traits)
+    return Cell(cell_id, place.name, _held_to_production(recipe, file), traits)
+
+
+def _held_to_production(recipe: Recipe, file: MatrixFile) -> Recipe:
+    if not file.matrix.production:
+        return recipe
+    pin = pins.find(file.matrix.production, file.path.parent)
+    if (pin.commit, pin.patches) == (recipe.source.commit, recipe.source.patches) and not recipe.artifact:
+        return recipe
+    against = pin.model_copy(update={"from_": (file.source,)}) if file.source else pin
+    return recipe.model_copy(
+        update={"compare": (recipe.compare or UpgradeSettings()).model_copy(update={"against": against})}
+    )
 
 
 def _traits(file: MatrixFile, place: _Place) -> Traits:

@@ -15,7 +15,7 @@ from harness.records.store import Gathered, gather
 from harness.release import decide as rules
 from harness.release import screens as release
 from harness.release.cells import MatrixFile, cells_of, is_named, read_matrix, rules_for_other_pins
-from harness.release.pages import formats
+from harness.reports.text import markdown_section
 from harness.schema.matrix import Gate, Matrix
 from harness.schema.recipe import UPSTREAM
 from harness.system.progress import Progress
@@ -87,7 +87,7 @@ def gate(choice: MatrixChoice, options: GateOptions, progress: Progress) -> Gate
     if options.summary:
         screen = release.of_gate(result)
         with options.summary.open("a", encoding="utf-8") as stream:
-            stream.write(formats.markdown_section(f"Gate: {screen.word}, {screen.headline}", screen.table) + "\n")
+            stream.write(markdown_section(f"Gate: {screen.word}, {screen.headline}", screen.table) + "\n")
     return result
 
 

@@ -38,3 +38,17 @@ def aligned(table: Sequence[Mapping[str, str]]) -> list[str]:
 def _padded(cells: list[str]) -> list[str]:
     width, figures = max(map(len, cells)), all(re.fullmatch(r"[\d.,]*( \w?i?B|%)?", cell) for cell in cells[1:])
     return [cell.rjust(width) if figures else cell.ljust(width) for cell in cells]
+
+
+def markdown_section(title: str, table: Sequence[Mapping[str, str]]) -> str:
+    names = list(table[0])
+    lines = [
+        map(for_markdown, names),
+        ["---"] * len(names),
+        *([for_markdown(row[name]) for name in names] for row in table),
+    ]
+    return "\n".join([f"### {for_markdown(title)}", "", *(f"| {' | '.join(line)} |" for line in lines), ""])
+
+
+def for_markdown(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|&~#$@!]|:(?=/)|(?<=www)\.", lambda found: f"&#{ord(found[0])};", inert(text))

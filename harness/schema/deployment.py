@@ -14,17 +14,22 @@ class Deployment(Frozen):
     """Each of these is a flag with its values."""
 
 
-class RoutedModel(Frozen):
-    name: str
+class OtherRun(Frozen):
+    """The outcome of a run that this one started."""
+
     record: str
-    """The id of its own record, which lies beside the router's."""
+    """The id of its record, which lies beside this one."""
     seal: str | None
     verdict: Verdict
     failure: Failure | None
     doubt: str | None
+    not_checked: tuple[str, ...] = ()
+
+
+class RoutedModel(OtherRun):
+    name: str
     sha256: str | None
     placement: Placement
-    not_checked: tuple[str, ...] = ()
 
 
 class Router(Frozen):

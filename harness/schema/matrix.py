@@ -81,6 +81,8 @@ class Matrix(Frozen):
     models: Names = ()
     source: Text | None = None
     """As --source."""
+    production: Text | None = None
+    """The pin that is in production. A cell of any other llama.cpp passes only if it can take that one's place."""
     exclude: tuple[Selector, ...] = ()
     include: tuple[Extra, ...] = ()
     """Further cells. One without `pin` or `model` is crossed with the matrix's."""

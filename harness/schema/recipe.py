@@ -1,6 +1,7 @@
 """What a recipe holds. The published JSON Schema is generated from these classes."""
 
-from typing import Annotated, Any, Literal
+from datetime import date
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator, Field, ValidatorFunctionWrapHandler, WrapValidator
 
@@ -245,13 +246,36 @@ class Witnesses(Frozen):
         return self.arithmetic in ("on", "required")
 
 
+Part = Literal["flags", "defaults", "api", "tokens", "logits", "embeddings", "held_out", "memory", "speed"]
+AnyPin = Annotated[Pin, BeforeValidator(lambda value: value, json_schema_input_type=str | Pin | PatchedPin)]
+
+
+def _part(value: object) -> object:
+    return value.strip().lower().replace("-", "_") if isinstance(value, str) else value
+
+
+class Accepted(Frozen):
+    change: Text
+    """Its name, as `compare` prints it. It may have a *."""
+    reason: Annotated[Text, shaped(r".*\S.*", "is no reason")]
+    until: date | None = None
+    """The last day on which it holds, in UTC."""
+
+
+class UpgradeSettings(Frozen):
+    against: AnyPin | None = None
+    """The pin that is in production. `verify` then fails unless this recipe's llama.cpp can take its place."""
+    parts: Annotated[tuple[Annotated[Part, BeforeValidator(_part)], ...], Field(min_length=1), COMMAS] = get_args(Part)
+    accept: tuple[Accepted, ...] = ()
+
+
 class Recipe(Frozen):
     """One llama.cpp commit, one backend, one model, and what a pass means."""
 
     format: Annotated[int, Field(ge=1, le=1)] = 1
     name: Scalar = "recipe"
     """Shown in run ids and reports. The default is the file's name."""
-    source: Annotated[Pin, BeforeValidator(lambda value: value, json_schema_input_type=str | Pin | PatchedPin)]
+    source: AnyPin
     """A pin's name or file, a full commit hash, the pin itself, or a pin's name with patches."""
     backend: Annotated[BackendName, ANY_CASE]
     build: BuildSettings = BuildSettings()
@@ -267,6 +291,7 @@ class Recipe(Frozen):
     """With this section, even an empty one, llama-server is started and checked too."""
     bench: BenchSettings | None = None
     """With this section, even an empty one, speed is measured too."""
+    compare: UpgradeSettings | None = None
 
     def with_run(self, **settings: object) -> "Recipe":
         """Return a copy with other settings in its `run` section. They are not validated."""

@@ -9,7 +9,7 @@ from harness.schema.build import Artifact, Build, Host, Source
 from harness.schema.deployment import Deployment, Router
 from harness.schema.model import ExtraModel, ModelIdentity, Workload
 from harness.schema.observation import StoppedBy
-from harness.schema.recipe import Expectations, Recipe
+from harness.schema.recipe import Accepted, Expectations, Recipe
 from harness.schema.results import Check, Failure, Offload, Verdict
 from harness.schema.server import Server
 from harness.schema.speed import Bench, Bisection, Comparison, Row, Tuning
@@ -148,6 +148,12 @@ class Record(Frozen):
     """The SHA-256 of each file beside the record."""
     seal: str | None = None
     """The SHA-256 of all else in the record. It shows an edit; only a signature shows who made one."""
+
+    @property
+    def accepted(self) -> list[Accepted]:
+        """The changes that the recipe accepts on the day of the run."""
+        listed = self.recipe.compare.accept if self.recipe and self.recipe.compare else ()
+        return [each for each in listed if each.until is None or self.started.date() <= each.until]
 
     @property
     def not_checked(self) -> tuple[str, ...]:

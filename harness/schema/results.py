@@ -9,7 +9,7 @@ from harness.schema.base import Frozen
 
 Verdict = Literal["pass", "fail", "inconclusive"]
 Placement = Literal["full", "partial", "none", "unknown"]
-Stage = Literal["model", "source", "build", "run", "canary", "witness", "server", "bench"]
+Stage = Literal["model", "source", "build", "run", "canary", "witness", "server", "bench", "compare"]
 _OfTheSetup = Literal["source", "build-environment", "runtime-environment", "usage"]
 _OfTheModel = Literal["model-file", "model-compatibility"]
 _OfTheRun = Literal["allocation", "device", "placement", "output", "performance", "timeout", "crash"]

@@ -3,9 +3,10 @@
 from typing import Literal
 
 from harness.backends import BackendName
+from harness.schema import upgrade
 from harness.schema.base import Frozen
 from harness.schema.observation import Observation
-from harness.schema.recipe import Expectations
+from harness.schema.recipe import Expectations, Part
 from harness.schema.results import Failure, Offload, Verdict
 from harness.schema.server import FailedRequest
 from harness.schema.settings import Phase
@@ -78,7 +79,8 @@ class Bench(Frozen):
 
 
 Change = Literal["faster", "slower", "no change", "inconclusive"]
-Question = Literal["build", "placement", "output", "score", "speed"]
+Question = str
+"""`build`, `placement`, `output`, `score`, a part of `compare`, or the name of one of its changes."""
 Answer = Literal["good", "bad", "skipped"]
 
 
@@ -102,11 +104,16 @@ class Comparison(Frozen):
     a: str
     b: str
     """The ids of the records in which the two sides were verified."""
+    labels: tuple[str, str] = ("", "")
     threshold: float
     looks: int = 1
     """How often it was allowed to be judged. The looks share the risk of a false alarm."""
     differences: dict[str, tuple[str | None, str | None]] = {}
     ratios: tuple[Ratio, ...] = ()
+    parts: tuple[Part, ...] = ("speed",)
+    changes: tuple[upgrade.Change, ...] = ()
+    bisect: str | None = None
+    """The command that finds the commit of the first change that blocks."""
 
 
 class Tuning(Frozen):

@@ -37,7 +37,7 @@ _UNREADABLE = (
 )
 _BUILT_FROM = re.compile(r"\bbuild:? \d+ \(([0-9a-f]{7,40})\) with ")
 _HEAD_CHARACTERS = 1 << 16
-_SENTENCES = ("summary", "detail", "hint", "evidence")
+_SENTENCES = ("summary", "detail", "hint", "evidence", "excuse")
 _AGAINST = ("fail", "contradicted", "inconclusive")
 
 

@@ -11,6 +11,7 @@ from harness.features.server.checks import adapters, client, draft, identity, sc
 from harness.features.server.checks.process import counting_process, server_offload
 from harness.features.speed import checks as speed
 from harness.features.speed.checks.rows import judged_rows
+from harness.features.upgrade.checks import changes_of
 from harness.features.watch.checks import found_by_watch
 from harness.schema.deployment import Router
 from harness.schema.record import Record
@@ -42,7 +43,8 @@ def with_findings(evidence: Evidence) -> Record:
     if record.bench:
         found["bench"] = Bench(rows=judged_rows(evidence))
     if record.comparison:
-        found["comparison"] = record.comparison.model_copy(update={"ratios": speed.measured_ratios(evidence)})
+        derived = {"ratios": speed.measured_ratios(evidence), "changes": changes_of(evidence)}
+        found["comparison"] = record.comparison.model_copy(update=derived)
     return record.model_copy(update=found)
 
 

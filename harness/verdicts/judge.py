@@ -14,6 +14,7 @@ from harness.features.originals import checks as originals
 from harness.features.run import checks as run
 from harness.features.server import checks as server
 from harness.features.speed import checks as speed
+from harness.features.upgrade import checks as upgrade
 from harness.features.watch import checks as watch
 from harness.schema.results import Failure, Verdict
 
@@ -24,8 +25,10 @@ CHECKS: tuple[CheckRule, ...] = (
     *watch.ROWS,
     *arithmetic.ROWS,
     originals.OUTPUTS,
+    *upgrade.ROWS,
     *speed.ROWS,
     *server.ROWS,
+    upgrade.AGAINST_PRODUCTION,
 )
 """Every check, in the order of the report."""
 

@@ -135,18 +135,21 @@ class Recorder:
         self.stop(undecided(name, why))
         return self._finish(exit_code)
 
+    def so_far(self, exit_code: int | None = None) -> Record:
+        """Return the record with the verdict that it would have now."""
+        judgement = self.judge()
+        ending = {
+            "verdict": judgement.verdict,
+            "exit_code": int(exit_code or VERDICT_EXITS[judgement.verdict]),
+            "failure": judgement.failure,
+            "checks": tuple(outcome.check for outcome in judgement.outcomes),
+        }
+        return with_findings(self.folder).model_copy(update=ending)
+
     def _finish(self, exit_code: int | None = None) -> Record:
         try:
-            judgement = self.judge()
-            ending = {
-                "finished": datetime.now(UTC),
-                "verdict": judgement.verdict,
-                "exit_code": int(exit_code or VERDICT_EXITS[judgement.verdict]),
-                "failure": judgement.failure,
-                "checks": tuple(outcome.check for outcome in judgement.outcomes),
-                "files": self.folder.hashes(),
-            }
-            record = with_findings(self.folder).model_copy(update=ending)
+            judged = self.so_far(exit_code)
+            record = judged.model_copy(update={"finished": datetime.now(UTC), "files": self.folder.hashes()})
             if self._repeats:
                 repeat = Repeat(record=self._repeats.id, differences=diff(self._repeats, record))
                 record = record.model_copy(update={"repeats": repeat})

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from harness.checks.evidence import ROUTER
+from harness.checks.other_run import outcome_of_run
 from harness.checks.requests import FAILED_REQUEST
 from harness.features.server.checks.process import PROCESS
 from harness.features.server.own import deployment, left_running
@@ -52,19 +53,8 @@ def recipe_for(model: Offered, recipe: Recipe, cwd: Path | None) -> Recipe:
 
 
 def summary_of(name: str, record: Record) -> RoutedModel:
-    doubts = [each.detail for each in record.checks if each.status == "inconclusive"]
-    is_hashed = record.server and not record.server.is_model_unverified
-    return RoutedModel(
-        name=name,
-        record=record.id,
-        seal=record.seal,
-        verdict=record.verdict,
-        failure=record.failure,
-        doubt="; ".join(doubts) or None,
-        sha256=record.model.sha256 if record.model and is_hashed else None,
-        placement=record.offload.placement,
-        not_checked=record.not_checked,
-    )
+    digest = record.model.sha256 if record.model and record.server and not record.server.is_model_unverified else None
+    return RoutedModel(**dict(outcome_of_run(record)), name=name, sha256=digest, placement=record.offload.placement)
 
 
 def start_router(

@@ -51,7 +51,7 @@ def score_held_out(session: Session, settings: ServerSettings, held_out: HeldOut
     scored = ScoredSet(filename=chosen.filename, sha256=chosen.sha256, total=len(chosen.examples))
     session.folder.write(score.NAME, scored)
     rows: list[dict[str, Any]] = []
-    for row in _rows(session, settings, held_out, chosen.examples):
+    for row in scored_rows(session, settings, held_out, chosen.examples):
         rows.append(row)
         with session.folder.path(score.ANSWERS).open("a", encoding="utf-8") as file:
             print(json.dumps(row, ensure_ascii=False), file=file)
@@ -63,7 +63,7 @@ def score_held_out(session: Session, settings: ServerSettings, held_out: HeldOut
         progress.notice(f"{cut} wrong replies were cut off at server.held_out.tokens, which is {held_out.tokens}.")
 
 
-def _rows(
+def scored_rows(
     session: Session, settings: ServerSettings, held_out: HeldOut, examples: Sequence[Example]
 ) -> Iterator[dict[str, Any]]:
     with (

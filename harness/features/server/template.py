@@ -22,13 +22,13 @@ from harness.system import files
 
 
 def compare_template(session: Session) -> None:
-    compared = _compare(session)
+    compared = compare_prompts(session)
     session.folder.write(template.OBSERVED, compared)
     if lines := template.diff(compared.samples):
         files.write_text(session.folder.path(template.DIFF), "\n".join([*lines, ""]))
 
 
-def _compare(session: Session) -> TemplateComparison:
+def compare_prompts(session: Session) -> TemplateComparison:
     is_changed = "template" in session.recipe.model.accept_changes
     header = session.model and session.model.headers[0]
     sources = {

@@ -1,12 +1,11 @@
 """Render an overview for the terminal, Markdown, JUnit and GitHub's annotations. Text from records is escaped."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from harness.release.pages.changes import Regression, SpeedStep, series_of
 from harness.release.pages.overview import Overview, RunSummary, short
 from harness.release.pages.sign_off import answer_of, problems_of
-from harness.reports.text import aligned, inert
+from harness.reports.text import aligned, for_markdown, inert, markdown_section
 from harness.schema.matrix import CellResult
 
 Table = Sequence[Mapping[str, str]]
@@ -79,17 +78,7 @@ def as_terminal(overview: Overview) -> str:
 
 def as_markdown(overview: Overview) -> str:
     parts = [markdown_section(title, table) for title, table in _tables(overview)]
-    return "\n".join([f"{_escaped(_headline(overview))}\n", *parts])
-
-
-def markdown_section(title: str, table: Table) -> str:
-    names = list(table[0])
-    lines = [map(_escaped, names), ["---"] * len(names), *([_escaped(row[name]) for name in names] for row in table)]
-    return "\n".join([f"### {_escaped(title)}", "", *(f"| {' | '.join(line)} |" for line in lines), ""])
-
-
-def _escaped(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>|&~#$@!]|:(?=/)|(?<=www)\.", lambda found: f"&#{ord(found[0])};", inert(text))
+    return "\n".join([f"{for_markdown(_headline(overview))}\n", *parts])
 
 
 def as_data(overview: Overview) -> dict[str, object]:

@@ -7,7 +7,7 @@ from harness.checks.evidence import RUN
 from harness.errors import Exit
 from harness.features.server.checks.score import describe
 from harness.features.speed.checks import reference_speeds
-from harness.reports.screens import Row, Screen, speed
+from harness.reports.screens import Row, Screen, speed, upgrade
 from harness.reports.text import size
 from harness.schema.model import LineageStep, ModelIdentity, Workload
 from harness.schema.recipe import CANARY, Recipe
@@ -19,15 +19,17 @@ _MOST_EVIDENCE = 6
 
 
 def of_record(record: Record, path: Path) -> Screen:
-    rows: list[Row] = []
+    rows: list[Row] = list(upgrade.rows_of(record))
     if record.recipe and record.kind not in ("check-server", "compare", "bisect"):
         rows += [*_subject_rows(record, record.recipe), *_binary_rows(record, record.recipe)]
     rows += offload_rows(record.offload) if record.run or (record.kind == "check-server" and not record.router) else ()
     rows += _run_rows(record)
-    rows += failure_rows(record.failure) if record.failure else ()
-    word, headline = _headline(record)
-    if word == "PASS" and record.not_checked:
-        headline += f"; not checked: {', '.join(record.not_checked)}"
+    rows += (
+        failure_rows(record.failure)
+        if record.failure and not (record.comparison and record.failure.stage == "compare")
+        else ()
+    )
+    word, headline = headline_of(record)
     return Screen(word, headline, (*rows, *speed.lines_of(record), ("record", str(path))), speed.table_of(record))
 
 
@@ -68,12 +70,18 @@ def of_model(model: ModelIdentity) -> Screen:
     return Screen("", model.filename, tuple(rows))
 
 
+def headline_of(record: Record) -> tuple[str, str]:
+    word, headline = _headline(record)
+    gaps = f"; not checked: {', '.join(record.not_checked)}" if word == "PASS" and record.not_checked else ""
+    return word, (upgrade.answer_of(record) or headline) + gaps
+
+
 def _headline(record: Record) -> tuple[str, str]:
     if record.failure:
         return "FAIL", f"{record.failure.class_}: {record.failure.summary}"
     if record.verdict == "inconclusive":
         word = "INTERRUPTED" if record.exit_code == Exit.INTERRUPTED else "INCONCLUSIVE"
-        return word, "; ".join(check.detail for check in record.checks if check.status == "inconclusive")
+        return word, "; ".join(dict.fromkeys(check.detail for check in record.checks if check.status == "inconclusive"))
     if record.kind in ("compare", "bisect"):
         return "FOUND" if record.kind == "bisect" else "PASS", record.checks[-1].detail
     if record.watch:

@@ -15,7 +15,7 @@ from harness.schema.speed import Ratio, Row
 Cells = dict[str, str]
 _SHOWN = ("threads", "batch", "micro_batch", "cache_type_k", "cache_type_v", "flash_attention")
 _WIDTH = 70
-_EXPORTS = (".csv", ".png", ".yaml")
+_EXPORTS = (".csv", ".html", ".md", ".png", ".yaml")
 
 
 def table_of(record: Record) -> list[Cells]:
@@ -36,7 +36,8 @@ def lines_of(record: Record) -> Iterator[tuple[str, str]]:
         settings = (f"{name} {conditions[name]}" for name in shown)
         yield "measured", ", ".join([f"on {hardware_of(record.bench.rows)}", *settings])
     if comparison := record.comparison:
-        yield from (("A", comparison.a), ("B", comparison.b))
+        for name, label, own in zip("AB", comparison.labels, (comparison.a, comparison.b), strict=True):
+            yield name, f"{label} ({own})"
         differing = [
             f"{name}: {a or 'none':.40} | {b or 'none':.40}" for name, (a, b) in comparison.differences.items()
         ]

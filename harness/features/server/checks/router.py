@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from harness.checks.evidence import ROUTER
-from harness.checks.outcome import Outcome, failed_with, passed, unavailable, undecided
+from harness.checks.other_run import judge_other_run
+from harness.checks.outcome import Outcome, unavailable, undecided
 from harness.checks.requests import FAILED_REQUEST, explain_request
 from harness.checks.scope import CheckRule, Scope
 from harness.schema.deployment import RoutedModel, Router
@@ -28,12 +29,7 @@ def _others(router: Router) -> list[str]:
 
 
 def _judge_model(model: RoutedModel) -> Outcome:
-    if failure := model.failure:
-        update = {"hint": f"{failure.hint} See {model.record}.", "evidence": ()}
-        return failed_with(ROUTER, failure.model_copy(update=update)).about(model.name)
-    if model.verdict != "pass":
-        return undecided(ROUTER, f"{model.name}: {model.doubt}; see {model.record}")
-    return passed(ROUTER, f"{model.name} passes, with placement {model.placement}")
+    return judge_other_run(ROUTER, model, f"it passes, with placement {model.placement}").about(model.name)
 
 
 ROWS = (CheckRule(ROUTER, "server", check_router, lambda scope: scope.routes, since=6),)

@@ -6,7 +6,7 @@ from harness.checks.evidence import Evidence, process_of, recipe_of
 from harness.checks.outcome import Outcome, failed, failed_with, passed, undecided, worst
 from harness.checks.placement.check import expectations_of
 from harness.checks.process import judge_auxiliary
-from harness.checks.scope import CheckRule
+from harness.checks.scope import CheckRule, Scope
 from harness.features.speed.checks import bisection, reference_speeds
 from harness.features.speed.checks.ratio import ratios_of
 from harness.features.speed.checks.reference_speeds import judge_references
@@ -34,7 +34,13 @@ def check_references(evidence: Evidence) -> Iterator[Outcome]:
 
 def check_comparison(evidence: Evidence) -> Iterator[Outcome]:
     if ratios := measured_ratios(evidence):
-        yield judge_ratios(ratios)
+        outcome = judge_ratios(ratios)
+        reasons = [each.reason for each in evidence.record.accepted if each.change == "speed"]
+        yield (
+            passed(COMPARE, f"{outcome.check.detail}; accepted: {reasons[0]}")
+            if reasons and worst([outcome])
+            else outcome
+        )
 
 
 def check_tuning(evidence: Evidence) -> Iterator[Outcome]:
@@ -103,13 +109,18 @@ def judge_tuning(rows: Sequence[Row], found: Tuning, has_winner: bool) -> Outcom
     return undecided(TUNE, "the budget left no time to measure the winner again: raise --budget")
 
 
+def _compares_speeds(scope: Scope) -> bool:
+    comparison = scope.record.comparison
+    return scope.kind == COMPARE and (comparison is None or "speed" in comparison.parts)
+
+
 ROWS = (
     # `tune` may try settings that fail. It has this check only if no settings gave a speed.
     CheckRule(
         BENCH,
         "bench",
         check_bench,
-        lambda scope: scope.kind in (BENCH, COMPARE, TUNE) or (scope.verifies and scope.recipe.bench),
+        lambda scope: scope.kind in (BENCH, TUNE) or _compares_speeds(scope) or (scope.verifies and scope.recipe.bench),
         optional=lambda scope: scope.kind == TUNE,
     ),
     CheckRule(
@@ -118,7 +129,7 @@ ROWS = (
         check_references,
         lambda scope: scope.kind in ("verify", BENCH) and scope.recipe.bench and scope.recipe.bench.references,
     ),
-    CheckRule(COMPARE, "bench", check_comparison, lambda scope: scope.kind == COMPARE),
+    CheckRule(COMPARE, "bench", check_comparison, _compares_speeds),
     CheckRule(TUNE, "bench", check_tuning, lambda scope: scope.kind == TUNE),
     CheckRule(bisection.NAME, "run", bisection.check_bisection, lambda scope: scope.kind == "bisect"),
 )

@@ -15,7 +15,7 @@ _ANSWERED_BY: Mapping[Question, tuple[str, ...]] = {
     "speed": (),
 }
 
-NAME = "bisect"
+NAME, QUESTIONS = "bisect", tuple(_ANSWERED_BY)
 
 
 def is_the_hosts_fault(failure: Failure) -> bool:
