@@ -49,6 +49,7 @@ class Flag(NamedTuple):
 
 
 VARIABLE = "LLAMA_ARG_"
+OFF = ("0", "false", "off", "disabled")
 
 
 def _reserved(spellings: str, why: str) -> Flag:
@@ -87,10 +88,14 @@ HOST, PORT, PREFIX = (
 )
 
 DOWNLOAD = _reserved(f"{REPOSITORY.spellings} --model-url -mu --hf-file -hff --docker-repo -dr", _HASHED)
-# Two groups in a deployed command line. They are no rows of the table.
+# Groups in a deployed command line. They are no rows of the table.
 KEPT_OUT = _reserved(
     "--host --port --reuse-port --ssl-* --connect --connect-code -lv -v --verbos* --log-* --no-log-*",
     "The server must be reached from this host alone, and log to the harness, not to the files of the real service.",
+)
+OTHER_DOWNLOADS = _reserved(
+    "--spec-draft-hf -hfd -hfrd --hf-repo-draft --mmproj-url -mmu --embd-*-default --fim-* --gpt-oss-* --vision-*",
+    _HASHED,
 )
 OF_THE_SERVICE = Flag("--api-key --api-key-file --api-prefix", "secret")
 

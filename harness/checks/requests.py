@@ -31,14 +31,20 @@ def explain_request(evidence: Evidence, request: FailedRequest, log: str = LOG) 
         return failed(name, "usage", f"the server wants an API key: {error}", "Give --api-key, or server.api_key_env.")
     if name == HEALTH and server and server.argv is None:
         hint = "Check the URL and the port. `llama-harness explain LOG` tells why a server ended."
+        if "failed to load" in error:
+            return failed(name, "model-file", f"the router cannot start it: {error}", "Give its log to `explain`.")
         return failed(name, "runtime-environment", f"no llama-server answers at {server.url}: {error}", hint)
     if request.http_status is None:
         return failed(name, "crash", f"the server stopped answering: {error}", "Read the end of the server's log.")
+    return _explain_refusal(name, error, request.http_status)
+
+
+def _explain_refusal(name: str, error: str, status: int) -> Outcome:
     if is_too_long(error):
         return failed(name, "output", f"a request failed: {error}", "Use a larger context (run.context, or -c).")
     if "logits computation" in error or "does not support" in error:
         hint = "Start the server for this kind of model, as with --embeddings or --reranking, or set model.workload."
         return failed(name, "usage", f"a request failed: {error}", hint)
-    if request.http_status >= 500:
+    if status >= 500:
         return failed(name, "output", f"a request failed: {error}", f"Read the server's log. See {REQUESTS}.")
     return failed(name, "output", f"a request failed: {error}", f"Check that this is llama-server. See {REQUESTS}.")

@@ -75,7 +75,7 @@ def check_server(
     no_identity: Annotated[bool, Option("--no-identity", help="Pass although its model cannot be hashed.")] = False,
     expect: options.Expect = None,
     api_key: Annotated[str | None, Option(metavar="KEY", envvar="LLAMA_API_KEY", help="The server's API key.")] = None,
-    deep: Annotated[bool, Option("--deep", help="Also ask as several callers, and test the prompt cache.")] = False,
+    deep: Annotated[bool, Option("--deep", help="Also compare answers of callers at once, and cached ones.")] = False,
     soak: options.Soak = None,
     pin: options.Pin = None,
     bin_dir: options.BinDir = None,

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +11,20 @@ import httpx
 
 from harness.checks.evidence import ROUTER, TARGET
 from harness.checks.requests import FAILED_REQUEST
-from harness.commands.pipeline import record_parts, record_weights
+from harness.commands.pipeline import record_parts, record_weights, run_steps
 from harness.errors import UsageError
 from harness.features.artifacts.base import Request, Subject
 from harness.features.artifacts.choose import subject_for, supply
 from harness.features.run.prepare_model import ModelPreparer, PreparedModel
+from harness.features.server.parser import PARSER
 from harness.features.server.router import choose, recipe_for, summary_of
 from harness.features.server.running import check_running
 from harness.features.server.session import Session
 from harness.models.gguf_file import Extra, enforce
 from harness.observers.listener import find_listener
-from harness.parsers.command_line import as_started
+from harness.parsers.command_line import as_started, is_router
 from harness.parsers.server_answers import REQUESTS, RequestError
+from harness.processes.context import Context
 from harness.processes.server import failed_request
 from harness.programs.endpoint import Endpoint, connect
 from harness.programs.router import RoutedEndpoint, offered_by, router_props
@@ -32,6 +34,7 @@ from harness.recipe.load import StrPath
 from harness.recipe.server_inputs import read_inputs
 from harness.records.run_folder import RunFolder
 from harness.records.settings import secrets_of
+from harness.redaction import Secrets
 from harness.schema.deployment import Router
 from harness.schema.recipe import ModelSettings, Recipe
 from harness.schema.record import Record
@@ -69,6 +72,9 @@ class Target:
     wanted: ServerTarget
     has_model: bool = False
     """Otherwise the checks use the file that the server has loaded."""
+    secrets: Secrets = field(default_factory=lambda: Secrets(()))
+    context: Context | None = None
+    """If the harness has started the server, it also has binaries to try the parser with."""
 
 
 def check_server(asked: Asked, logs: Path, progress: Progress) -> Record:
@@ -92,10 +98,10 @@ def check_server(asked: Asked, logs: Path, progress: Progress) -> Record:
     target = Target(url, asked.log, key, recipe, wanted, has_model)
     with connect(url, key, _SECONDS_TO_TELL, Path(os.devnull)) as endpoint:
         props = router_props(endpoint)
-    if props is None:
+    if props is None and not is_router(recipe):
         return _check_one(target, logs, progress)
     recorder = _recorder_for(target, subject_for(recipe), logs, progress)
-    return recorder.run(lambda: check_routed(recorder.folder, recorder.progress, target, progress, props))
+    return recorder.run(lambda: check_routed(recorder.folder, recorder.progress, target, progress, props or {}))
 
 
 def check_routed(folder: RunFolder, told: Progress, target: Target, shown: Progress, props: Mapping[str, Any]) -> None:
@@ -111,8 +117,9 @@ def check_routed(folder: RunFolder, told: Progress, target: Target, shown: Progr
     folder.write(ROUTER, router)
     for model in chosen:
         recipe = recipe_for(model, target.recipe, listener.cwd if listener else None)
+        secrets = folder.secrets | Secrets.among([], model.status.args)  # the router logs a model's arguments
         wanted = target.wanted.model_copy(update={"recipe": target.wanted.recipe and recipe})
-        own = replace(target, recipe=recipe, wanted=wanted, has_model=not recipe.model.is_unnamed)
+        own = replace(target, recipe=recipe, wanted=wanted, has_model=not recipe.model.is_unnamed, secrets=secrets)
         with told.step(f"Checking the model {model.id}"):
             record = _check_one(own, folder.root.parent, shown, (model.id, listener is not None))
         router = router.model_copy(update={"models": (*router.models, summary_of(model.id, record))})
@@ -121,7 +128,10 @@ def check_routed(folder: RunFolder, told: Progress, target: Target, shown: Progr
 
 
 def _recorder_for(target: Target, subject: Subject, logs: Path, progress: Progress) -> Recorder:
-    stated, secrets = None if target.wanted.recipe else target.recipe, secrets_of(target.recipe, target.api_key)
+    stated, secrets = (
+        None if target.wanted.recipe else target.recipe,
+        secrets_of(target.recipe, target.api_key) | target.secrets,
+    )
     recorder = Recorder(
         "check-server", stated, logs, progress, subject="server", artifact=subject.artifact, secrets=secrets
     )
@@ -150,6 +160,9 @@ def _check_one(target: Target, logs: Path, progress: Progress, route: tuple[str,
         session = Session(recipe, folder, progress, endpoint, inputs, model, original, beside, extras=extras)
         if not recorder.judge().failure:
             record_parts(recorder, check_running(session, target.log))
+        if target.context and model:
+            own = target.context.changed(recipe=recipe, folder=folder, progress=progress, model=model)
+            run_steps(recorder, own, [PARSER])
 
     with ExitStack() as held, connect(target.url, inputs.api_key, recipe.run.timeout, folder.path(REQUESTS)) as plain:
         endpoint = RoutedEndpoint(**vars(plain), name=route[0], is_local=route[1]) if route else plain

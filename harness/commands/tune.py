@@ -21,6 +21,8 @@ from harness.features.speed.checks.ratio import fewest_rounds, ratio_of, speeds_
 from harness.features.speed.checks.tests import speed_tests
 from harness.features.speed.measure import SpeedRunner
 from harness.features.speed.search import Point, Search, most_that_fit
+from harness.llama_flags import KEPT_OUT, OF_THE_SERVICE
+from harness.parsers.command_line import parted
 from harness.parsers.llama_log import read_facts
 from harness.processes.context import Context
 from harness.processes.observe import tensor_table
@@ -207,7 +209,9 @@ def _publish(recorder: Recorder, context: Context, work: SpeedTest, found: Tunin
 def _serving_command(context: Context) -> tuple[str, ...]:
     flags = context.flags_of(SERVER)
     recipe = context.recipe_to_start(flags, is_served=True)
-    return (*context.binaries.command(SERVER), *serving_arguments(recipe, context.model.path, flags))
+    given = context.folder.record.recipe
+    service = parted(given.server.command[1:], KEPT_OUT, OF_THE_SERVICE)[0] if given and given.server else ()
+    return (*context.binaries.command(SERVER), *serving_arguments(recipe, context.model.path, flags), *service)
 
 
 def _write_recipe(context: Context) -> None:

@@ -99,11 +99,11 @@ def _route(
     recipe = context.recipe
     commit = None if recipe.artifact else recipe.source.commit
     wanted = ServerTarget(
-        recipe=None, expect=recipe.expect, backend=recipe.backend, commit=commit, placement="from log"
+        recipe=None, expect=recipe.expect, backend=recipe.backend, commit=commit, placement="from log", is_own=True
     )
 
     def check(live: "LiveServer") -> None:
-        target = Target(live.endpoint.url, live.running.log, inputs.api_key, recipe, wanted)
+        target = Target(live.endpoint.url, live.running.log, inputs.api_key, recipe, wanted, context=context)
         check_routed(recorder.folder, recorder.progress, target, shown, {})
 
     run_steps(

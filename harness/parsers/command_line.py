@@ -2,19 +2,25 @@
 
 import re
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import takewhile
 from pathlib import PurePath
 from typing import NamedTuple
 
+from harness.backends import BACKENDS
 from harness.llama_flags import DOWNLOAD, KEPT_OUT, OF_THE_SERVICE, ROUTER, Flag, as_flag, has_effect
 from harness.schema.build import APP, SERVER
 from harness.schema.recipe import Recipe
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _OF_THE_SHELL = re.compile(r"[12&]?>.*|\||&")
-_UNIT_KEY = re.compile(r"^[ \t]*(ExecStart|Environment|WorkingDirectory)[ \t]*=[ \t]*(.*)", re.MULTILINE)
-_VARIABLE = re.compile(r"""\\.|'[^']*'|\$(?:(\w+)|\{(\w+)\})""")
+_COMMENT = re.compile(r"""(\\.|'[^']*'|"(?:\\.|[^"\\])*")|(?<=\s)#.*""")
+_UNIT_KEY = re.compile(
+    r"^[ \t]*(ExecStart|Environment|EnvironmentFile|WorkingDirectory)[ \t]*=[ \t]*(.*)", re.MULTILINE
+)
+_VARIABLE = re.compile(r"""\\.|'[^']*'|\$\$|\$(?:(\w+)|\{(\w+)\})""")
+_OF_LLAMA_CPP = ("LLAMA_", "GGML_", "MTMD_", "LD_", "OMP_")
+_OF_DRIVERS = {name for backend in BACKENDS.values() for name in backend.driver_variables}
 
 
 class CommandLine(NamedTuple):
@@ -25,15 +31,19 @@ class CommandLine(NamedTuple):
     """Where its relative paths start."""
 
 
-def read_text(text: str, variables: Mapping[str, str]) -> CommandLine:
-    """`variables` give the value of $NAME. Raises `ValueError`, which says what is wrong."""
+def read_text(text: str, variables: Mapping[str, str], read: Callable[[str], str]) -> CommandLine:
+    """`variables` give the value of $NAME, and `read` the text of an EnvironmentFile. Raises `ValueError`."""
     text = re.sub(r"(?m)^[ \t]*[#;].*\n?", "", text.replace("\r\n", "\n"))
     text = re.sub(r"\\[ \t]*(\n|\Z)|(?<=\s)\\(?=\s)", " ", text)  # YAML may have folded the line end into a space
     keys = _UNIT_KEY.findall(text)
     last = dict(keys)
     env = _assigned([word for key, value in keys if key == "Environment" for word in shlex.split(value)])
-    line = last["ExecStart"].lstrip("-+!") if "ExecStart" in last else text
-    line = _expanded(line.replace("%h/", "${HOME}/"), {**variables, **env})
+    rows = (row.strip() for key, name in keys if key == "EnvironmentFile" for row in read(name.strip()).splitlines())
+    filed = {name: value.strip("'\"") for name, value in _assigned(list(rows)).items()}
+    # Such a file often holds the passwords of other programs too.
+    env |= {name: value for name, value in filed.items() if name.startswith(_OF_LLAMA_CPP) or name in _OF_DRIVERS}
+    line = last["ExecStart"].lstrip("-+!") if "ExecStart" in last else _COMMENT.sub(r"\1", text)
+    line = _expanded(line.replace("%h/", "${HOME}/"), {**variables, **env, **filed})
     words = takewhile(lambda word: not _OF_THE_SHELL.fullmatch(word), shlex.split(line))
     return read_words(list(words), env)._replace(folder=last.get("WorkingDirectory", ".").strip())
 
@@ -42,7 +52,7 @@ def _expanded(line: str, variables: Mapping[str, str]) -> str:
     def value(found: re.Match[str]) -> str:
         if (name := found[1] or found[2]) and name not in variables:
             raise ValueError(f"uses ${name}, which is not set; set it, or write its value")
-        return variables[name] if name else found[0]
+        return variables[name] if name else "$" if found[0] == "$$" else found[0]
 
     return _VARIABLE.sub(value, line)
 
@@ -60,7 +70,7 @@ def read_words(words: Sequence[str], env: Mapping[str, str] = {}) -> CommandLine
     if _name(program) != SERVER:
         raise ValueError(f"must start with {SERVER}; leave out what starts it, such as docker, sudo or numactl")
     env = {**env, **_assigned(before)}
-    owned = {name: value for name, value in env.items() if has_effect(name, "reserved")}
+    owned = {name: value for name, value in env.items() if has_effect(name, "reserved", "secret")}
     flags = [word for name, value in owned.items() for word in (as_flag(name), value)]
     return CommandLine((program, *flags, *args), {name: env[name] for name in env if name not in owned})
 

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
 from pydantic import FiniteFloat, TypeAdapter
 
@@ -11,29 +11,6 @@ from harness.parsers.server_answers import CHAT, read_completion, shape_of
 from harness.schema.server import Choice, Continuation
 
 SLOTS, EMBEDDINGS, RERANK = "/slots", "/embeddings", "/v1/rerank"
-
-
-class Slot(NamedTuple):
-    id: int
-    is_busy: bool
-    task: int | None
-    seed: int | None
-    """This and the task are those of the last request, if the slot is idle."""
-    read: int | None
-    """The prompt's tokens so far. Older servers do not say."""
-    written: int
-
-
-def read_slots(text: str) -> tuple[Slot, ...]:
-    with shape_of(SLOTS):
-        return TypeAdapter(tuple[Slot, ...]).validate_python([_slot(each) for each in json.loads(text)])
-
-
-def _slot(data: Any) -> Slot:
-    following = data.get("next_token") or {}
-    written = (following[0] if isinstance(following, list) else following).get("n_decoded", 0)
-    seed, read = data.get("params", {}).get("seed"), data.get("n_prompt_tokens_processed")
-    return Slot(data["id"], data["is_processing"], data.get("id_task"), seed, read, written)
 
 
 def read_chat(text: str, stream: bool) -> Continuation:

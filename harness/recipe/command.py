@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ def expand(data: dict[str, Any], base: Path) -> list[Mistake]:
         return []
     try:
         if isinstance(given, str):
-            line = read_text(given, os.environ)
+            line = read_text(given, os.environ, partial(_environment_file, base))
         elif isinstance(given, list) and all(isinstance(word, str) for word in given):
             line = read_words(given)
         else:
@@ -33,14 +34,27 @@ def expand(data: dict[str, Any], base: Path) -> list[Mistake]:
     except ValueError as error:
         del server["command"]
         return [Mistake(("server", "command"), str(error))]
-    words = list(anchored(line.words, Path(absolute(line.folder, base))))
+    words = list(anchored(line.words, folder := Path(absolute(line.folder, base))))
     models = MODEL.values(words)  # with one, llama-server does not route
     server["command"] = list(parted(words, MODEL, ROUTER)[1]) if models else words
     if models:
         data["model"] = with_other_model(data.get("model"), models[-1])
     if line.env and isinstance(run := data.setdefault("run", {}), dict) and isinstance(run.get("env", {}), dict):
-        run["env"] = {**run.get("env", {}), **line.env}
+        run["env"] = {
+            **run.get("env", {}),
+            **{name: [*anchored((name, value), folder)][1] for name, value in line.env.items()},
+        }
     return []
+
+
+def _environment_file(base: Path, name: str) -> str:
+    """A - before the name says that the file need not exist."""
+    try:
+        return Path(absolute(name.removeprefix("-"), base)).read_text(encoding="utf-8-sig", errors="replace")
+    except OSError as error:
+        if name.startswith("-") and isinstance(error, FileNotFoundError):
+            return ""
+        raise ValueError(f"EnvironmentFile {name}: {error.strerror}; copy it here, or use Environment") from None
 
 
 def anchored(words: Sequence[str], base: Path) -> Iterator[str]:

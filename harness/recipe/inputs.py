@@ -14,7 +14,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from harness.llama_flags import ADAPTER, CONTROL_VECTOR, DRAFT, PROJECTOR, ROUTER
+from harness.llama_flags import ADAPTER, CONTROL_VECTOR, DRAFT, KEPT_OUT, PROJECTOR, ROUTER
 from harness.schema.model import Role
 from harness.schema.recipe import NO_PROJECTOR, ExtraSettings, ModelSettings, Recipe
 
@@ -24,6 +24,7 @@ _NAMES_AN_OUTPUT = re.compile(
 )
 _NAMES_A_SECRET = re.compile(r"key|token(?!i)|secret|pass|credential|auth|netrc", re.IGNORECASE)
 _INTERPRETER = re.compile(r"python[\d.]*|uvx?|node|npx|(ba|da|z)?sh|env|ruby|perl")
+_PRESET_KEY = re.compile(r"(?m)^[ \t]*([\w-]+)([ \t]*=[ \t]*)([^\r\n;#]*[^\s;#])")
 _SHARD = re.compile(r"(.*)-00001-of-(\d{5})\.gguf", re.DOTALL)
 _CMAKE_CALL = re.compile(r'^[ \t]*(include|set)\s*\(\s*("[^"]*"|[^\s)]+)\s*("[^"]*"|[^\s)]*)', re.I | re.MULTILINE)
 _TOKENIZER_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
@@ -116,18 +117,29 @@ def _in_value(setting: str, name: str, value: str) -> Iterator[InputFile]:
 def _of_a_router(path: Path) -> tuple[Path, ...]:
     """Return the models in a folder, or a preset and the files that it names."""
     if is_file(path):
-        return (path, *sorted(files_named_by(preset_with_full_paths(path).splitlines())))
+        return (path, *sorted(files_named_by(preset_to_run(path).splitlines())))
     return tuple(sorted([*path.glob("*.gguf"), *path.glob("*/*.gguf")])) or (path,)
 
 
-def preset_with_full_paths(path: Path) -> str:
-    """llama-server looks for a preset's files in its working folder, which is this one or the preset's."""
+def preset_to_run(path: Path) -> str:
+    """Return a preset with full paths, and without the keys that are kept out of a command line.
 
-    def anchor(found: re.Match[str]) -> str:
-        full = (each for each in (Path.cwd() / found[2], path.parent / found[2]) if is_file(each))
-        return f"{found[1]}{next(full, found[2])}"
+    llama-server looks for its files in the working folder, which is taken to be this one or one around the preset.
+    """
 
-    return re.sub(r"(?m)^([\w-]+[ \t]*=[ \t]*)([^\r\n;#]*[^\s;#])", anchor, _start_as_text(path))
+    def changed(found: re.Match[str]) -> str:
+        if any(KEPT_OUT.has(dashes + found[1]) for dashes in ("", "-", "--")):
+            return ""
+        full = (each for folder in (Path.cwd(), *path.parents) if is_file(each := folder / found[3]))
+        return f"{found[1]}{found[2]}{next(full, found[3])}"
+
+    return _PRESET_KEY.sub(changed, _start_as_text(path))
+
+
+def preset_values(line: Sequence[str]) -> list[dict[str, str]]:
+    """Return each setting of the presets that a command line names."""
+    texts = (_start_as_text(Path(path)) for path in ROUTER.values(line))
+    return [{key.replace("-", "_").upper(): value} for text in texts for key, _, value in _PRESET_KEY.findall(text)]
 
 
 def _paths_in(value: str) -> list[Path]:

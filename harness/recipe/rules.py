@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from harness.backends import BACKENDS, DEVICE_SWITCHES, DOWNLOAD_OPTIONS, FURTHER_SWITCHES, OLD_SWITCHES, is_on
 from harness.errors import UsageError
-from harness.llama_flags import DOWNLOAD, MODEL, as_flag, flag_named, has_effect
+from harness.llama_flags import DOWNLOAD, MODEL, OTHER_DOWNLOADS, PORT, as_flag, flag_named, has_effect
 from harness.parsers.command_line import is_router
 from harness.recipe.inputs import by_key, in_arguments
 from harness.recipe.validation import Mistake, nearest, validate
@@ -169,8 +169,13 @@ def _command(recipe: Recipe, line: tuple[str, ...]) -> Iterator[Mistake]:
     key, artifact = ("server", "command"), recipe.artifact
     if MODEL.values(line) or line[0].startswith("-"):
         yield Mistake(key, "is not expanded; make the recipe with load_recipe()")
-    if DOWNLOAD.values(line) and recipe.model.is_unnamed:
-        yield Mistake(key, "downloads its model; name the file with --model, as a path or as hf:ORG/NAME/FILE.gguf")
+    if "model" not in recipe.model_fields_set and not is_router(recipe):
+        does = "downloads its model" if DOWNLOAD.values(line) else "names no model"
+        yield Mistake(key, f"{does}; name the file with -m, or with --model as a path or hf:ORG/NAME/FILE.gguf")
+    for word in filter(OTHER_DOWNLOADS.has, line):
+        yield Mistake(key, f"{word} downloads weights that cannot be hashed first; name the file itself")
+    if not all(port.isdecimal() and int(port) < 2**16 for port in PORT.values(line)):
+        yield Mistake(key, "its --port is not the number of a port")
     if is_router(recipe) and not recipe.model.is_unnamed:
         yield Mistake(key, "starts a router, which has models of its own; leave out `model` and --model")
     if is_router(recipe) and (recipe.bench or (artifact and artifact.image)):

@@ -8,6 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from harness.errors import UsageError
+from harness.llama_flags import Flag
 from harness.parsers.answers import as_json
 from harness.recipe.command import TAKES_FILES
 from harness.recipe.held_out import HeldOutSet, read_set
@@ -46,7 +47,8 @@ def read_inputs(recipe: Recipe, api_key: str | None = None) -> ServerInputs:
     key = api_key or _api_key(recipe, dict(options))
     if key and not re.fullmatch(r"[!-~]+", key):
         raise UsageError("the API key holds a space, a line end or a letter outside ASCII", "Copy it again.")
-    template = server.template or (dict(options).get("--chat-template-file") if server.command else None)
+    deployed = Flag("--chat-template-file", "templates").values(recipe.server_words, recipe.run.env)
+    template = server.template or (deployed[-1] if deployed and server.command else None)
     return ServerInputs(held_out, template and _read(template), key, extras)
 
 
@@ -62,7 +64,7 @@ def _api_key(recipe: Recipe, flags: dict[str, str]) -> str | None:
         if not os.environ.get(name):
             raise UsageError("the variable that server.api_key_env names is not set", "Set it to the API key.")
         return os.environ[name]
-    keys = _read(flags["--api-key-file"]) if "--api-key-file" in flags else ""
+    keys = re.sub(r"(?m)^\s*#.*", "", _read(flags["--api-key-file"])) if "--api-key-file" in flags else ""
     keys = flags.get("--api-key") or keys or recipe.run.env.get("LLAMA_API_KEY", "")
     return re.split(r"[,\n]", keys.strip())[0] or None
 

@@ -11,6 +11,7 @@ from pathlib import PurePath
 from typing import Any
 
 from harness.backends import BACKENDS
+from harness.recipe.inputs import preset_values
 from harness.redaction import HIDDEN, Secrets
 from harness.schema.build import as_numbers
 from harness.schema.recipe import CANARY, Recipe
@@ -52,7 +53,7 @@ def secrets_of(recipe: Recipe | None, api_key: str | None = None) -> Secrets:
         secrets |= Secrets.among([{name: value} for name, _, value in settings], ())
     if server := recipe.server:
         secrets |= Secrets.among([{"API_KEY": os.environ.get(server.api_key_env or "", "")}], server.args)
-        secrets |= Secrets.among([], server.command) | Secrets.among([], server.client)
+        secrets |= Secrets.among(preset_values(server.command), server.command) | Secrets.among([], server.client)
         secrets |= Secrets.among([], server.held_out.command if server.held_out else ())
     return secrets
 

@@ -68,6 +68,8 @@ class ServerTarget(Frozen):
     commit: str | None
     placement: Literal["from log", "no log", "off"]
     needs_identity: bool = True
+    is_own: bool = False
+    """It is a model of a router that the harness has started."""
 
 
 class FailedRequest(Frozen):
@@ -126,9 +128,13 @@ class Identity(Frozen):
     """The server's file, if it has changed since the server started."""
 
 
-class Slot(BaseModel):
+class Slot(BaseModel, frozen=True):
     """The part of an entry of /slots that is used. It describes the request at work, or else the last one."""
 
+    id: int = 0
+    id_task: int | None = None
+    n_prompt_tokens_processed: int | None = None
+    """Older servers do not say."""
     n_ctx: int = 0
     is_processing: bool = False
     seed: int | None = None

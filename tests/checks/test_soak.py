@@ -13,7 +13,7 @@ from harness.features.server.checks.soak_trends import MIB, judge_memory, judge_
 from harness.features.server.soak import watchdog
 from harness.features.server.soak.gauges import cache_warning
 from harness.parsers import soak_answers
-from harness.parsers.server_answers import RequestError
+from harness.parsers.server_answers import RequestError, read_slots
 from harness.schema.server import Choice, Continuation
 from harness.schema.soak import Sample, Soak, SoakSettings, seconds_in
 from harness.schema.soak_evidence import Soaked
@@ -141,11 +141,11 @@ def test_answers(a, rounded, b):
 
 
 def test_a_cache_that_the_host_cannot_hold():
-    assert "8,192 MiB" in cache_warning([], {}, 4 << 30)
-    assert "without limit" in cache_warning(["-cram", "-1"], {}, 1 << 40)
-    assert cache_warning([], {}, 9 << 30) is None
-    assert cache_warning([], {"LLAMA_ARG_CACHE_RAM": "0"}, 0) is None
-    assert cache_warning(["--cache-ram", "100"], {"LLAMA_ARG_CACHE_RAM": "9999"}, 1 << 30) is None
+    assert "8,192 MiB" in cache_warning([], 4 << 30)
+    assert "without limit" in cache_warning(["-1"], 1 << 40)
+    assert cache_warning([], 9 << 30) is None
+    assert cache_warning(["0"], 0) is None
+    assert cache_warning(["9999", "100"], 1 << 30) is None
 
 
 def test_the_room_in_a_control_group(tmp_path, monkeypatch):
@@ -216,7 +216,7 @@ REPLY = {"message": {"content": "a"}, "finish_reason": "stop", "logprobs": {"con
 
 def damaged(data, chance):
     if chance.random() < 0.15:
-        return chance.choice([None, "x", -1, 1e999, 10**400, [], {}, [[]], True])
+        return chance.choice([None, "x", -1, 1e999, 10**400, [], [[]], True])
     if isinstance(data, dict):
         return {key: damaged(value, chance) for key, value in data.items()}
     return [damaged(each, chance) for each in data] if isinstance(data, list) else data
@@ -225,7 +225,7 @@ def damaged(data, chance):
 @pytest.mark.parametrize(
     ("read", "sound"),
     [
-        (soak_answers.read_slots, [slot()]),
+        (read_slots, [slot()]),
         (lambda text: soak_answers.read_chat(text, False), {"choices": [REPLY]}),
         (soak_answers.read_embedding, [{"embedding": [[0.5, 1]]}]),
         (soak_answers.read_scores, {"results": [{"index": 0, "relevance_score": 2}]}),

@@ -59,13 +59,37 @@ def test_a_line_that_leaves_layers_on_the_host_fails(harness, folder):
 
 
 def test_each_of_a_routers_models_is_verified(harness, folder, tmp_path):
-    (tmp_path / "more.ini").write_text("[three]\nmodel = models/two.gguf\n")
-    line = f"--models-dir models --models-preset more.ini --models-max 1 --no-models-autoload --api-key {KEY}"
+    (log := tmp_path / "service.log").write_text("the real service's")
+    (tmp_path / "more.ini").write_text(f"[three]\nmodel = models/two.gguf\nlog-file = {log}\nhf-token = hf_{KEY}2\n")
+    (folder / "keys").write_text(f"# A comment\n{KEY}\n")
+    line = "--models-dir models --models-preset more.ini --models-max 1 --no-models-autoload --api-key-file models/keys"
     result = deployed(harness, line, code=0)
     found = {each["name"]: each["sha256"] for each in result.json["router"]["models"]}
     one, two = (api.inspect_model(folder / name).sha256 for name in ("one.gguf", "two.gguf"))
     assert found == {"one": one, "two": two, "three": two}
     harness("audit", *(tmp_path / "logs").iterdir(), code=0)
+    assert log.read_text() == "the real service's"
+    assert not [path for path in tmp_path.glob("logs/*/*") if KEY.encode() in path.read_bytes()]
+    assert "server.tools" in api.load_record(harness.folder(result)).not_checked
+    for each in result.json["router"]["models"]:
+        assert "server.parser" in [check.name for check in api.load_record(tmp_path / "logs" / each["record"]).checks]
+
+
+def test_a_running_router_is_not_excused_by_its_own_arguments(harness, cpu_build, folder, tmp_path):
+    (tmp_path / "other.jinja").write_text("{% for m in messages %}{{ m.content }}!{% endfor %}")
+    with router(cpu_build, tmp_path / "log", "--models-dir", folder, "--chat-template-file", "other.jinja") as url:
+        assert "chat template" in harness("check-server", url, "--no-placement", "--json", code=1).failure["summary"]
+    (tmp_path / "router.yaml").write_text(
+        "source: default\nbackend: cpu\nserver: {command: llama-server --models-dir .}"
+    )
+    assert harness("check-server", url, "--recipe", "router.yaml", "--json", code=1).check("server.router")
+
+
+def test_measuring_a_line_leaves_the_services_address_and_log_alone(harness, folder, tmp_path):
+    line = f"llama-server -m models/one.gguf -t 1 --port 1 --log-file {tmp_path}/service.log"
+    load = "--set=bench={server: {callers: [1], prompt_tokens: 8, tokens: 4}, repetitions: 2}"
+    harness("bench", "cpu", f"--set=server.command={line}", load, code=0)
+    assert not (tmp_path / "service.log").exists()
 
 
 def test_a_router_with_a_model_that_does_not_load_fails(harness, folder):

@@ -19,7 +19,7 @@ import socket
 import openai, pytest
 import harness
 
-RECIPE = {"source": "default", "backend": "cpu", "server": {"command": "llama-server -t 1 -c 4096"}}
+RECIPE = {"source": "default", "backend": "cpu", "model": "canary", "server": {"command": "llama-server -t 1 -c 4096"}}
 
 
 def ask(url):
@@ -35,7 +35,7 @@ def test_the_fixture(llama_server):
 
 def test_the_context_manager_and_the_gate(tmp_path):
     (matrix := tmp_path / "matrix.yaml").write_text(
-        "include: [{recipe: cpu, set: ['server.command=llama-server -t 1 -c 4096']}]"
+        "include: [{recipe: cpu, model: canary, set: ['server.command=llama-server -t 1 -c 4096']}]"
     )
     assert harness.gate(matrix, logs=tmp_path).verdict == "fail"
     with harness.serve(RECIPE, logs=tmp_path) as url:

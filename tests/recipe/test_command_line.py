@@ -40,6 +40,7 @@ def load(command, **more):
         f"nohup {shlex.join(WORDS)} > server.log 2>&1 &",
         shlex.join(WORDS).replace("llama-server", "llama serve"),
         f"ExecStart={shlex.join(WORDS)}",
+        f"{shlex.join(WORDS)}  # it's the main model",
         UNIT,
     ],
 )
@@ -63,12 +64,23 @@ def test_a_lines_variables_and_folder_apply():
         ("llama-server -m $NOT_SET_ANYWHERE", "$NOT_SET_ANYWHERE, which is not set"),
         ("llama-server -m 'm.gguf", "No closing quotation"),
         ("llama-server -hf org/name:Q4_K_M", "--model"),
+        ("llama-server --port 8080", "names no model"),
+        ("llama-server -m m.gguf --port 80x", "not the number of a port"),
+        ("llama-server -m m.gguf -hfd org/draft", "-hfd downloads"),
+        ("EnvironmentFile=absent\nExecStart=llama-server", "EnvironmentFile absent"),
     ],
 )
 def test_a_line_that_cannot_be_checked_is_refused_with_its_cause(text, said):
     with pytest.raises(HarnessError) as caught:
         load(text)
     assert said in caught.value.summary
+
+
+def test_an_environment_file_gives_only_what_concerns_llama_cpp(tmp_path):
+    (tmp_path / "env").write_text('# A comment\r\nM="m.gguf"\nDATABASE=x\nLLAMA_ARG_MMPROJ=p.gguf\n')
+    recipe = load("EnvironmentFile=-absent\nEnvironmentFile=env\nExecStart=llama-server -m ${M} -a a$$b")
+    assert (recipe.run.env, recipe.server.command[-1]) == ({"LLAMA_ARG_MMPROJ": str(tmp_path / "p.gguf")}, "a$b")
+    assert recipe.model.path == str(tmp_path / "m.gguf")
 
 
 def test_the_model_flag_replaces_the_lines_model():
@@ -83,7 +95,9 @@ def test_the_lines_settings_reach_every_step():
 
 
 def test_a_run_of_a_line_does_not_count_for_a_cell_without_it():
-    plain, deployed = (Settings.of_recipe(each) for each in (load_recipe("cuda"), load("llama-server -ngl 3")))
+    plain, deployed = (
+        Settings.of_recipe(each) for each in (load_recipe("cuda"), load("llama-server -ngl 3", model="canary"))
+    )
     assert list(differing_keys(deployed, plain, is_pass=True)) == ["server.command"]
 
 
@@ -100,11 +114,11 @@ def test_a_routers_models_are_in_the_fingerprint(flag, tmp_path):
 @settings(derandomize=True, max_examples=200, deadline=None)
 @given(st.lists(st.text('ab -="$\\{}#é', min_size=1).filter(lambda word: "\\ " not in word), max_size=6))
 def test_quoted_words_are_read_back(words):
-    assert read_text(shlex.join(["llama-server", *words]), {}).words == ("llama-server", *words)
+    assert read_text(shlex.join(["llama-server", *words]), {}, str).words == ("llama-server", *words)
 
 
 @settings(derandomize=True, max_examples=200, deadline=None)
 @given(st.lists(st.sampled_from(["ExecStart=", "Environment=", "llama-server", "A=", *"'\"\\\n $>{}#-"])).map("".join))
 def test_any_text_is_read_or_refused(text):
     with suppress(ValueError):
-        assert read_text(text, {}).words[0].endswith("llama-server")
+        assert read_text(text, {}, str).words[0].endswith("llama-server")

@@ -43,6 +43,8 @@ def _add_later_checks(folder, data):
         data["checks"].append({"name": "weights", "status": "pass", "detail": ""})
     if data["server"]:
         added["server.adapters.observed.json"] = json.dumps({"loaded": [], "named": {}})
+        added["parser.observed.json"] = json.dumps({"why_none": "it was not tried"})
+        data["checks"].append({"name": "server.parser", "status": "unavailable", "detail": ""})
         for name in ("streaming", "json_schema", "tools", "prompt_cache", "cancelling", "draft"):
             added[f"server.{name}.gap.observed.json"] = json.dumps({"gap": "it was not asked"})
             data["checks"].append({"name": f"server.{name}", "status": "unavailable", "detail": ""})

@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 from harness.features.server.checks import parser
 from harness.features.server.template import variables_of
 from harness.features.server.turns import ASKED, QUESTION, TOOLS, TURNS, Script, cue_of, scripts_of
-from harness.llama_flags import TEMPLATE, VARIABLE, Flag, as_flag
+from harness.llama_flags import OFF, TEMPLATE, VARIABLE, Flag, as_flag
 from harness.models.gguf_file import Model, open_unhashed
 from harness.models.reciter import Vocabulary, vocabulary_of, write_reciter
 from harness.models.template import DEFAULT, TOOL_USE, TemplateError
@@ -29,7 +29,6 @@ _WITH_A_VALUE = Flag(
 )
 _SWITCHES = Flag("--*skip-chat-parsing --*reasoning-preserve", "templates")
 _JINJA = Flag("--jinja --no-jinja", "templates")
-_OFF = ("0", "false", "off", "disabled")
 _CONTEXT = 32768
 
 
@@ -72,9 +71,11 @@ def play_for(model: Model, recipe: Recipe) -> Play:
         scripts = scripts_of(templates, variables)
     except TemplateError as error:
         raise NothingToTryError(f"Jinja cannot render the chat template: {error}") from None
-    is_off = _REASONING.values(recipe.server_words, recipe.run.env)[-1:] in [[each] for each in _OFF]
+    is_off = _REASONING.values(recipe.server_words, recipe.run.env)[-1:] in [[each] for each in OFF]
     if is_off or variables.get("enable_thinking") is False:
         scripts = [each for each in scripts if not TURNS[each.name].reasoning]
+    if recipe.server and "tools" in recipe.server.unchecked:
+        scripts = [each for each in scripts if not TURNS[each.name].calls]
     if not scripts:
         raise NothingToTryError("the chat template does not show what a model writes after its prompt")
     starts, loop = {}, list[int]()
@@ -87,7 +88,7 @@ def play_for(model: Model, recipe: Recipe) -> Play:
 def _templates(model: Model, recipe: Recipe) -> dict[str, str]:
     """Return the templates that the server applies. Whether they are the right ones is for `server.template`."""
     words, env = recipe.server_words, recipe.run.env
-    switches = (as_flag(word) == "--jinja" and env.get(word) not in _OFF for word in (*env, *words) if _JINJA.has(word))
+    switches = (as_flag(word) == "--jinja" and env.get(word) not in OFF for word in (*env, *words) if _JINJA.has(word))
     if not [True, *switches][-1]:
         raise NothingToTryError("the server parses nothing with --no-jinja")
     if not (given := TEMPLATE.values(words, env)):

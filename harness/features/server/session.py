@@ -1,11 +1,16 @@
 """A server that is being checked, whoever started it."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 from harness.checks.requests import FAILED_REQUEST
+from harness.llama_flags import Flag
 from harness.models.gguf_file import Extra, Model
+from harness.observers.live_process import arguments_of
 from harness.parsers.server_answers import RequestError
 from harness.programs.endpoint import Endpoint
 from harness.recipe.server_inputs import ServerInputs
@@ -34,6 +39,13 @@ class Session:
     extras: tuple[Extra, ...] = ()
     pid: int | None = None
     """Of the process that holds the model, if that can be seen from here."""
+
+    def values_of(self, flag: Flag) -> list[str]:
+        """Return what the server's process was given for a flag or, if that cannot be seen, what the recipe gives."""
+        if self.pid and (arguments := arguments_of(self.pid)):
+            with suppress(psutil.Error, OSError):
+                return flag.values(arguments, psutil.Process(self.pid).environ())
+        return flag.values(self.recipe.server_words, self.recipe.run.env)
 
 
 def send(

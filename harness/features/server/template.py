@@ -110,7 +110,11 @@ def _samples_with_tools(session: Session, text: str, variables: Variables, bos: 
         if session.inputs.template:  # a flag that is not known here may have replaced both of the model's
             return
         text = named
-    if isinstance(endpoint, BindingEndpoint) or "tools" not in text:
+    if (
+        isinstance(endpoint, BindingEndpoint)
+        or "tools" not in text
+        or (recipe.server and "tools" in recipe.server.unchecked)
+    ):
         return
     forms = [{"messages": [ASKED, call, result_of(call)], "tools": TOOLS} for call in forms_of_call()]
     try:

@@ -78,7 +78,7 @@ def rows(run: TimedProcess, tests: Sequence[SpeedTest]) -> Iterator[Row]:
 
 def _with_metrics(recipe: Recipe, flags: Flags) -> Recipe:
     """Return the recipe with `--metrics` on, the prompt cache off and any API key flags removed."""
-    groups = flags.grouped(recipe.server_words)
+    groups = flags.grouped((*recipe.run.args, *(recipe.server.args if recipe.server else ())))
     args = [word for flag, values in groups for word in (flag, *values)[2 * has_effect(flag, "secret") :]]
     own = ServerSettings(args=("--metrics", *(("--cache-ram", "0") if "--cache-ram" in flags else ())))
     return recipe.model_copy(update={"run": recipe.run.changed({"args": args}), "server": own})

@@ -15,7 +15,8 @@ _TRIES = 3
 _STREAM_TOKENS, _SCHEMA_TOKENS, _CALL_TOKENS = 24, 96, 128
 # A cached prompt is computed in other batches, whose rounding may change the reply.
 _REPEATABLE = {"cache_prompt": False, "top_k": 1}
-_NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}, "thinking_budget_tokens": 0}
+_VARIABLES = "chat_template_kwargs"
+_NO_THINKING = {_VARIABLES: {"enable_thinking": False}, "thinking_budget_tokens": 0}
 
 _BEGUN_TAG = re.compile(r"[<\[][\w/|]{0,40}\Z")
 _OFFER = {"tools": [tools.TOOL], "parallel_tool_calls": False, **_NO_THINKING}
@@ -34,7 +35,13 @@ def _chat(
     session: Session, messages: Sequence[Message], tokens: int, fields: Mapping[str, object], stream: bool = False
 ) -> Completion:
     more = {"stream_options": {"include_usage": True}} if stream else {"verbose": True}
-    return session.endpoint.chat(messages, tokens, session.recipe.run.seed, stream, fields={**fields, **more})
+    try:
+        return session.endpoint.chat(messages, tokens, session.recipe.run.seed, stream, fields={**fields, **more})
+    except RequestError as error:
+        if error.status != 400 or _VARIABLES not in fields:
+            raise
+    # Some settings of the server cannot go with the harness's own wish for no thinking.
+    return _chat(session, messages, tokens, {key: fields[key] for key in fields if key != _VARIABLES}, stream)
 
 
 def shared_start(one: Sequence[object], other: Sequence[object]) -> int:

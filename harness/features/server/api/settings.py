@@ -1,13 +1,8 @@
 """The requests that are held against how the server was started: its draft and its pooling."""
 
-from contextlib import suppress
-
-import psutil
-
 from harness.features.server.checks.draft import speculates
 from harness.features.server.session import Session
 from harness.llama_flags import DRAFT, Flag
-from harness.observers.live_process import arguments_of
 from harness.parsers.server_answers import COMPLETION, read_drafting
 from harness.processes.requests import embed_together
 from harness.schema.server_api import Drafting, Vectors
@@ -25,7 +20,7 @@ _PROMPTS = (
 
 def count_drafts(session: Session) -> Drafting:
     is_named = any(each.role == "draft" for each in session.extras)
-    has_model = is_named or bool(_values(session, _DRAFT))
+    has_model = is_named or bool(session.values_of(_DRAFT))
     seen = _generate(session, _PROMPTS[0], 2).model_copy(update={"has_draft_model": has_model})
     if not speculates(seen):
         return seen
@@ -52,14 +47,6 @@ def ask_vectors(session: Session) -> Vectors:
         results=embed_together(session.endpoint),
         size=number("embedding_length_out") or number("embedding_length"),
         pooling=_POOLING_TYPES.get(number("pooling_type") or 0),
-        served_pooling=next(reversed(_values(session, _POOLING)), None),
+        served_pooling=next(reversed(session.values_of(_POOLING)), None),
         are_arguments_known=session.pid is not None,
     )
-
-
-def _values(session: Session, flag: Flag) -> list[str]:
-    """Return what the server's process was given for a flag or, if that cannot be seen, what the recipe gives."""
-    if session.pid and (arguments := arguments_of(session.pid)):
-        with suppress(psutil.Error, OSError):
-            return flag.values(arguments, psutil.Process(session.pid).environ())
-    return flag.values(session.recipe.server_words, session.recipe.run.env)

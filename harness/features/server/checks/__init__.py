@@ -3,6 +3,7 @@
 from functools import partial
 
 from harness.checks import requests
+from harness.checks.outcome import unavailable
 from harness.checks.scope import CheckRule, Scope
 from harness.features.arithmetic.checks.logits import OBSERVED
 from harness.features.originals.checks import tokenizer
@@ -30,6 +31,8 @@ from harness.features.server.checks.row import row
 from harness.schema.model import Workload
 from harness.schema.observation import ComparedLogits
 
+_TLS = "server.tls"
+
 
 def _of_a_workload(workload: Workload) -> CheckRule:
     """A chat server is sent images if it says that it takes them."""
@@ -49,6 +52,10 @@ def _repeats_requests(scope: Scope) -> bool:
     """They come with the arithmetic witness. In records of earlier releases that came without them."""
     is_asked = scope.checks_a_server and scope.record.evidence_format >= 6
     return scope.workload.generates and scope.is_deep and (is_asked or scope.read(OBSERVED, ComparedLogits) is not None)
+
+
+def _leaves_out_tls(scope: Scope) -> bool:
+    return bool(scope.record.deployment and scope.record.deployment.address.startswith("https:"))
 
 
 def _generates(scope: Scope) -> bool:
@@ -90,4 +97,7 @@ ROWS = (
     row(score.NAME, score.check_score, lambda scope: scope.recipe.server and scope.recipe.server.held_out),
     *soak.ROWS,
     *router.ROWS,
+    CheckRule(
+        _TLS, "server", lambda _: [unavailable(_TLS, "the server was checked without TLS")], _leaves_out_tls, since=6
+    ),
 )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from harness.checks.evidence import target_of
 from harness.checks.outcome import Outcome, failed, passed, unavailable, undecided
 from harness.checks.scope import CheckRule, Scope
 from harness.llama_flags import TEMPLATE
@@ -58,7 +59,8 @@ def _judge(scope: Scope) -> Iterator[Outcome]:
 
 def _applies(scope: Scope) -> bool:
     """The canary's own template has nothing to parse."""
-    if not (scope.verifies and scope.serves and scope.workload.uses_template):
+    is_own = scope.verifies or ((target := target_of(scope)) and target.is_own)
+    if not (is_own and scope.serves and scope.workload.uses_template):
         return False
     recipe = scope.recipe
     return recipe.model.path != CANARY or bool(TEMPLATE.values(recipe.server_words, recipe.run.env))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from harness.checks.evidence import Evidence, recipe_of
 from harness.checks.outcome import Outcome, failed, passed, unavailable, undecided
-from harness.llama_flags import as_flag
+from harness.llama_flags import OFF, as_flag
 from harness.schema.recipe import Recipe
 from harness.schema.server_api import Conversations, Turns
 
@@ -27,7 +27,7 @@ def is_rewritten(turns: Turns) -> bool:
 
 
 def is_off_on_purpose(recipe: Recipe) -> bool:
-    falsy = (name for name, value in recipe.run.env.items() if value.lower() in ("0", "false", "off", "disabled"))
+    falsy = (name for name, value in recipe.run.env.items() if value.lower() in OFF)
     return _OFF in map(as_flag, (*recipe.server_words, *recipe.run.env)) or "--cache-prompt" in map(as_flag, falsy)
 
 

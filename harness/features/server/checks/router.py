@@ -21,6 +21,8 @@ def check_router(scope: Scope) -> Iterator[Outcome]:
         yield undecided(ROUTER, f"{router.chosen[len(router.models)]} was not checked")
     elif router:
         yield from (unavailable(ROUTER, each) for each in _others(router))
+        for name in dict.fromkeys(name for each in router.models for name in each.not_checked):
+            yield unavailable(name, f"for {', '.join(each.name for each in router.models if name in each.not_checked)}")
 
 
 def _others(router: Router) -> list[str]:

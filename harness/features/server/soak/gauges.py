@@ -1,14 +1,13 @@
 """What the system says about a soaked server's process."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import psutil
 
 from harness.features.server.session import Session
 from harness.llama_flags import Flag
-from harness.observers.live_process import arguments_of
 from harness.observers.resource_usage import held_memory, others_seconds, read_driver
 from harness.parsers.server_answers import RequestError
 from harness.system import host
@@ -21,12 +20,12 @@ class Gauges:
     def __init__(self, session: Session) -> None:
         self._process = host.ask(lambda: psutil.Process(session.pid), None) if session.pid else None
         self._env: dict[str, str] = host.ask(self._process.environ, {}) if self._process else {}
-        self._words = (arguments_of(session.pid) if session.pid else ()) or session.recipe.server_words
+        self._limits = session.values_of(_CACHE_LIMIT)
         self.device_gaps: tuple[str, ...] = ()
         self._load = time.monotonic(), host.ask(self._others_seconds, 0.0)
 
     def warn_of_cache(self) -> str | None:
-        return cache_warning(self._words, self._env, host.memory_left(self._process.pid)) if self._process else None
+        return cache_warning(self._limits, host.memory_left(self._process.pid)) if self._process else None
 
     def read(self) -> dict[str, Any]:
         """Return the fields of a `Sample` that can be seen from here."""
@@ -49,9 +48,9 @@ class Gauges:
         return others_seconds() - (sum(self._process.cpu_times()[:2]) if self._process else 0)
 
 
-def cache_warning(words: Sequence[str], env: Mapping[str, str], room: int) -> str | None:
+def cache_warning(limits: Sequence[str], room: int) -> str | None:
     """Say so if the prompt cache may outgrow the `room` bytes that the server can still get."""
-    limit = host.ask(lambda: int(_CACHE_LIMIT.values(words, env)[-1]), _DEFAULT_CACHE_MIB)
+    limit = host.ask(lambda: int(limits[-1]), _DEFAULT_CACHE_MIB)
     if 0 <= limit << 20 <= room:
         return None
     size = "without limit" if limit < 0 else f"to {limit:,} MiB"

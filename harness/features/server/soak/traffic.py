@@ -19,6 +19,7 @@ MOST_TOKENS = 48
 """No request asks for more."""
 _LONG, _SHORT, _REPLY = 320, 32, 12
 _WORDS = " ".join(DOCUMENTS).lower().replace(".", "").replace(",", "").split()
+_FEATURES = {"tools": "tools", "stream": "streaming", "cancelled": "cancelling"}
 _CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 _TOOL = {"type": "function", "function": {"name": "weather", "description": "A city's weather.", "parameters": _CITY}}
 
@@ -66,7 +67,9 @@ def plan(session: Session, callers: int, mark: int) -> Traffic:
         return request._replace(body={**request.body, "temperature": 0, "seed": mark})
 
     timed = marked(Request("timed", "", COMPLETION, fresh, _read_form))
-    return Traffic(timed, tuple(tuple(map(marked, visit)) for visit in visits))
+    unchecked = session.recipe.server.unchecked if session.recipe.server else ()
+    kept = (visit for visit in visits if _FEATURES.get(visit[0].kind) not in unchecked)
+    return Traffic(timed, tuple(tuple(map(marked, visit)) for visit in kept))
 
 
 def _embeddings(text: Callable[[int], str]) -> Iterator[Request]:

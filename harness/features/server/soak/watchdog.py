@@ -8,9 +8,10 @@ from contextlib import suppress
 from typing import TypeVar
 
 from harness.features.server.soak.traffic import MOST_TOKENS
-from harness.parsers.server_answers import RequestError
-from harness.parsers.soak_answers import SLOTS, Slot, read_slots
+from harness.parsers.server_answers import RequestError, read_slots
+from harness.parsers.soak_answers import SLOTS
 from harness.programs.endpoint import Endpoint
+from harness.schema.server import Slot
 from harness.schema.soak_evidence import Stall
 
 T = TypeVar("T")
@@ -94,10 +95,10 @@ class Watchdog:
         """With no request of ours left, each slot that served one must become free."""
         if not self.sees_slots:
             return
-        started, held = time.monotonic(), {(each.id, each.task) for each in self._look() if self._may_be_ours(each)}
+        started, held = time.monotonic(), {(each.id, each.id_task) for each in self._look() if self._may_be_ours(each)}
         self._check_standing()
-        pause, written = 0.05, {each.id: each.written for each in self._slots}
-        while held := held & {(each.id, each.task) for each in self._slots if each.is_busy}:
+        pause, written = 0.05, {each.id: each.generated for each in self._slots}
+        while held := held & {(each.id, each.id_task) for each in self._slots if each.is_processing}:
             self._saw_others |= self._mark is None
             # A slot is freed between two batches, and one of someone else's may take long.
             if (waited := time.monotonic() - started) > self.patience:
@@ -106,8 +107,8 @@ class Watchdog:
             self._look()
             for slot in self._slots:
                 # It must be seen to grow: at first, an older server shows the count of the request before.
-                if (slot.id, slot.task) in held and slot.written > max(2 * MOST_TOKENS, written[slot.id]):
-                    raise StallError(Stall(seconds=round(waited, 1), slot=slot.id, tokens=slot.written))
+                if (slot.id, slot.id_task) in held and slot.generated > max(2 * MOST_TOKENS, written[slot.id]):
+                    raise StallError(Stall(seconds=round(waited, 1), slot=slot.id, tokens=slot.generated))
 
     def take_others(self) -> bool:
         """Whether other people's requests were seen since the last call."""
@@ -122,7 +123,10 @@ class Watchdog:
 
     def _check_standing(self) -> None:
         """Whoever it is for, a slot that generates gets a token in each batch, and ours have had many."""
-        now, generating = time.monotonic(), (s for s in self._slots if s.is_busy and s.written and s.read is not None)
+        now, generating = (
+            time.monotonic(),
+            (s for s in self._slots if s.is_processing and s.generated and s.n_prompt_tokens_processed is not None),
+        )
         self._standing = {slot: self._standing.get(slot, now) for slot in generating}
         for slot, since in self._standing.items():
             if now - since > self.patience:
@@ -132,7 +136,7 @@ class Watchdog:
         return self._mark in (None, slot.seed)
 
     def _read_slots(self) -> tuple[Slot, ...]:
-        return read_slots(self._endpoint.text(SLOTS, logged=False))
+        return tuple(read_slots(self._endpoint.text(SLOTS, logged=False)))
 
     def _look(self) -> tuple[Slot, ...]:
         (slots,) = self.wait([self._read_slots])
@@ -148,18 +152,25 @@ class Watchdog:
                     self.note_life()
 
     def _note(self, slots: tuple[Slot, ...]) -> None:
-        tasks = {each.task for each in self._slots if not each.is_busy}
+        tasks = {each.id_task for each in self._slots if not each.is_processing}
         others = (each for each in slots if not self._may_be_ours(each))
-        self._saw_others |= any(each.is_busy or each.task not in (None, *tasks) for each in others)
+        self._saw_others |= any(each.is_processing or each.id_task not in (None, *tasks) for each in others)
         self._slots, self._polled = slots, time.monotonic()
 
     def _progress(self, slots: Sequence[Slot]) -> list[object]:
         """Tokens beyond what we asked for are no progress: that slot should have been freed."""
         return [
-            (slot.task, slot.read, min(slot.written, MOST_TOKENS) if self._may_be_ours(slot) else slot.written)
+            (
+                slot.id_task,
+                slot.n_prompt_tokens_processed,
+                min(slot.generated, MOST_TOKENS) if self._may_be_ours(slot) else slot.generated,
+            )
             for slot in slots
         ]
 
     def _has_unseen_work(self, slots: Sequence[Slot]) -> bool:
         """An older server does not show how far it has read someone else's prompt, which may be very long."""
-        return any(slot.is_busy and slot.read is None and not self._may_be_ours(slot) for slot in slots)
+        return any(
+            slot.is_processing and slot.n_prompt_tokens_processed is None and not self._may_be_ours(slot)
+            for slot in slots
+        )
