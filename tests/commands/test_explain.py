@@ -134,7 +134,7 @@ def test_a_log_that_cannot_be_read_is_bad_input(name):
 def test_json_from_a_real_pipe(harness):
     result = harness("explain", "-", "--json", "--expect", "none", stdin=WRAPPINGS["UTF-16"](FULL), code=1)
     offload = result.json["offload"]
-    assert list(result.json) == ["offload", "failure", "failed_tries"]
+    assert list(result.json) == ["offload", "failure", "failed_tries", "models"]
     assert offload["layers"] == {"claimed": 5, "placed": 5, "total": 5}
     assert offload["devices"] == [
         {"name": "CUDA0", "description": "NVIDIA L4", "software": False, "weight_bytes": 70 * 2**20}

@@ -32,6 +32,7 @@ EVIDENCE = {
     "backend_ops": ["backend_ops.observed.json", "backend-ops-Vulkan0-ADD.log"],
     **dict.fromkeys(("bench", "bench.reference", "compare"), (*_ROW, "bench.observed.json")),
     "tune": [*_ROW, "bench-002.log", "tune.observed.json"],
+    "server.parser": ["parser.observed.json"],
     "server.health": ["server.health.observed.json"],
     "server.identity": ["server.identity.observed.json"],
     "server.adapters": ["server.adapters.observed.json"],
@@ -189,11 +190,7 @@ def test_every_check_of_a_model_has_its_evidence_listed_here():
     # tests/real/test_self_test.py and tests/real/test_workloads.py have these, which stand-ins cannot run.
     real = {"canary.each_device", "extra_models", "vision", "outputs", *(f"server.{each}" for each in CHECKED)}
     real |= {"variants", "architectures"}  # in tests/real/test_cpu_arithmetic.py and test_long.py
-    real |= {
-        rule.name
-        for rule in CHECKS
-        if rule.name.startswith(("server.soak", "server.router", "server.parser", "server.tls"))
-    }
+    real |= {rule.name for rule in CHECKS if rule.name.startswith(("server.soak", "server.router", "server.tls"))}
     only_if_there_are_any = {"warnings", "server.warnings", "server.extra_models"}
     assert {rule.name for rule in CHECKS} - without_a_model - real - only_if_there_are_any == EVIDENCE.keys()
 
