@@ -167,6 +167,22 @@ def test_sign_off_a_release(follow, page, tiny):
 
 
 @real
+def test_upgrade_llama_cpp(follow, page, cpu_build):
+    shutil.make_archive("old", "tar", cpu_build.parent, "bin")
+    Path("recipes/cuda.yaml").write_text(f"source: default\nbackend: cpu\n{NO_ARITHMETIC}")
+    Path("production.yaml").write_text(blocks_in(page, "yaml")[0].replace("cuda", "cpu") + NO_ARITHMETIC)
+    parts = "--parts flags,defaults,api"  # speeds are noisy here
+    same = {
+        "old.tar.gz": "old.tar",
+        "new.tar.gz": f"old.tar {parts}",
+        "--mlock": "",
+        "v0.7.0 default": f"default default {parts}",
+    }
+    assert follow(same).count("B can take A's place") == 2
+    assert "compare.api" in Path("upgrade.html").read_text()
+
+
+@real
 def test_verify_existing_binaries(follow, cpu_build, podman, cpu_wheel, binding_python):
     shutil.make_archive("llama-b9222-bin-ubuntu-cuda-x64", "zip", cpu_build.parent, "bin")
     shutil.make_archive("llama-cuda", "gztar", cpu_build.parent, "bin")

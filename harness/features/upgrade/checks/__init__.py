@@ -95,6 +95,8 @@ def _check_part(part: Part, scope: Scope) -> Iterator[Outcome]:
         yield undecided(name, errors[0])
     elif excuses := [each.excuse for each in own if each.excuse and each.excuse.startswith(_ON_PURPOSE)]:
         yield unavailable(name, excuses[0])
+    elif part == "held_out" and all(each.right is None for each in (sides[0].answers or Answers()).replies.values()):
+        return  # without a held-out set the reply to the prompt is shown, and not judged
     elif all(_has_answers(each, sides) for each in _FINDERS if each.part == part):
         yield passed(name, "; ".join(each.summary for each in own[:1]) or "no change")
     elif part == "logits" and not (sides[0].answers or Answers()).vectors:

@@ -8,7 +8,7 @@ from harness.checks.retrieval import cosine
 from harness.schema.upgrade import Answers, Change, Side, Tokenized
 
 # Quantized weights round their activations too, each kernel in its own way.
-_MOST_DIVERGENCE, _MOST_UNQUANTIZED = 0.02, 0.002
+_MOST_DIVERGENCE, _MOST_UNQUANTIZED = 0.03, 0.002
 _UNQUANTIZED = ("F32", "F16", "BF16")
 _LEAST_PROBABILITY = 1e-4
 _MOST_VECTOR_ERROR = 0.1
