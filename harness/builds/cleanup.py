@@ -23,6 +23,7 @@ _FOLDERS_AND_NAMES: dict[CacheKind, tuple[str, str]] = {
     "derived": ("derived", r"(download|unpack|convert|imatrix|quantize)-[0-9a-f]{24}"),
     "pack": ("packs", r"pack-[0-9a-f]{12}"),
     "history": ("histories", r"history-[0-9a-f]{12}"),
+    "bundle": ("bundles", r"source-[0-9a-f]{40}|wheels-\w+-\w+-[\d.]+-[0-9a-f]{12}"),
 }
 _REMOVING = ".removing-"
 _MODEL_SUFFIXES = (".gguf", ".safetensors")

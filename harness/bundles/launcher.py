@@ -18,7 +18,7 @@ import zlib
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
-MANIFEST = "manifest.json"
+MANIFEST, MATRIX = "manifest.json", "recipes/matrix.yaml"
 _USAGE, _PREREQUISITE = 2, 3
 _SWITCHES = ("--deep", "--json", "--keep-serving", "--trust-record", "--server", "--help")
 _COPY_AGAIN = "Copy the bundle again, and compare its SHA-256 with the one that `bundle` printed."
@@ -36,7 +36,7 @@ def main() -> None:
             with (folder / "lock").open("a") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 _unpack(archive, manifest["files"], folder)
-                _install(manifest["files"], folder)
+                install(manifest["files"], folder)
     except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, NotImplementedError) as error:
         _stop(_USAGE, f"{bundle.name} is damaged: {error}", _COPY_AGAIN)
     except OSError as error:
@@ -75,9 +75,10 @@ def _unpack(archive: zipfile.ZipFile, hashes: dict[str, str], folder: Path) -> N
             if _sha256(path.open("rb")) != digest:
                 path.unlink()
                 raise ValueError(f"{name} does not have its hash")
+            path.chmod(0o755)  # a zip file does not keep which are programs
 
 
-def _install(hashes: dict[str, str], folder: Path) -> None:
+def install(hashes: dict[str, str], folder: Path) -> None:
     home, stamp = folder / "venv", folder / "venv/installed-by"
     if stamp.is_file() and stamp.read_text() == f"{sys.executable} {folder}":
         return
@@ -87,14 +88,14 @@ def _install(hashes: dict[str, str], folder: Path) -> None:
     (packages,) = home.glob("lib/python*/site-packages")
     outer = [*site.getsitepackages(), *([site.getusersitepackages()] if site.ENABLE_USER_SITE else ())]
     (packages / "outer.pth").write_text("".join(f"{each}\n" for each in outer))  # for the wheels that were left out
-    wheels = [folder / name for name in hashes if name.endswith(".whl")]
+    wheels = [folder / name for name in hashes if name.startswith("wheels/")]
     pip = next(([f"{each}/pip"] for each in wheels if each.name.startswith("pip-")), ["-m", "pip"])
-    install = [str(home / "bin/python"), *pip, "--isolated", "install", "--no-index", "--disable-pip-version-check"]
+    command = [str(home / "bin/python"), *pip, "--isolated", "install", "--no-index", "--disable-pip-version-check"]
     if wheels:
-        _run([*install, "--no-deps", "--ignore-installed", *map(str, wheels)], home)
+        _run([*command, "--no-deps", "--ignore-installed", *map(str, wheels)], home)
     # pip writes into a folder that it builds, and this one must keep its hashes.
-    source = shutil.copytree(folder / "harness", home / "source")
-    _run([*install, "--no-build-isolation", str(source)], home)
+    source = shutil.copytree(folder / "harness", home / "source", copy_function=shutil.copyfile)
+    _run([*command, "--no-build-isolation", str(source)], home)
     stamp.write_text(f"{sys.executable} {folder}")
 
 
@@ -108,6 +109,10 @@ def _run(argv: list[str], home: Path) -> None:
 
 def _with_own_recipe(args: list[str], recipes: list[str], folder: Path) -> list[str]:
     """Put the bundle's recipe, which has the bundle's source, in place of its name. The first is the default."""
+    if not recipes:  # it is of a matrix
+        return (
+            [args[0], str(folder / MATRIX), *args[1:]] if args[:1] in (["matrix"], ["doctor"]) else args or ["--help"]
+        )
     if args[:1] not in (["verify"], ["self-test"], ["build"], ["bench"], ["tune"], ["doctor"]):
         return args or ["--help"]
     command, *rest = args

@@ -3,8 +3,9 @@
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from harness.reports.text import duration, inert
 from harness.system.progress import Advance, Progress
@@ -33,6 +34,17 @@ class _Lines(Progress):
 
         _say(title)
         yield advance
+
+    @contextmanager
+    def lines(self, names: Sequence[str]) -> Iterator[dict[str, Callable[[str], None]]]:
+        last: dict[str, str] = {}
+
+        def show(name: str, text: str) -> None:
+            if text and last.get(name) != text:
+                last[name] = text
+                _say(f"{name}: {text}")
+
+        yield {name: partial(show, name) for name in names}
 
     def notice(self, text: str) -> None:
         _say(f"note: {text}")
@@ -68,6 +80,18 @@ class _Bars(_Lines):
         if (seconds := time.monotonic() - started) >= 1:
             _say(f"{title}: {seconds:.0f} s")
 
+    @contextmanager
+    def lines(self, names: Sequence[str]) -> Iterator[dict[str, Callable[[str], None]]]:
+        bars = self._bars
+        tasks = {name: bars.add_task(name, total=None) for name in names}
+        with bars:
+            yield {
+                name: partial(lambda own, text: bars.update(tasks[own], description=inert(f"{own}: {text:.70}")), name)
+                for name in names
+            }
+        for task in tasks.values():
+            bars.remove_task(task)
+
 
 def _say(text: str) -> None:
-    print(inert(text), file=sys.stderr, flush=True)
+    print(f"{inert(text)}\n", end="", file=sys.stderr, flush=True)  # in one piece, since threads share the stream

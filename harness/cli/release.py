@@ -40,6 +40,8 @@ def matrix(
     failed: Annotated[bool, Option("--failed", help="Only cells that were tried and have not passed.")] = False,
     build_only: Annotated[bool, Option("--build-only", help="Build, and run nothing.")] = False,
     slurm: Annotated[bool, Option("--slurm", help="Run each cell as a Slurm job, and wait.")] = False,
+    ssh: Annotated[bool, Option("--ssh", help="Run each cell on one of the matrix's hosts.")] = False,
+    key: Annotated[Path | None, Option("--key", metavar="FILE", help="Sign each cell's record with this key.")] = None,
     emit: Annotated[Emit | None, Option(case_sensitive=False, help="Print the jobs for this CI.")] = None,
     pin: MatrixPin = None,
     at: At = "",
@@ -47,7 +49,7 @@ def matrix(
     logs: options.Logs = Path("logs"),
     as_json: options.Json = False,
 ) -> None:
-    """Run the cells of a matrix here or on Slurm, or emit them for CI. If interrupted, the same command resumes.
+    """Run the cells of a matrix here, over ssh or on Slurm, or emit them for CI. An interrupted run resumes.
 
     Example: llama-harness matrix nightly.yaml --only 'cuda@*'
     """
@@ -55,10 +57,10 @@ def matrix(
     from harness.release import screens
     from harness.release.gate import MatrixChoice
 
-    if listing + slurm + bool(emit) > 1:
-        raise UsageError("--list, --slurm and --emit exclude one another", "Give one of them.")
+    if listing + slurm + ssh + bool(emit) > 1:
+        raise UsageError("--list, --slurm, --ssh and --emit exclude one another", "Give one of them.")
     choice, shown = MatrixChoice(file, pin, source, at), progress.for_stderr()
-    asked = command.MatrixOptions(logs, only or (), failed, build_only, slurm)
+    asked = command.MatrixOptions(logs, only or (), failed, build_only, slurm, ssh, key)
     if emit:
         _print_jobs(command.emit_jobs(choice, asked, emit, shown), as_json or emit == Emit.github)
     elif listing:

@@ -3,7 +3,7 @@
 import sys
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
@@ -12,12 +12,17 @@ from harness.backends import BACKENDS
 from harness.cli import options, progress
 from harness.cli.options import RecipeFlags
 from harness.cli.output import conclude, finish, print_json, print_result
-from harness.errors import Exit
+from harness.errors import Exit, UsageError
 from harness.reports.text import inert, size
+
+if TYPE_CHECKING:
+    from harness.release.cells import Cell, MatrixFile
 
 
 def doctor(
-    recipe: Annotated[str | None, Argument(metavar="[RECIPE]", help="Without one, all six backends.")] = None,
+    recipe: Annotated[
+        str | None, Argument(metavar="[RECIPE]", help="Or a matrix, for its hosts. Without one, all six backends.")
+    ] = None,
     model: options.Model = None,
     pin: options.Pin = None,
     source: options.Source = None,
@@ -29,15 +34,37 @@ def doctor(
     Example: llama-harness doctor cuda --set build.options.CMAKE_CUDA_ARCHITECTURES=90
     """
     from harness.commands.doctor import diagnose
+    from harness.release.cells import cells_of, is_matrix, read_matrix
     from harness.reports.screens.host import of_diagnosis
 
     flags = RecipeFlags(model, pin, source, overrides=overrides)
-    recipes = [flags.load(name) for name in ([recipe] if recipe else BACKENDS)]
+    if recipe and is_matrix(recipe):
+        file = read_matrix(recipe, pin, source)
+        cells = cells_of(file, dict.fromkeys(file.branches, "0" * 40))  # no source is fetched
+        if file.matrix.hosts:
+            _diagnose_hosts(file, cells, as_json)
+        recipes = list({cell.recipe.name: cell.recipe for cell in cells}.values())
+    else:
+        recipes = [flags.load(name) for name in ([recipe] if recipe else BACKENDS)]
     with progress.for_stderr().step("Probing"):
         diagnosis = diagnose(recipes)
     print_result(diagnosis, of_diagnosis(diagnosis, in_full=bool(recipe)), as_json)
     if not any(each.can_build and each.can_run for each in diagnosis.recipes):
         raise typer.Exit(Exit.PREREQUISITE)
+
+
+def _diagnose_hosts(file: "MatrixFile", cells: list["Cell"], as_json: bool) -> None:
+    from harness.release.ssh.hosts import diagnose_hosts
+    from harness.reports.screens.host import of_hosts
+
+    found = diagnose_hosts(file, cells, progress.for_stderr())
+    is_ready = (
+        not isinstance(one, str) and any(each.can_build and each.can_run for each in one.recipes)
+        for one in found.values()
+    )
+    data = {name: {"error": each} if isinstance(each, str) else each for name, each in found.items()}
+    print_result({"hosts": data}, of_hosts(found), as_json)
+    raise typer.Exit(Exit.PASS if all(is_ready) else Exit.PREREQUISITE)
 
 
 def pin(
@@ -122,7 +149,7 @@ def build(
 
 
 def bundle(
-    recipes: Annotated[list[str], Argument(metavar="RECIPE...", help="Shipped names or YAML files.")],
+    recipes: Annotated[list[str], Argument(metavar="RECIPE...", help="Shipped names or YAML files. Or one matrix.")],
     output: Annotated[Path, options.output("--output", "The bundle: a zip file that Python can run.")],
     platform: Annotated[
         str | None, Option(metavar="NAME", help="linux-x86_64, linux-aarch64 or macos-arm64. By default, this host's.")
@@ -145,12 +172,24 @@ def bundle(
     Example: llama-harness bundle cuda --output cuda.pyz --platform linux-aarch64 --python-version 3.12
     """
     from harness.bundles.wheels import read_installed, target_for
-    from harness.commands.bundle import write_bundle
+    from harness.commands.bundle import bundle_recipes, write_bundle
+    from harness.release.cells import is_matrix
+    from harness.release.gate import MatrixChoice
+    from harness.release.matrix import MatrixOptions, list_cells
+    from harness.release.portable import parts_of
     from harness.release.screens import of_bundle
 
     target, installed = target_for(platform, python_version), read_installed(have) if have else {}
-    loaded = [RecipeFlags(model, pin, source, overrides=overrides).load(name) for name in recipes]
-    made = write_bundle(loaded, output, target, installed, with_models, progress.for_stderr())
+    shown = progress.for_stderr()
+    if len(recipes) == 1 and is_matrix(recipes[0]):
+        if model or overrides:
+            raise UsageError("--model and --set do not apply to a matrix", "Put them in its `models` and `rules`.")
+        cells, _ = list_cells(MatrixChoice(recipes[0], pin, source), MatrixOptions(Path()), shown)
+        with parts_of(cells, shown, True, with_models) as parts:
+            made = write_bundle(parts, (), output, target, installed, shown)
+    else:
+        loaded = [RecipeFlags(model, pin, source, overrides=overrides).load(name) for name in recipes]
+        made = bundle_recipes(loaded, output, target, installed, with_models, shown)
     finish(made, [of_bundle(made)], as_json, Exit.PASS)
 
 

@@ -1,13 +1,17 @@
 """The `bundle` command: the harness, its wheels, and the recipes with their source, in one file."""
 
+import hashlib
+import os
 import re
+import shutil
 import tempfile
 import zipfile
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import yaml
 
@@ -18,41 +22,74 @@ from harness.bundles.wheels import Target, wheels_for
 from harness.errors import UsageError
 from harness.features.artifacts.choose import subject_for
 from harness.features.run.prepare_model import ModelPreparer
+from harness.llama_flags import KEPT_OUT, OF_THE_SERVICE, as_flag
 from harness.models.derived import hash_shown
 from harness.models.gguf_file import enforce
-from harness.recipe.inputs import by_key, input_files, is_file
+from harness.recipe.command import TAKES_FILES
+from harness.recipe.inputs import by_key, input_files, is_compiled, is_file, with_shards
 from harness.records.settings import secrets_of
 from harness.schema.printed import Bundle, Manifest
-from harness.schema.recipe import CANARY, Pin, Recipe
+from harness.schema.recipe import CANARY, Pin, Recipe, Sdist
 from harness.system import cache, files, installation
 from harness.system.progress import Progress
 
 _COMPRESSED = (".whl", ".bundle", ".gguf")
 _KEPT_OF_A_MODEL = {"tokenizer_sha256", "chat_template_sha256", "workload"}
 _LISTED_ROLES = {"adapter": "adapters", "control vector": "control_vectors"}
-_SMALL_FILES = (("server", "held_out", "path"), ("server", "template"), ("bench", "text"))
+_SMALL_FILES = (
+    *("source.patches", "compare.against.patches", "bench.text", "server.template", "server.held_out.path"),
+    *("server.held_out.command", "server.client", "server.command"),
+)
+_LARGE_FILES = (
+    *("model.path", "model.original", "model.imatrix", "model.projector", "model.draft", "model.adapters"),
+    *("model.control_vectors", "artifact.bin_dir", "artifact.wheel"),
+)
+
+Models = Literal["converted", "as it is"] | None
 
 
-def write_bundle(
+def bundle_recipes(
     recipes: list[Recipe], output: Path, target: Target, have: Mapping[str, str], with_models: bool, progress: Progress
 ) -> Bundle:
     names = [re.sub(r"[^\w.-]+", "-", recipe.name) for recipe in recipes]
     if len({name.lower() for name in names}) < len(names):
         raise UsageError("two of the recipes have the same name", "Give each once, or give them different names.")
-    output.parent.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as held:
-        scratch = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="llama-harness-")))
-        parts = _Parts(scratch, held, progress)
+    with collecting(progress) as parts:
         for name, recipe in zip(names, recipes, strict=True):
-            parts.add_recipe(name, recipe, with_models)
-        with progress.step(f"Downloading wheels for {target.platform}, Python {target.python}"):
-            parts.paths |= {f"wheels/{each.name}": each for each in wheels_for(target, have, scratch / "wheels")}
-        parts.paths |= {f"harness/{name}": path for name, path in installation.source_files().items()}
-        hashes = {name: hash_shown(path, progress) for name, path in sorted(parts.paths.items())}
-        manifest = Manifest(platform=target.platform, python=target.python, recipes=tuple(names), files=hashes)
-        with progress.step(f"Writing {output.name}"):
-            _write(output, parts.paths, manifest)
+            parts.add_recipe(name, recipe, "converted" if with_models else None)
+        return write_bundle(parts.paths, names, output, target, have, progress)
+
+
+def write_bundle(
+    parts: Mapping[str, Path],
+    names: Sequence[str],
+    output: Path,
+    target: Target,
+    have: Mapping[str, str],
+    progress: Progress,
+) -> Bundle:
+    paths = {**parts, **program_parts(target, have, progress)}
+    hashes = {name: hash_shown(path, progress) for name, path in sorted(paths.items())}
+    manifest = Manifest(platform=target.platform, python=target.python, recipes=tuple(names), files=hashes)
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with progress.step(f"Writing {output.name}"):
+        _write(output, paths, manifest)
     return Bundle(**dict(manifest), path=str(output), bytes=output.stat().st_size, sha256=hash_shown(output, progress))
+
+
+def program_parts(target: Target, have: Mapping[str, str], progress: Progress) -> dict[str, Path]:
+    """Return the harness and its wheels, which are downloaded once."""
+    pins = files.sha256(installation.PROJECT / "constraints.txt")[:12]
+    folder = cache.entry("bundles", f"wheels-{target.platform}-{target.python}-{pins}")
+    with cache.making(folder, progress), progress.step(f"Getting wheels for {target.platform}, Python {target.python}"):
+        wheels = {f"wheels/{each.name}": each for each in wheels_for(target, have, folder)}
+    return wheels | {f"harness/{name}": path for name, path in installation.source_files().items()}
+
+
+@contextmanager
+def collecting(progress: Progress, may_hold_secrets: bool = False) -> Iterator["_Parts"]:
+    with tempfile.TemporaryDirectory(prefix="llama-harness-") as scratch, ExitStack() as held:
+        yield _Parts(Path(scratch), held, progress, may_hold_secrets)
 
 
 @dataclass
@@ -60,38 +97,82 @@ class _Parts:
     scratch: Path
     held: ExitStack
     progress: Progress
+    may_hold_secrets: bool
     paths: dict[str, Path] = field(default_factory=dict)
     """By their names in the bundle."""
 
-    def add_recipe(self, name: str, recipe: Recipe, with_model: bool) -> None:
-        data = recipe.model_dump(mode="json", exclude_defaults=True)
-        data["source"] = {"commit": recipe.source.commit, "from": [f"../sources/{recipe.source.commit}.bundle"]}
-        for number, patch in enumerate(map(Path, recipe.source.patches)):
-            self.paths[place := f"files/{name}/patches/{number}/{patch.name}"] = patch
-            data["source"].setdefault("patches", []).append(f"../{place}")
-        if recipe.artifact:
-            self.progress.notice(f"{name}: the artefact is left out. Name it on the target, as with --bin-dir.")
-        if secrets_of(recipe).hide_in(data) != data:
+    def add_recipe(self, name: str, recipe: Recipe, models: Models, with_files: bool = True) -> None:
+        data = recipe.model_dump(mode="json", exclude_defaults=True) | {
+            "model": recipe.model.model_dump(mode="json", exclude_defaults=True)
+        }
+        if with_files:
+            self._add_files(name, recipe, data, models)
+        if not self.may_hold_secrets and secrets_of(recipe).hide_in(data) != data:
             hint = "Take it out of the recipe, and give it on the other machine with --set or in the environment."
             raise UsageError(f"the recipe {name} holds a secret, which would be written into the bundle", hint)
-        self._add_source(recipe.source)
-        if with_model and (recipe.model.path != CANARY or any(by_key(recipe.model))):
-            data["model"] = self._add_model(name, recipe)
-        elif recipe.model.path != CANARY:
-            self.progress.notice(f"{name}: the model is left out. Add --with-models, or give --model on the target.")
-        carried = [*self._add_small_files(name, data), *map(Path, recipe.source.patches)]
-        for each in input_files(recipe):
-            is_model = with_model and each.key.startswith("model.")
-            if is_file(each.paths[0]) and each.paths[0] not in carried and not is_model:
-                self.progress.notice(f"{name}: {each.paths[0]} is left out. The target needs it at the same path.")
-        self.paths[f"recipes/{name}.yaml"] = path = self.scratch / f"{name}.yaml"
-        path.write_text(yaml.safe_dump(data, sort_keys=False))
+        self.add_text(f"recipes/{name}.yaml", yaml.safe_dump(data, sort_keys=False))
 
-    def _add_source(self, pin: Pin) -> None:
-        if (name := f"sources/{pin.commit}.bundle") not in self.paths:
-            with cache.using(tree_for(pin.commit)):
-                tree, self.paths[name] = ensure_source(pin, self.progress), self.scratch / pin.commit
-                _pack_commit(tree, pin.commit, self.paths[name])
+    def add_text(self, name: str, text: str) -> None:
+        self.paths[name] = self.scratch / name.replace("/", "-")
+        self.paths[name].write_text(text, encoding="utf-8")
+
+    def _add_files(self, name: str, recipe: Recipe, data: dict[str, Any], models: Models) -> None:
+        if not recipe.artifact or models != "as it is":
+            data["source"]["from"] = [
+                self._add_source(recipe.source),
+                *(each.model_dump() for each in recipe.source.from_ if recipe.build.wheel and isinstance(each, Sdist)),
+            ]
+        if recipe.compare and recipe.compare.against:
+            data["compare"]["against"]["from"] = [self._add_source(recipe.compare.against)]
+        if recipe.artifact and models != "as it is":
+            self.progress.notice(f"{name}: the artefact is left out. Name it on the target, as with --bin-dir.")
+        if models == "converted" and (recipe.model.path != CANARY or any(by_key(recipe.model))):
+            data["model"] = self._add_model(name, recipe)
+        elif not models and recipe.model.path != CANARY:
+            self.progress.notice(f"{name}: the model is left out. Add --with-models, or give --model on the target.")
+        for key in (*_SMALL_FILES, *(_LARGE_FILES if models == "as it is" else ())):
+            *parents, last = key.split(".")
+            section = reduce(lambda outer, part: outer.get(part) or {}, parents, data)
+            if last in section:
+                section[last] = self._carried(section[last], key)
+        carried = set(self.paths.values())
+        for each in input_files(recipe):
+            if (
+                is_file(each.paths[0])
+                and each.paths[0] not in carried
+                and not (models and each.key.startswith("model."))
+            ):
+                self.progress.notice(f"{name}: {each.paths[0]} is left out. The target needs it at the same path.")
+
+    def _add_source(self, pin: Pin) -> str:
+        """The file is kept, because git never packs a commit into the same bytes twice."""
+        folder = cache.entry("bundles", f"source-{pin.commit}")
+        self.held.enter_context(cache.using(folder))
+        packed = folder / f"{pin.commit}.bundle"
+        with cache.making(folder, self.progress), cache.using(tree_for(pin.commit)):
+            folder.mkdir(exist_ok=True)
+            if not packed.exists():
+                _pack_commit(ensure_source(pin, self.progress), pin.commit, made := self.scratch / pin.commit)
+                with files.replacing(packed) as scratch:
+                    shutil.copyfile(made, scratch)
+        self.paths[f"sources/{packed.name}"] = packed
+        return f"../sources/{packed.name}"
+
+    def _carried(self, value: Any, key: str) -> Any:
+        """Add the files that a setting names, and return it with their new paths. Each keeps its name."""
+        if isinstance(value, dict):
+            return value | {"path": self._carried(value["path"], key)}
+        if isinstance(value, list):
+            is_line = key == "server.command"
+            pairs = zip(("", *value), value, strict=False)
+            return [word if is_line and not _is_input(flag) else self._carried(word, key) for flag, word in pairs]
+        path = Path(value or "")
+        is_there = path.is_absolute() and os.path.exists(path)  # noqa: PTH110
+        if not is_there or (key.endswith(("client", "command")) and is_compiled(path)):
+            return value
+        folder = f"files/{hashlib.sha256(os.fsencode(path)).hexdigest()[:8]}"
+        self.paths |= {f"{folder}/{each.relative_to(path.parent)}": each for each in _files_at(path, key)}
+        return f"../{folder}/{path.name}"
 
     def _add_model(self, name: str, recipe: Recipe) -> dict[str, Any]:
         """Convert and quantize here, so that the target needs no converter."""
@@ -112,17 +193,20 @@ class _Parts:
                 kept[extra.role] = entry
         return {"path": f"../models/{name}/{model.path.name}", "sha256": model.identity.sha256, **kept}
 
-    def _add_small_files(self, name: str, data: dict[str, Any]) -> list[Path]:
-        carried = []
-        for *parents, key in _SMALL_FILES:
-            section = data
-            for parent in parents:
-                section = section.get(parent) or {}
-            if is_file(path := Path(section.get(key) or "")):
-                self.paths[place := f"files/{name}/{key}/{path.name}"] = path
-                section[key] = f"../{place}"
-                carried.append(path)
-        return carried
+
+def _is_input(flag: str) -> bool:
+    """A key and a certificate stay where they are."""
+    return bool(TAKES_FILES.fullmatch(as_flag(flag))) and not (KEPT_OUT.has(flag) or OF_THE_SERVICE.has(flag))
+
+
+def _files_at(path: Path, key: str) -> Iterator[Path]:
+    """A model has its further shards, and a folder of programs the libraries of its prefix."""
+    tops = list(with_shards(path))
+    if key == "artifact.bin_dir" and path.name == "bin" and not any(path.glob("libllama.*")):
+        tops += path.parent.glob("lib*")
+    for top in tops:
+        inside = (each for each in top.rglob("*") if ".git" not in each.relative_to(top).parts)
+        yield from filter(is_file, (top, *inside))
 
 
 def _pack_commit(tree: Path, commit: str, target: Path) -> None:

@@ -46,7 +46,7 @@ class InputFile:
 def input_files(recipe: Recipe) -> list[InputFile]:
     """Return the recipe's input files. Compilers belong to the host, so of build programs only scripts are listed."""
     build = build_files(recipe.build.options, recipe.build.env)
-    found = [each for each in build if not _is_compiled(each.paths[0])]
+    found = [each for each in build if not is_compiled(each.paths[0])]
     found += [*_in_variables("run.env", recipe.run.env), *_in_words("run.args", recipe.run.args)]
     found += [InputFile(f"source.patches.{n}[0]", (Path(path),)) for n, path in enumerate(recipe.source.patches)]
     found += [*_original_weights(recipe.model.original), *_one_file("model.imatrix", recipe.model.imatrix)]
@@ -72,12 +72,12 @@ def build_files(options: Mapping[str, str], env: Mapping[str, str]) -> list[Inpu
 def model_files(recipe: Recipe) -> list[Path]:
     """Return the files at the recipe's model.path on this host: a GGUF's shards, an archive, or a folder's files."""
     path = Path(recipe.model.path or "")
-    return list(filter(is_file, (*_with_shards(path), *path.rglob("*")))) if path.is_absolute() else []
+    return list(filter(is_file, (*with_shards(path), *path.rglob("*")))) if path.is_absolute() else []
 
 
 def files_named_by(words: Iterable[str]) -> set[Path]:
     """Return the existing files that arguments or variables name by absolute paths, with their further shards."""
-    return {path for word in words for named in _paths_in(word) for path in _with_shards(named) if is_file(path)}
+    return {path for word in words for named in _paths_in(word) for path in with_shards(named) if is_file(path)}
 
 
 def model_bytes(recipe: Recipe) -> int:
@@ -109,7 +109,7 @@ def _in_value(setting: str, name: str, value: str) -> Iterator[InputFile]:
     if _NAMES_AN_OUTPUT.fullmatch(name):
         return
     for position, path in enumerate(_paths_in(value)):
-        paths = _with_includes(path) if path.suffix == ".cmake" or "TOOLCHAIN" in name else _with_shards(path)
+        paths = _with_includes(path) if path.suffix == ".cmake" or "TOOLCHAIN" in name else with_shards(path)
         paths = _of_a_router(path) if ROUTER.has(name) else paths
         yield InputFile(f"{setting}[{position}]", paths, bool(_NAMES_A_SECRET.search(name)))
 
@@ -163,7 +163,7 @@ def _in_command(setting: str, words: Sequence[str], recipe: Recipe) -> Iterator[
         if "." in word and weights and is_file(Path(weights, word)):
             yield InputFile(f"{setting}.{index}[0]", (Path(weights, word),))
         elif index == 0 and not _INTERPRETER.fullmatch(word) and (program := shutil.which(word)):
-            yield from () if _is_compiled(Path(program)) else [InputFile(f"{setting}.0[0]", (Path(program),))]
+            yield from () if is_compiled(Path(program)) else [InputFile(f"{setting}.0[0]", (Path(program),))]
 
 
 def _original_weights(original: str | None) -> list[InputFile]:
@@ -182,10 +182,10 @@ def _original_weights(original: str | None) -> list[InputFile]:
 
 def _extra_model(key: str, path: Path) -> InputFile:
     inside = sorted(each for each in path.glob("*") if each.suffix in (".safetensors", ".json"))
-    return InputFile(f"model.{key}[0]", tuple(inside) or _with_shards(path))
+    return InputFile(f"model.{key}[0]", tuple(inside) or with_shards(path))
 
 
-def _with_shards(path: Path) -> tuple[Path, ...]:
+def with_shards(path: Path) -> tuple[Path, ...]:
     if not (name := _SHARD.fullmatch(path.name)):
         return (path,)
     return (path, *(path.with_name(f"{name[1]}-{n:05}-of-{name[2]}.gguf") for n in range(2, int(name[2]) + 1)))
@@ -237,7 +237,7 @@ def _existing(paths: Iterable[Path]) -> list[Path]:
     return [path.resolve() for path in paths if is_file(path)]
 
 
-def _is_compiled(path: Path) -> bool:
+def is_compiled(path: Path) -> bool:
     return b"\0" in _start_of(path, 64) and os.access(path, os.X_OK)
 
 

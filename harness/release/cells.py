@@ -64,6 +64,14 @@ class MatrixFile:
         return () if self.pin else self.matrix.branches
 
 
+def is_matrix(name: str) -> bool:
+    """Whether a name that may also be a recipe's is that of a matrix."""
+    if not Path(name).is_file():
+        return name in shipped.by_name(shipped.LOCAL_RECIPES / "matrices", shipped.RECIPES / "matrices")
+    data = yaml_text.read_file(Path(name)).data if Path(name).suffix in (".yaml", ".yml") else None
+    return isinstance(data, dict) and "backend" not in data and bool(data.keys() & {"recipes", "include", "hosts"})
+
+
 def read_matrix(name: str | None, pin: str | None = None, source: str | None = None) -> MatrixFile:
     named = shipped.by_name(shipped.LOCAL_RECIPES / "matrices", shipped.RECIPES / "matrices")
     path = named.get(name or "default") or Path(name or "")
@@ -216,6 +224,8 @@ def _short(name: str) -> str:
 
 
 def _id(place: _Place) -> str:
+    if place.extra and place.extra.id:
+        return place.extra.id
     recipe = place.recipe.lower() if place.recipe.lower() in BACKENDS else _short(place.recipe)
     parts = [f"{recipe}@{_short(place.pin or 'own')}", place.model and _short(place.model)]
     if artifact := place.extra and place.extra.artifact:

@@ -6,8 +6,8 @@ import os
 import platform
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -26,14 +26,18 @@ from harness.errors import Exit, HarnessError, PrerequisiteError, UsageError
 from harness.features.artifacts.base import Subject
 from harness.features.artifacts.choose import SourceBuild, subject_for
 from harness.recipe.inputs import model_bytes
-from harness.records.store import gather
+from harness.records.store import gather, read
 from harness.redaction import hide_logins
 from harness.release import ci_jobs
 from harness.release.cells import Cell, MatrixFile, cells_of, is_claimed, select
 from harness.release.decide import CellDecider, describe_trouble, mark_of, result_of
 from harness.release.gate import MatrixChoice, as_at_flag, open_matrix, policy_for, resolve_branches
+from harness.release.portable import MATRIX
 from harness.release.scheduler import Job, JobResult, Scheduler
 from harness.release.slurm import SlurmScheduler
+from harness.release.ssh.connection import HostError
+from harness.release.ssh.hosts import assign, labels_of, side_by_side
+from harness.release.ssh.machine import RESUMABLE_SECONDS, Machine
 from harness.schema.base import Frozen
 from harness.schema.matrix import CellResult, Status
 from harness.schema.recipe import Recipe
@@ -42,9 +46,11 @@ from harness.schema.results import FailureClass
 from harness.system import files, installation, locks
 from harness.system.host import find_gpus
 from harness.system.progress import Progress
+from harness.verdicts.audit import audit
 
 # Older progress is from the previous night, and is not resumed.
-_RESUMABLE = timedelta(hours=18)
+_RESUMABLE = timedelta(seconds=RESUMABLE_SECONDS)
+Results = Generator[CellResult, None, None]
 _FAILURE_CLASSES: dict[str, FailureClass] = {"timed out": "timeout", "out of memory": "allocation"}
 
 
@@ -55,6 +61,9 @@ class MatrixOptions:
     failed: bool = False
     build_only: bool = False
     slurm: bool = False
+    ssh: bool = False
+    key: Path | None = None
+    """A private key that signs the cells' records."""
 
 
 def list_cells(choice: MatrixChoice, options: MatrixOptions, progress: Progress) -> tuple[list[Cell], dict[str, str]]:
@@ -78,7 +87,7 @@ def emit_jobs(choice: MatrixChoice, options: MatrixOptions, system: str, progres
 
 def run_matrix(choice: MatrixChoice, options: MatrixOptions, progress: Progress) -> list[CellResult]:
     file = open_matrix(choice, progress)
-    path = _progress_path(file, choice, options)
+    path, sign = _progress_path(file, choice, options), _signing(options)
     state = _read_progress(path) or MatrixProgress(
         started=datetime.now(UTC), commits=resolve_branches(file, choice.commits, progress)
     )
@@ -92,15 +101,35 @@ def run_matrix(choice: MatrixChoice, options: MatrixOptions, progress: Progress)
     if options.slurm:
         arguments = choice.arguments(state.commits)
         running = _run_as_jobs(left, arguments, SlurmScheduler(options.logs, progress), options, progress)
+    elif options.ssh:
+        running = _run_over_ssh(left, file, assign(file, everything), options, progress)
     else:
         running = _run_here(left, options, progress)
     _write_progress(path, state, results)
-    for result in running:
-        results[result.id] = result
-        _write_progress(path, state, results)
-        progress.notice(f"{result.id}: {result.status}")
-    path.unlink(missing_ok=True)
+    with closing(running):
+        for result in running:
+            sign(result)
+            results[result.id] = result
+            _write_progress(path, state, results)
+            progress.notice(f"{result.id}: {result.status}")
+    if not any(each.status == "inconclusive" and not each.record for each in results.values()):
+        path.unlink(missing_ok=True)  # otherwise a host was out of reach, and the next run goes on from here
     return [results[cell.id] for cell in cells]
+
+
+def _signing(options: MatrixOptions) -> Callable[[CellResult], None]:
+    """The key is read at once, so that a wrong one costs no build."""
+    if not options.key:
+        return lambda _: None
+    from harness.records.attest import attest, load_signer  # imports cryptography
+
+    signer = load_signer(options.key)
+
+    def sign(result: CellResult) -> None:
+        if result.record and audit(stored := read(options.logs / result.record)).result == "sound":
+            attest(stored, signer)
+
+    return sign
 
 
 def exit_code(results: Sequence[CellResult]) -> Exit:
@@ -122,7 +151,16 @@ class MatrixProgress(Frozen):
 def _progress_path(file: MatrixFile, choice: MatrixChoice, options: MatrixOptions) -> Path:
     # Hosts may share the folder, so the name depends on the host. It must not depend on a secret.
     where = [platform.node(), str(file.path.absolute()), hide_logins(file.source or "")]
-    asked = [file.pin, file.branches, choice.at, options.only, options.failed, options.build_only, options.slurm]
+    asked = [
+        file.pin,
+        file.branches,
+        choice.at,
+        options.only,
+        options.failed,
+        options.build_only,
+        options.slurm,
+        options.ssh,
+    ]
     return options.logs / f".matrix-{hashlib.sha256(json.dumps([where, asked]).encode()).hexdigest()[:16]}.json"
 
 
@@ -162,7 +200,7 @@ def _select(
     return select(cells, options.only, lambda cell: cell.id in earlier or decider.needs_another_run(cell))
 
 
-def _run_here(cells: Sequence[Cell], options: MatrixOptions, progress: Progress) -> Iterator[CellResult]:
+def _run_here(cells: Sequence[Cell], options: MatrixOptions, progress: Progress) -> Results:
     for number, cell in enumerate(cells, start=1):
         progress.notice(f"Cell {number} of {len(cells)}: {cell.id}")
         recipe = _with_architecture(cell.recipe, progress) if options.build_only else cell.recipe
@@ -229,7 +267,7 @@ class _JobOutput(BaseModel):
 
 def _run_as_jobs(
     cells: Sequence[Cell], arguments: Sequence[str], scheduler: Scheduler, options: MatrixOptions, progress: Progress
-) -> Iterator[CellResult]:
+) -> Results:
     command = [sys.executable, "-m", "harness", "matrix", *arguments, f"--logs={options.logs.absolute()}", "--json"]
     command += ["--build-only"] if options.build_only else []
     by_id = {cell.id: cell for cell in cells}
@@ -246,6 +284,60 @@ def _run_as_jobs(
         else:
             # The job left no verdict, so this record is what the gate sees.
             yield _result_from(cell, _record_lost_job(cell, _outcome_of(ended), options, progress))
+
+
+def _run_over_ssh(
+    cells: Sequence[Cell], file: MatrixFile, chosen: Mapping[str, str], options: MatrixOptions, progress: Progress
+) -> Results:
+    """A host that is out of reach leaves no record. That would hide the one that its cell may still be writing."""
+    for cell in (each for each in cells if each.id not in chosen):
+        yield result_of(cell, "not run", f"no host has the labels {', '.join(sorted(labels_of(cell)))}")
+
+    def work(machine: Machine) -> Iterator[CellResult]:
+        left = [cell for cell in cells if chosen.get(cell.id) == machine.name]
+        try:
+            machine.connect()
+            while left:
+                yield _run_on(machine, left[0], options)
+                left.pop(0)
+        except HostError as error:
+            goes_on = ". Its work goes on there, and the same command collects it" if machine.job else ""
+            what = "cannot be reached" if error.is_unreachable else "cannot be used"
+            for cell in left:
+                yield result_of(
+                    cell,
+                    "inconclusive",
+                    f"{machine.name} {what}: {str(error).rstrip('.')}{goes_on * (cell is left[0])}",
+                )
+        except HarnessError as error:
+            yield from (result_of(cell, "not run", f"{machine.name}: {error.summary}") for cell in left)
+
+    used = {chosen.get(cell.id) for cell in cells}
+    hosts = {name: host for name, host in file.matrix.hosts.items() if name in used}
+    yield from side_by_side(hosts, work, options.logs, progress)
+
+
+def _run_on(machine: Machine, cell: Cell, options: MatrixOptions) -> CellResult:
+    key = machine.connection.host.key
+    args = [
+        "matrix",
+        MATRIX,
+        "--only",
+        cell.id,
+        "--json",
+        *["--build-only"] * options.build_only,
+        *(["--key", key] if key else ()),
+    ]
+    try:
+        ended = machine.run([cell], args)
+    except HarnessError as error:  # on this host, as when the source cannot be fetched
+        return result_of(cell, "not run", error.summary)
+    with suppress(ValueError, HarnessError):
+        (printed,) = _JobOutput.model_validate_json(ended.printed).cells
+        if printed.record:
+            return _result_from(cell, read(options.logs / printed.record).record)
+        return result_of(cell, "not run", f"{machine.name}: {printed.reason}")
+    return result_of(cell, "inconclusive", f"{machine.name} gave no result: {ended.said}")
 
 
 def _job(cell: Cell, argv: tuple[str, ...], options: MatrixOptions) -> Job:

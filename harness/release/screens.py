@@ -92,10 +92,14 @@ def of_diff(a: str, b: str, found: Sequence[Difference]) -> Screen:
 
 def of_bundle(bundle: Bundle) -> Screen:
     parts = Counter(name.partition("/")[0] for name in bundle.files)
-    command = [f"python{bundle.python}", PurePath(bundle.path).name, "self-test", bundle.recipes[0]]
+    command = [
+        f"python{bundle.python}",
+        PurePath(bundle.path).name,
+        *(("self-test", bundle.recipes[0]) if bundle.recipes else ("matrix",)),
+    ]
     rows = (
         ("for", f"{bundle.platform}, Python {bundle.python}"),
-        ("recipes", ", ".join(bundle.recipes)),
+        ("recipes", ", ".join(bundle.recipes) or "those of the matrix"),
         *((name, str(parts[name])) for name in ("sources", "wheels", "models")),
         ("sha256", bundle.sha256),
         ("run it with", shlex.join(command)),

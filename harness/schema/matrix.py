@@ -29,6 +29,19 @@ class Slurm(Frozen):
     args: tuple[Scalar, ...] = ()
 
 
+class Host(Frozen):
+    ssh: Annotated[str, shaped(r"\w[\w.@:/\[\]%+-]*", "is not what ssh takes, such as gpu1 or user@host")]
+    """Ports, keys and jump hosts come from ~/.ssh/config."""
+    labels: Annotated[tuple[Label, ...], LIST] = ()
+    python: Annotated[str, shaped(r"[\w~/][\w./+@-]*", "is not a plain path")] = "python3"
+    folder: Text = "~/.cache/llama-harness-ssh"
+    """Where it keeps what it is sent."""
+    models: Names = ()
+    """Its folders with models. A file of the same name and hash there is not sent."""
+    key: Text | None = None
+    """A private key on the host, which then signs its records."""
+
+
 class Selector(Frozen):
     """Each key may be a pattern, such as `v0.*`. One that is left out matches everything."""
 
@@ -59,6 +72,8 @@ class Rule(Selector, Traits):
 class Extra(Selector, Traits):
     name: Word | None = None
     """Tells apart cells that differ only in their machine."""
+    id: Annotated[str, shaped(r"[\w.-]*@[\w.+-]+", "is not a cell's id")] | None = None
+    """`bundle` writes it, so that the cell's records count for the matrix that it came from."""
     artifact: ArtifactSettings | None = None
     """What the cell verifies in place of a build. The gate goes by its hash."""
 
@@ -87,6 +102,8 @@ class Matrix(Frozen):
     include: tuple[Extra, ...] = ()
     """Further cells. One without `pin` or `model` is crossed with the matrix's."""
     rules: tuple[Rule, ...] = ()
+    hosts: dict[Word, Host] = {}
+    """The machines of `matrix --ssh`."""
     max_age_days: Annotated[int, Field(ge=1, le=36500)] = 7
     waivers: tuple[Waiver, ...] = ()
 

@@ -12,7 +12,7 @@ from harness.schema.results import Check, Reason, Verdict
 
 AuditResult = Literal["sound", "altered", "untrusted", "judged otherwise", "unfinished"]
 TrialResult = Literal["as expected", "wrong", "inconclusive", "does not apply", "not run"]
-CacheKind = Literal["build", "source", "derived", "history", "pack"]
+CacheKind = Literal["build", "source", "derived", "history", "pack", "bundle"]
 
 
 class Audit(Frozen):

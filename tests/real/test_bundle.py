@@ -60,3 +60,16 @@ def test_the_real_source_and_a_few_wheels_stay_under_60_mib(harness, cpu_build, 
     ccache = subprocess.check_output([need("ccache"), "--get-config", "cache_dir"], text=True).strip()
     found = offline(tmp_path, sys.executable)("self-test", "cpu", "--json", env={"CCACHE_DIR": ccache}, code=0)
     assert (tmp_path / "there" / found.json["archive"]).is_file()
+
+
+@pytest.mark.long
+def test_the_records_of_a_bundled_matrix_count_for_that_matrix(harness, runnable_project, stand_ins, canary, tmp_path):
+    shutil.copy(canary, "m.gguf")
+    shutil.make_archive("shipped", "tar", stand_ins.bin_dir.parent, "bin")
+    (tmp_path / "all.yaml").write_text(
+        f"{{recipes: cpu, pins: {runnable_project.head}, models: m.gguf, source: {runnable_project.path}, "
+        "include: [{recipe: cpu, artifact: {bin_dir: shipped.tar}}], rules: [{set: witnesses.arithmetic=off}]}"
+    )
+    harness("bundle", "all.yaml", "--with-models", "--output", "b.pyz", code=0)
+    offline(tmp_path, f"{sys.base_prefix}/bin/python3")("matrix", code=0)
+    assert len(harness("gate", "all.yaml", "--logs", "there/logs", "--json", code=0).json["cells"]) == 2

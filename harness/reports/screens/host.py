@@ -1,6 +1,7 @@
 """What `doctor` and `self-test` found about this host."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from harness.reports.screens import Row, Screen
 from harness.reports.text import size
@@ -19,6 +20,12 @@ def of_diagnosis(diagnosis: Diagnosis, in_full: bool) -> Iterator[Screen]:
         runs = {True: "can run", False: "cannot run", None: "not known whether it can run"}[each.can_run]
         word = "READY" if each.can_build and each.can_run else "NOT READY"
         yield Screen(word, f"{each.recipe}: {builds}, {runs}", tuple(_rows(each, in_full)))
+
+
+def of_hosts(found: Mapping[str, Diagnosis | str]) -> Iterator[Screen]:
+    for name, each in found.items():
+        screens = [Screen("NOT READY", each, ())] if isinstance(each, str) else of_diagnosis(each, in_full=False)
+        yield from (replace(screen, headline=f"{name}: {screen.headline}") for screen in screens)
 
 
 def _rows(readiness: Readiness, in_full: bool) -> Iterator[Row]:

@@ -1,0 +1,1 @@
+"""Run a matrix's cells on machines that are reached by ssh."""

@@ -1,0 +1,117 @@
+"""Which host takes which cell, and the hosts at work side by side."""
+
+import queue
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TypeVar
+
+from pydantic import ValidationError
+
+from harness.errors import HarnessError, UsageError
+from harness.release.cells import Cell, MatrixFile
+from harness.release.portable import MATRIX
+from harness.release.ssh.connection import Connection, HostError
+from harness.release.ssh.machine import Machine
+from harness.schema.matrix import Host
+from harness.schema.printed import Diagnosis
+from harness.system.progress import Progress
+
+T = TypeVar("T")
+
+
+def labels_of(cell: Cell) -> set[str]:
+    """Without labels, a cell wants its own name, or else the backend of its GPU. `self-hosted` is for CI."""
+    own = {each.lower() for each in cell.traits.labels} - {"self-hosted"}
+    return own or ({cell.name.lower()} if cell.name else {cell.recipe.backend} if cell.needs_gpu else set())
+
+
+def fitting(cell: Cell, hosts: Mapping[str, Host]) -> list[str]:
+    """A host's name counts as one of its labels. A cell with that name stands for that very machine."""
+    if cell.name and cell.name in hosts:
+        return [cell.name]
+    return [name for name, host in hosts.items() if labels_of(cell) <= {each.lower() for each in (name, *host.labels)}]
+
+
+def assign(file: MatrixFile, cells: Sequence[Cell]) -> dict[str, str]:
+    """Return each cell's host. `cells` are all of the matrix, so that a cell has the same host in every run."""
+    if not (hosts := file.matrix.hosts):
+        raise UsageError(f"{file.path} has no hosts", "Add some, as in hosts: {rtx: {ssh: gpu1, labels: [cuda]}}")
+    load, chosen = Counter[str](), {}
+    for cell in sorted(cells, key=lambda each: len(fitting(each, hosts))):
+        if names := fitting(cell, hosts):
+            chosen[cell.id] = min(names, key=load.__getitem__)
+            load[chosen[cell.id]] += 1
+    return chosen
+
+
+def side_by_side(
+    hosts: Mapping[str, Host], work: Callable[[Machine], Iterator[T]], logs: Path, progress: Progress
+) -> Iterator[T]:
+    """Yield what `work` yields for each host, as it comes. If this is left early, the hosts' jobs are ended."""
+    results: queue.SimpleQueue[tuple[T] | BaseException | None] = queue.SimpleQueue()
+
+    def serve(machine: Machine) -> None:
+        try:
+            for result in work(machine):
+                results.put((result,))
+            machine.show("Done")
+            results.put(None)
+        except BaseException as error:
+            results.put(error)
+
+    with progress.lines(list(hosts)) as show:
+        machines = [Machine(name, Connection(host), logs, progress, show[name]) for name, host in hosts.items()]
+        threads = [threading.Thread(target=serve, args=(each,), daemon=True) for each in machines]
+        with _ending(machines, threads):
+            for _ in machines:
+                while (result := results.get()) is not None:
+                    if isinstance(result, BaseException):
+                        raise result
+                    yield result[0]
+
+
+@contextmanager
+def _ending(machines: Sequence[Machine], threads: Sequence[threading.Thread]) -> Iterator[None]:
+    try:
+        for thread in threads:
+            thread.start()
+        yield
+    except BaseException:
+        with ThreadPoolExecutor() as pool:
+            pool.map(_end, machines, threads)
+        raise
+
+
+def _end(machine: Machine, thread: threading.Thread) -> None:
+    machine.stopping.set()
+    machine.connection.hang_up()
+    thread.join(5)
+    try:
+        machine.cancel()
+    except HostError as error:
+        machine.notice(f"its work could not be ended: {error}")
+
+
+def diagnose_hosts(file: MatrixFile, cells: Sequence[Cell], progress: Progress) -> dict[str, Diagnosis | str]:
+    """Return what each host can build and run of the cells that fit it, or why it did not say."""
+    hosts = file.matrix.hosts
+
+    def ask(machine: Machine) -> Iterator[tuple[str, Diagnosis | str]]:
+        own = [cell for cell in cells if machine.name in fitting(cell, hosts)]
+        try:
+            machine.connect()
+            ended = machine.run(own or cells, ["doctor", MATRIX, "--json"], with_files=False)
+            yield machine.name, Diagnosis.model_validate_json(ended.printed)
+        except (HostError, HarnessError) as error:
+            yield machine.name, str(error)
+        except ValidationError:
+            yield machine.name, ended.said
+
+    with TemporaryDirectory(prefix="llama-harness-") as logs:
+        found = dict(side_by_side(hosts, ask, Path(logs), progress))
+    return {name: found[name] for name in hosts}
