@@ -12,6 +12,7 @@ import pytest
 
 from tests.support import models, sshd
 from tests.support.command import COMMAND, need, wait_for
+from tests.support.stand_ins import StandIns
 
 pytestmark = pytest.mark.real
 
@@ -22,6 +23,12 @@ SECRET = "a-secret-of-the-lab"
 def lab():
     with sshd.hosts() as hosts:
         yield hosts
+
+
+@pytest.fixture(scope="module")
+def stand_ins(lab):
+    """They replay files, which the hosts' users must be able to read."""
+    return StandIns(lab.folder / "stand-ins").build()
 
 
 @pytest.fixture
