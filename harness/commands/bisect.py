@@ -19,7 +19,6 @@ from harness.commands.side import Side, check_prerequisites, verify_side
 from harness.commands.verify import verify
 from harness.errors import PrerequisiteError, UsageError
 from harness.features.speed.checks import bisection
-from harness.features.upgrade.checks import is_named
 from harness.recipe import pins
 from harness.recipe.for_commands import names_a_pin
 from harness.recipe.server_inputs import read_inputs
@@ -27,7 +26,7 @@ from harness.reports import csv_files
 from harness.schema.recipe import CANARY, UPSTREAM, Part, Pin, Recipe
 from harness.schema.record import Record
 from harness.schema.speed import Answer, Bisection, BisectStep, Commits, Question
-from harness.schema.upgrade import OF_A_SERVER
+from harness.schema.upgrade import OF_A_SERVER, is_named
 from harness.system import cache, files
 from harness.system.progress import Progress
 from harness.verdicts.recorder import Recorder
@@ -151,7 +150,8 @@ class _Bisector:
 
     def _at(self, commit: str) -> Recipe:
         source = {"commit": commit, "from": [str(self.history.clone)], "patches": self.recipe.source.patches}
-        return self.recipe.model_copy(update={"source": Pin.model_validate(source), "bench": None, "compare": None})
+        accepted = self.recipe.compare and self.recipe.compare.model_copy(update={"against": None})
+        return self.recipe.model_copy(update={"source": Pin.model_validate(source), "bench": None, "compare": accepted})
 
     def _tried(self, commit: str) -> Record:
         command = build if self.state.question == "build" else verify

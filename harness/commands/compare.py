@@ -20,8 +20,9 @@ from harness.features.speed.checks.tests import differences, speed_tests
 from harness.features.speed.measure import SpeedRunner
 from harness.features.upgrade import checks as upgrade
 from harness.features.upgrade.answers import ask_side
-from harness.features.upgrade.checks import is_named
+from harness.features.upgrade.options import without
 from harness.features.upgrade.side import describe_side, label_of
+from harness.llama_flags import LOAD_MODE
 from harness.recipe.server_inputs import read_inputs
 from harness.reports import csv_files, pages, plots
 from harness.reports.text import duration
@@ -31,6 +32,7 @@ from harness.schema.recipe import Part, Recipe, UpgradeSettings
 from harness.schema.record import Record
 from harness.schema.settings import Load
 from harness.schema.speed import Comparison, Measured, Row
+from harness.schema.upgrade import OF_A_SERVER, is_named
 from harness.system import files, locks
 from harness.system.progress import Progress
 from harness.verdicts.recorder import Recorder
@@ -57,6 +59,10 @@ def compare(recipes: Sequence[Recipe], logs: Path, progress: Progress, settings:
     a, b = recipes
     assert a.bench
     asked = (b.compare or a.compare or UpgradeSettings()).model_copy(update={"against": None})
+    if a.run.emulate:  # such a speed means nothing
+        asked = asked.model_copy(
+            update={"parts": tuple(part for part in asked.parts if part != "speed") or OF_A_SERVER}
+        )
     if "speed" in asked.parts:
         settings.check(a)
     secrets = [pipeline.check_config_and_secrets(each, read_inputs(each).api_key) for each in recipes]
@@ -95,7 +101,7 @@ def compare_sides(recorder: Recorder, a: Side, b: Side, settings: CompareSetting
         _compare_speeds(recorder, a, b, settings)
     found = recorder.so_far()
     assert recorder.record.comparison and found.comparison  # noqa: PT018
-    for unused in (each.change for each in found.accepted if each.change != "speed"):
+    for unused in (each.change for each in found.accepted if not is_named("speed", each.change)):
         if not any(is_named(each.name, unused) for each in found.comparison.changes):
             recorder.progress.notice(f"compare.accept names {unused}, which did not change.")
     recorder.add(recorder.record.comparison.model_copy(update={"bisect": _bisect_command(recorder, found, a, b)}))
@@ -108,11 +114,13 @@ def _compare_servers(recorder: Recorder, a: Side, b: Side, parts: Sequence[Part]
         answers, letter = None, name[0]
         if a.options and b.options:
             shares_tokens = side.record.model.tokenizer.vocab_size == a.record.model.tokenizer.vocab_size
-            context = side.context.changed(folder=folder, progress=recorder.progress)
+            taken = without(side.context.recipe, side.options.rejected if side.options else ())
+            context = side.context.changed(recipe=taken, folder=folder, progress=recorder.progress)
             with locks.share_host(recorder.progress), recorder.progress.step(f"Asking the server of {letter.upper()}"):
                 answers = ask_side(context, side.prepared, letter, parts, sequence if shares_tokens else ())
             sequence = answers.sequence
-        folder.write(name, describe_side(side.recipe, side.record, side.options, answers))
+        hidden = Recipe.model_validate(folder.hidden(side.recipe.model_dump(mode="json")))
+        folder.write(name, describe_side(hidden, side.record, side.options, answers))
 
 
 def _bisect_command(recorder: Recorder, found: Record, a: Side, b: Side) -> str | None:
@@ -155,6 +163,8 @@ def _compare_speeds(recorder: Recorder, a: Side, b: Side, settings: CompareSetti
 def _runner(recorder: Recorder, side: Side, name: str, by_server: bool) -> SpeedRunner:
     assert side.context
     recipe = side.context.recipe
+    if recipe.server and recipe.server.command:  # older builds of llama-bench cannot lock memory
+        recipe = without(recipe, ("--mlock", "--no-mmap", *LOAD_MODE.spellings.split()))
     if by_server and recipe.bench and not recipe.bench.server and side.context.workload.generates:
         recipe = recipe.model_copy(update={"bench": recipe.bench.model_copy(update={"server": Load(callers=(1,))})})
     runner = SpeedRunner.of(side.context.changed(recipe=recipe, folder=recorder.folder, progress=recorder.progress))

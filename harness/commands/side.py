@@ -42,8 +42,10 @@ def verify_side(
     side = _verify(recipe, parts, logs, progress, held)
     if side.context:
         return side
-    if is_new and side.options and side.options.rejected and "flags" in parts:
-        progress.notice(f"B is tried again without {', '.join(side.options.rejected)}, to compare the rest.")
+    if side.options and side.options.rejected and "flags" in parts:
+        progress.notice(
+            f"{'AB'[is_new]} is tried again without {', '.join(side.options.rejected)}, to compare the rest."
+        )
         again = _verify(without(recipe, side.options.rejected), parts, logs, progress, held)
         return replace(again, recipe=recipe, options=side.options) if again.context else side
     if (
@@ -75,9 +77,9 @@ def _verify(recipe: Recipe, parts: Collection[Part], logs: Path, progress: Progr
             return
         context = setup.context.changed(recipe=as_started(recipe.model_copy(update={"server": server})))
         serves = wants_server and context.binaries.has(SERVER) and context.workload is not Workload.ENCODER_DECODER
-        found.append((context, setup.prepared, ask_options(context) if serves else None))
+        found.append((context, setup.prepared, options := ask_options(context) if serves else None))
         pipeline.run_steps(recorder, setup.context, pipeline.model_steps(plain))
-        if own.command or (serves and "api" in parts):
+        if own.command or (options and not options.rejected and "api" in parts):
             served = (recorder.record.recipe or plain).model_copy(update={"server": own})
             recorder.add(served)
             steps = pipeline.server_steps(setup.prepared, read_inputs(served), None)
@@ -87,7 +89,7 @@ def _verify(recipe: Recipe, parts: Collection[Part], logs: Path, progress: Progr
     side = Side(recipe, record, *found[0]) if found else Side(recipe, record)
     # What the server's checks find on one side and not on the other is a part of the comparison.
     against = [each.name for each in record.checks if each.status in ("fail", "contradicted", "inconclusive")]
-    is_compared = "api" in parts and against and all(name.startswith("server.") for name in against)
+    is_compared = against and all(name.startswith("server.") for name in against)
     return side if record.verdict == "pass" or is_compared else replace(side, context=None)
 
 

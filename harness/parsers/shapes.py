@@ -12,7 +12,7 @@ _DEEPEST = 12
 def fields_of(text: str) -> dict[str, str]:
     """The events of a stream, and the items of a list, add up. A null or an empty list says nothing of its content."""
     if counters := re.findall(r"^(\w+:\w+)[ {]", text, re.MULTILINE):  # of /metrics
-        return dict.fromkeys(counters, "a number")
+        return {"": "an object", **dict.fromkeys(counters, "a number")}
     found: dict[str, set[str]] = {}
     for document in re.findall(r"^data: ?(\{.*)", text, re.MULTILINE) or [text]:
         with suppress(ValueError, RecursionError):

@@ -49,6 +49,8 @@ def input_files(recipe: Recipe) -> list[InputFile]:
     found = [each for each in build if not _is_compiled(each.paths[0])]
     found += [*_in_variables("run.env", recipe.run.env), *_in_words("run.args", recipe.run.args)]
     found += [InputFile(f"source.patches.{n}[0]", (Path(path),)) for n, path in enumerate(recipe.source.patches)]
+    against = recipe.compare.against.patches if recipe.compare and recipe.compare.against else ()
+    found += [InputFile(f"compare.against.patches.{n}[0]", (Path(path),)) for n, path in enumerate(against)]
     found += [*_original_weights(recipe.model.original), *_one_file("model.imatrix", recipe.model.imatrix)]
     found += [_extra_model(key, Path(each.path)) for key, _, each in by_key(recipe.model) if each.path.startswith("/")]
     if server := recipe.server:

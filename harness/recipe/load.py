@@ -52,8 +52,11 @@ def load_recipe(
     flagged: dict[KeyPath, str] = {}
     if data.get("artifact"):  # the pin then only supplies the converter
         data.setdefault("source", "default")
+    parsed = list(map(parse_override, overrides))
+    if isinstance(data.get("server"), dict) and _COMMAND in dict(parsed):
+        data["server"].pop("command", None)  # with the model and the variables that it would give
     _expand(data, path.parent, found)
-    for key, value, flag in _changes(data, model, pin, source, overrides):
+    for key, value, flag in _changes(data, model, pin, source, parsed):
         flagged[key] = flag
         found = [mistake for mistake in found if mistake.line or mistake.key[: len(key)] != key]
         _assign(data, key, value)
@@ -125,16 +128,19 @@ def _without_empty_sections(data: dict[str, Any]) -> dict[str, Any]:
 
 
 def _changes(
-    data: dict[str, Any], model: StrPath | None, pin: str | None, source: StrPath | None, overrides: Iterable[str]
+    data: dict[str, Any],
+    model: StrPath | None,
+    pin: str | None,
+    source: StrPath | None,
+    parsed: list[tuple[KeyPath, Any]],
 ) -> Iterable[tuple[KeyPath, Any, str]]:
     if pin is not None:
         patches = own.get("patches") if isinstance(own := data.get("source"), dict) else None
         yield ("source",), {"pin": pin, "patches": patches} if patches else pin, "--pin"
     if source is not None:
         yield ("source", "from"), [os.fspath(source)], "--source"
-    parsed = list(map(parse_override, overrides))
     # A command line comes first, so that --model replaces its model.
-    yield from ((key, value, "the command line") for key, value in parsed if key == _COMMAND)
+    yield from ((key, value, "the command line") for key, value in dict(parsed).items() if key == _COMMAND)
     if model is not None:
         yield ("model",), paths.with_other_model(data.get("model"), os.fspath(model)), "--model"
     yield from ((key, value, "--set") for key, value in parsed if key != _COMMAND)

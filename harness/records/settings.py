@@ -113,8 +113,12 @@ def differing_keys(found: Settings, wanted: Settings, *, is_pass: bool, ignored:
     for key in sorted(keys):
         has, wants = found.values.get(key), wanted.values.get(key)
         is_renamed = key == "model.path" and wanted.recipe.model.sha256 and has != CANARY
-        # A command line changes the main run too, and a build that cannot replace another may still work.
-        is_added = key.startswith(added) and key != "server.command" and (is_pass or not key.startswith("compare."))
+        # A command line changes the main run too. A failure of an added stage says nothing of a cell without it.
+        is_added = (
+            key.startswith(added)
+            and key != "server.command"
+            and (is_pass or not key.startswith(("server.", "compare.")))
+        )
         if key.startswith((*IMMATERIAL, *ignored)) or is_added or is_renamed or _is_stricter(key, has, wants):
             continue
         # A run that fails with fewer checks would fail with all of them.

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from harness.backends import BACKENDS
 from harness.errors import UsageError
+from harness.parsers.command_line import is_router
 from harness.recipe import pins, shipped, validation, yaml_text
 from harness.recipe.load import load_recipe
 from harness.schema.matrix import Extra, Matrix, Selector, Traits
@@ -242,7 +243,7 @@ def _cell(file: MatrixFile, place: _Place, commits: Mapping[str, str]) -> Cell:
 
 
 def _held_to_production(recipe: Recipe, file: MatrixFile) -> Recipe:
-    if not file.matrix.production:
+    if not file.matrix.production or is_router(recipe):
         return recipe
     pin = pins.find(file.matrix.production, file.path.parent)
     if (pin.commit, pin.patches) == (recipe.source.commit, recipe.source.patches) and not recipe.artifact:

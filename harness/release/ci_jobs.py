@@ -33,7 +33,8 @@ def _title(cell: Cell) -> str:
 
 
 def _minutes(cell: Cell) -> int:
-    return math.ceil(cell.recipe.build.timeout / 60) + _MINUTES_TO_RUN
+    sides = 2 if cell.recipe.compare and cell.recipe.compare.against else 1
+    return sides * (math.ceil(cell.recipe.build.timeout / 60) + _MINUTES_TO_RUN)
 
 
 def _script(name: str, **variables: str) -> str:

@@ -1,5 +1,7 @@
 """What `compare` stores about each side, and the changes that it finds between them."""
 
+import re
+
 from harness.schema.base import Frozen
 from harness.schema.recipe import Part
 from harness.schema.results import Check, Offload
@@ -20,6 +22,11 @@ class Change(Frozen):
     @property
     def part(self) -> str:
         return self.name.partition(".")[0]
+
+
+def is_named(name: str, pattern: str) -> bool:
+    """A name also stands for all the changes below it."""
+    return bool(re.fullmatch(re.escape(pattern).replace(r"\*", ".*") + r"(\..*)?", name, re.DOTALL))
 
 
 class Options(Frozen):
@@ -75,6 +82,8 @@ class Side(Frozen):
     has_line: bool
     settings: dict[str, str]
     """By a key of the recipe, a flag or a variable."""
+    binaries: dict[str, str]
+    """The hashes of the programs and libraries."""
     model: str
     quantization: str | None
     ranks: bool

@@ -120,7 +120,7 @@ CONTROLS = (
 def control_recipe(control: Control, recipe: Recipe, devices: tuple[str, ...], damaged: str) -> Recipe:
     """Return the canary's recipe with the control's fault. It uses the first of the recipe's `devices` alone."""
     canary = on_devices(recipe).model_copy(
-        update={"witnesses": Witnesses(arithmetic="off"), "server": None, "bench": None}
+        update={"witnesses": Witnesses(arithmetic="off"), "server": None, "bench": None, "compare": None}
     )
     chooses_devices = control.name in (HIDDEN, "dev-none")
     return control.change(canary if chooses_devices else _with_run(canary, devices=devices[:1]), damaged)

@@ -24,7 +24,8 @@ from harness.verdicts.judge import judge
 MIB = 2**20
 CONTEXT = "default_generation_settings.n_ctx"
 HELP = {"--port": "--port N (default: 8080)", "-c": "-c, --ctx-size N", "--ctx-size": "-c, --ctx-size N"}
-HELP |= {"-ctk": "-ctk TYPE", "-t": "-t N"}
+HELP |= {"-ctk": "-ctk TYPE", "-t": "-t N", "--timeout": "--timeout N", "-fa": "-fa [on|off]"}
+HELP |= dict.fromkeys(("--jinja", "--no-jinja"), "--jinja, --no-jinja (default: enabled) (env: LLAMA_ARG_JINJA)")
 ON_A_GPU = {"backend": "cuda", "devices": [{"name": "0", "description": None, "software": False, "weight_bytes": MIB}]}
 
 
@@ -51,10 +52,11 @@ ANSWERS = {
 }
 
 
-def side(settings=None, options=None, offload=ON_A_GPU, has_line=True, checks=(), **answers):
+def side(settings=None, options=None, offload=ON_A_GPU, has_line=True, checks=(), binaries="new", **answers):
     return Side(
         has_line=has_line,
         settings=settings or {},
+        binaries={"llama-server": binaries},
         model="hash",
         quantization="Q4_K_M",
         ranks=False,
@@ -75,7 +77,7 @@ def compare(tmp_path):
         comparison = Comparison(a="a", b="b", threshold=0, parts=OF_A_SERVER)
         record = Record(**about, started=datetime(2027, 1, 2, tzinfo=UTC), recipe=recipe, comparison=comparison)
         folder = RunFolder(tmp_path, record, Secrets(()))
-        folder.write(checks.A, a or side())
+        folder.write(checks.A, (a or side()).model_copy(update={"binaries": {"llama-server": "old"}}))
         folder.write(checks.B, b)
         found = judge(folder)
         ending = {"verdict": found.verdict, "failure": found.failure, "checks": [each.check for each in found.outcomes]}
@@ -98,7 +100,11 @@ REPLY = {"choices": [{"message": {"content": "a"}}]}
     ("name", "b"),
     [
         ("flags.--mlock", side(options={"rejected": {"--mlock": "gone"}})),
-        ("flags.GGML_X", side(options={"ignored": {"GGML_X": "gone"}})),
+        ("flags.LLAMA_ARG_X", side(options={"ignored": {"LLAMA_ARG_X": "gone"}})),
+        ("api./x", side(shapes={"/x": {"status": 200, "fields": fields_of("no JSON")}})),
+        ("api./x", side(shapes={})),
+        ("api./x.choices", side(shapes=shape({"usage": {"tokens": 1}, "choices": []}))),
+        ("embeddings", side(vectors=[])),
         ("defaults.port", side(options=NEW_PORT)),
         ("defaults.ctx-size", side(props={CONTEXT: "2048"})),
         ("api./x", side(shapes=shape({}, 500))),
@@ -124,6 +130,7 @@ def test_each_kind_of_change_blocks(compare, name, b):
     [
         side(),
         side({"--port": "80"}, NEW_PORT),
+        side({"OMP_X": "1"}, {"ignored": {"OMP_X": "unread"}}),
         side(options=NEW_PORT, has_line=False),
         side(props={CONTEXT: "8192"}),
         side(shapes=shape({"usage": {"tokens": 1.5, "more": 1}, "choices": [{"message": {"content": None}}]})),
@@ -148,6 +155,11 @@ def test_only_a_setting_that_can_explain_a_change_excuses_it(compare):
     assert (blocking(excused), excused.not_checked) == ([], ("compare.logits",))
     assert blocking(compare(side({"-ctk": "q4_0"}, NEW_PORT, tokens=tokens([2])))) == ["defaults.port", "tokens.digits"]
     assert blocking(compare(side({"-t": "4", "backend": "hip", "--new-spelling": "1"}, **other))) == ["logits"]
+    for harmless in ({"--timeout": "9"}, {"--jinja": ""}, {"LLAMA_ARG_JINJA": "true"}):
+        assert blocking(compare(side(harmless, tokens=tokens([2]), **other))) == ["tokens.digits", "logits"]
+    assert blocking(compare(side({"--no-jinja": ""}, tokens=tokens([2]), shapes=shape({}, 500)))) == ["api./x"]
+    assert blocking(compare(side({"--timeout": "9"}, binaries="old", **other))) == []
+    assert blocking(compare(side({"-fa": "on"}, **other), side({"-fa": ""}))) == ["logits"]
     assert blocking(compare(side({"-c": "9"}, **other), side({"--ctx-size": "9"}))) == ["logits"]
 
 
@@ -163,6 +175,15 @@ def test_only_a_setting_that_can_explain_a_change_excuses_it(compare):
 )
 def test_a_change_is_accepted_by_its_name_until_its_day(compare, accepted, blocks):
     assert bool(blocking(compare(side(options=NEW_PORT), accept=[{"reason": "Read.", **accepted}]))) == blocks
+
+
+def test_a_port_that_only_a_names_has_moved(compare):
+    assert blocking(compare(side(), side({"--port": "80"}))) == ["defaults.port"]
+
+
+def test_a_line_that_cannot_start_cannot_be_accepted(compare):
+    rejecting = side(options={"rejected": {"--mlock": "gone"}})
+    assert blocking(compare(rejecting, accept=[{"change": "*", "reason": "Read."}])) == ["flags.--mlock"]
 
 
 def test_a_server_that_fails_on_both_sides_decides_nothing(compare):

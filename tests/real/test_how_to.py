@@ -175,11 +175,12 @@ def test_upgrade_llama_cpp(follow, page, cpu_build):
     same = {
         "old.tar.gz": "old.tar",
         "new.tar.gz": f"old.tar {parts}",
-        "--mlock": "",
+        "--mlock": "--api-key SeCrEt",
         "v0.7.0 default": f"default default {parts}",
     }
     assert follow(same).count("B can take A's place") == 2
     assert "compare.api" in Path("upgrade.html").read_text()
+    assert not [path for path in Path().glob("logs/*/*") if b"SeCrEt" in path.read_bytes()]
 
 
 @real

@@ -136,7 +136,10 @@ def _memory(live: LiveServer) -> Iterator[tuple[str, int | None]]:
 
 def _requests(workload: Workload) -> Iterator[tuple[str, Mapping[str, object] | None]]:
     """After a + comes what tells requests to one path apart."""
-    yield from ((path, None) for path in ("/health", "/props", "/v1/models", "/lora-adapters", "/metrics"))
+    yield from (
+        (path, None)
+        for path in ("/health", "/props", "/v1/health", "/v1/models", "/models", "/lora-adapters", "/metrics")
+    )
     yield "/tokenize", {"content": "Hello", "with_pieces": True}
     yield "/detokenize", {"tokens": [1]}
     if workload is Workload.EMBEDDING:
@@ -149,10 +152,14 @@ def _requests(workload: Workload) -> Iterator[tuple[str, Mapping[str, object] | 
         for path in (COMPLETION, "/v1/completions"):
             yield path, {"prompt": QUERY, "n_predict": 4, "ignore_eos": True, **short}
             yield f"{path}+stream", {"prompt": QUERY, "n_predict": 4, "ignore_eos": True, "stream": True, **short}
+        yield "/infill", {"input_prefix": "a", "input_suffix": "b", "n_predict": 1}
         yield "/slots", None
     if workload.uses_template:
         chat = {"messages": [{"role": "user", "content": QUERY}], **short}
-        yield from ((path, chat) for path in (CHAT, "/apply-template", "/v1/messages"))
+        yield from (
+            (path, chat)
+            for path in (CHAT, "/chat/completions", "/apply-template", "/v1/messages", "/v1/messages/count_tokens")
+        )
         yield "/v1/responses", {"input": QUERY, "max_output_tokens": 4, "temperature": 0}
         yield f"{CHAT}+stream", {**chat, "stream": True, "stream_options": {"include_usage": True}}
         yield f"{CHAT}+logprobs", {**chat, "logprobs": True, "top_logprobs": 2}

@@ -13,8 +13,8 @@ _BESIDE_THE_MODEL = {"workload", "projector", "draft", "adapters", "control_vect
 
 
 def describe_side(recipe: Recipe, record: Record, options: Options | None, answers: Answers | None) -> Side:
-    """`recipe` is as the user gave it."""
-    assert record.model
+    """`recipe` is as the user gave it, with its secrets hidden."""
+    assert record.model and record.build  # noqa: PT018
     server = recipe.server
     keys = {
         "backend": recipe.backend,
@@ -30,6 +30,7 @@ def describe_side(recipe: Recipe, record: Record, options: Options | None, answe
     return Side(
         has_line=bool(server and server.command),
         settings=settings,
+        binaries=record.build.files,
         model=record.model.sha256,
         quantization=record.model.quantization,
         ranks=record.workload is Workload.RERANK,

@@ -81,7 +81,8 @@ def _headline(record: Record) -> tuple[str, str]:
         return "FAIL", f"{record.failure.class_}: {record.failure.summary}"
     if record.verdict == "inconclusive":
         word = "INTERRUPTED" if record.exit_code == Exit.INTERRUPTED else "INCONCLUSIVE"
-        return word, "; ".join(dict.fromkeys(check.detail for check in record.checks if check.status == "inconclusive"))
+        doubts = [check.detail for check in record.checks if check.status == "inconclusive"]
+        return word, "; ".join(dict.fromkeys(doubts or (check.detail for check in record.checks)))
     if record.kind in ("compare", "bisect"):
         return "FOUND" if record.kind == "bisect" else "PASS", record.checks[-1].detail
     if record.watch:

@@ -69,6 +69,10 @@ def grouped(record: Record) -> dict[str, list[Change]]:
 def rows_of(record: Record) -> Iterator[Row]:
     for title, changes in grouped(record).items():
         yield from ((title * (index == 0), text) for index, text in enumerate(_lines(changes)))
+    if answer_of(record):
+        yield from (
+            ("no speed", each.detail) for each in record.checks if each.name == "bench" and each.status != "pass"
+        )
     if record.comparison and record.comparison.bisect:
         yield "find it", record.comparison.bisect
     if any(each.blocks for each in (record.comparison.changes if record.comparison else ())):

@@ -12,6 +12,7 @@ from harness.features.speed.checks.ratio import ratios_of
 from harness.features.speed.checks.reference_speeds import judge_references
 from harness.features.speed.checks.rows import judged_rows
 from harness.schema.speed import Measured, Ratio, Row, SearchEnding, Tuning
+from harness.schema.upgrade import is_named
 
 BENCH, COMPARE, TUNE = "bench", "compare", "tune"
 
@@ -35,7 +36,7 @@ def check_references(evidence: Evidence) -> Iterator[Outcome]:
 def check_comparison(evidence: Evidence) -> Iterator[Outcome]:
     if ratios := measured_ratios(evidence):
         outcome = judge_ratios(ratios)
-        reasons = [each.reason for each in evidence.record.accepted if each.change == "speed"]
+        reasons = [each.reason for each in evidence.record.accepted if is_named("speed", each.change)]
         yield (
             passed(COMPARE, f"{outcome.check.detail}; accepted: {reasons[0]}")
             if reasons and worst([outcome])

@@ -1,6 +1,5 @@
 """The `compare.*` checks, one for each part, and `production`, with which `verify` holds a recipe to a pin."""
 
-import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
@@ -15,7 +14,7 @@ from harness.schema.deployment import OtherRun
 from harness.schema.recipe import Part
 from harness.schema.record import Record
 from harness.schema.results import FailureClass
-from harness.schema.upgrade import OF_A_SERVER, Answers, Change, Side
+from harness.schema.upgrade import OF_A_SERVER, Answers, Change, Side, is_named
 
 A, B, PRODUCTION = "a.side", "b.side", "production"
 
@@ -24,22 +23,25 @@ class _Finder(NamedTuple):
     part: Part
     find: Callable[[Side, Side], Iterator[Change]]
     needs: str | None
-    """The field of `Answers` that both sides must have."""
-    excused_by: tuple[Purpose, ...]
+    """The field of `Answers` that it compares."""
+    excused_by: tuple[Purpose, ...] | None
 
 
-_OF_PROMPTS: tuple[Purpose, ...] = ("model", "other")
-_OF_NUMBERS: tuple[Purpose, ...] = (*_OF_PROMPTS, "tuning")
+_OF_PROMPTS: tuple[Purpose, ...] = ("model", "prompts")
+_OF_NUMBERS: tuple[Purpose, ...] = (*_OF_PROMPTS, "numbers")
 _FINDERS = (
-    _Finder("flags", interface.flag_changes, None, ()),
-    _Finder("defaults", interface.help_changes, None, ()),
-    _Finder("defaults", interface.props_changes, "props", (*_OF_NUMBERS, "backend")),
-    _Finder("api", interface.api_changes, None, _OF_PROMPTS),
+    _Finder("flags", interface.flag_changes, None, None),
+    _Finder("defaults", interface.help_changes, None, None),
+    _Finder("defaults", partial(interface.props_changes, interface.SIZES), "props", ("model", "numbers", "backend")),
+    _Finder("defaults", partial(interface.props_changes, interface.SAMPLING), "props", ("model",)),
+    _Finder("api", interface.answer_changes, None, ("model",)),
+    _Finder("api", interface.endpoint_changes, None, ("model", "endpoints")),
+    _Finder("api", interface.check_changes, None, (*_OF_PROMPTS, "endpoints")),
     _Finder("tokens", outputs.token_changes, "tokens", _OF_PROMPTS),
     _Finder("logits", outputs.logit_changes, "likely", _OF_NUMBERS),
     _Finder("embeddings", outputs.vector_changes, "vectors", _OF_NUMBERS),
-    _Finder("held_out", outputs.reply_changes, "replies", _OF_NUMBERS),
-    _Finder("memory", outputs.memory_changes, None, (*_OF_NUMBERS, "backend")),
+    _Finder("held_out", outputs.reply_changes, "replies", (*_OF_NUMBERS, "replies")),
+    _Finder("memory", outputs.memory_changes, None, ("model", "numbers", "backend")),
 )
 _CLASSES: dict[Part, FailureClass] = {"flags": "usage", "defaults": "usage", "memory": "allocation"}
 _ON_PURPOSE = "A and B differ on purpose, in "
@@ -54,53 +56,79 @@ def changes_of(evidence: Evidence) -> tuple[Change, ...]:
     record, sides = evidence.record, _sides(evidence)
     if not (sides and record.comparison and all(side.answers for side in sides)):
         return ()
-    on_purpose, found = list(differences_on_purpose(*sides)), []
-    for finder in _FINDERS:
-        if finder.part in record.comparison.parts and _has_answers(finder, sides):
-            keys = ", ".join(key for key, purpose in on_purpose if purpose in finder.excused_by)
-            found += [_excused(each, keys and _ON_PURPOSE + keys, record) for each in finder.find(*sides)]
+    (a, b), found = sides, list[Change]()
+    on_purpose = list(differences_on_purpose(a, b))
+    for finder in (each for each in _FINDERS if each.part in record.comparison.parts):
+        by = finder.excused_by
+        keys = ", ".join(key for key, purpose in on_purpose if by and (purpose in by or a.binaries == b.binaries))
+        found += [_excused(each, keys and _ON_PURPOSE + keys, record, b) for each in _find(finder, a, b)]
     return tuple(found)
 
 
-def _has_answers(finder: _Finder, sides: tuple[Side, Side]) -> bool:
-    return not finder.needs or all(getattr(side.answers, finder.needs) for side in sides)
+def _find(finder: _Finder, a: Side, b: Side) -> Iterator[Change]:
+    old, new = (not finder.needs or getattr(side.answers, finder.needs) for side in (a, b))
+    if old and new:
+        yield from finder.find(a, b)
+    elif old and not (b.answers and b.answers.error):
+        yield Change(
+            name=finder.part, summary=f"B gives no {finder.part}, where A does", blocks=True, hint="Read b.log."
+        )
 
 
-def _excused(change: Change, purpose: str, record: Record) -> Change:
+def _excused(change: Change, purpose: str, record: Record, b: Side) -> Change:
+    """A rejected flag cannot be accepted, because the server would not start."""
     accepted = next((each for each in record.accepted if is_named(change.name, each.change)), None)
-    excuse = change.blocks and (purpose or (accepted and f"accepted: {accepted.reason}"))
+    is_rejected = b.options and change.name.removeprefix("flags.") in b.options.rejected
+    excuse = change.blocks and not is_rejected and (purpose or (accepted and f"accepted: {accepted.reason}"))
     return change.model_copy(update={"blocks": False, "excuse": excuse}) if excuse else change
 
 
-def is_named(name: str, pattern: str) -> bool:
-    """A name also stands for all the changes below it."""
-    return bool(re.fullmatch(re.escape(pattern).replace(r"\*", ".*") + r"(\..*)?", name, re.DOTALL))
-
-
 def _check_part(part: Part, scope: Scope) -> Iterator[Outcome]:
-    if not (sides := _sides(scope)):
+    if not ((sides := _sides(scope)) and (comparison := scope.record.comparison)):
         return
     name, own = f"compare.{part}", [each for each in scope.once(changes_of) if each.part == part]
-    errors = [
-        f"{who}'s server failed: {s.answers.error}"
-        for who, s in zip("AB", sides, strict=True)
-        if s.answers and s.answers.error
-    ]
+    excuses = [each.excuse for each in own if each.excuse and each.excuse.startswith(_ON_PURPOSE)]
     if blocking := [each for each in own if each.blocks]:
         class_ = "placement" if blocking[0].name == "memory.offload" else _CLASSES.get(part, "output")
         yield failed(name, class_, blocking[0].summary, blocking[0].hint)
-    elif not all(side.answers for side in sides):
+    elif not ((answers := sides[0].answers) and sides[1].answers):
         yield unavailable(name, "it needs a llama-server on both sides that can run the model")
-    elif errors and part != "flags":
-        yield undecided(name, errors[0])
-    elif excuses := [each.excuse for each in own if each.excuse and each.excuse.startswith(_ON_PURPOSE)]:
-        yield unavailable(name, excuses[0])
-    elif part == "held_out" and all(each.right is None for each in (sides[0].answers or Answers()).replies.values()):
-        return  # without a held-out set the reply to the prompt is shown, and not judged
-    elif all(_has_answers(each, sides) for each in _FINDERS if each.part == part):
+    elif doubt := next(_doubts(part, *sides), None):
+        yield undecided(name, doubt)
+    elif gap := next(iter(excuses), None) or next(_gaps(part, *sides), None):
+        yield unavailable(name, gap)
+    elif not (why := _why_unsuited(part, answers)):
         yield passed(name, "; ".join(each.summary for each in own[:1]) or "no change")
-    elif part == "logits" and not (sides[0].answers or Answers()).vectors:
-        yield unavailable(name, "a server gave no probabilities")
+    elif not set(OF_A_SERVER) <= set(comparison.parts):  # it was asked for by name
+        yield unavailable(name, why)
+
+
+def _doubts(part: Part, a: Side, b: Side) -> Iterator[str]:
+    for who, side in zip("AB", (a, b), strict=True):
+        if part != "flags" and side.answers and side.answers.error:
+            yield f"{who}'s server failed: {side.answers.error}"
+    decided = {each.name for each in a.checks if each.status == "pass"}
+    for check in b.checks if part == "api" else ():
+        if check.status == "inconclusive" and check.name in decided:
+            yield f"{check.name} is undecided on B: {check.detail}"
+
+
+def _gaps(part: Part, a: Side, b: Side) -> Iterator[str]:
+    if part == "logits" and a.answers and a.answers.sequence and not a.answers.likely:
+        yield "A's server gave no probabilities"
+    failing = [{each.name for each in side.checks if each.status == "fail"} for side in (a, b)]
+    for name in sorted(failing[0] & failing[1]) if part == "api" else ():
+        yield f"both sides fail {name}, so the server's later checks did not run"
+
+
+def _why_unsuited(part: Part, answers: Answers) -> str | None:
+    unsuited = {
+        "logits": not answers.likely and "the model generates no text",
+        "embeddings": not answers.vectors and "the model gives no embeddings or scores",
+        "held_out": all(each.right is None for each in answers.replies.values())
+        and "the recipe has no server.held_out",
+    }
+    return unsuited.get(part) or None
 
 
 def _row(part: Part) -> CheckRule:

@@ -11,7 +11,7 @@ from harness.schema.upgrade import Answers, Change, Side, Tokenized
 _MOST_DIVERGENCE, _MOST_UNQUANTIZED = 0.03, 0.002
 _UNQUANTIZED = ("F32", "F16", "BF16")
 _LEAST_PROBABILITY = 1e-4
-_MOST_VECTOR_ERROR = 0.1
+_MOST_VECTOR_ERROR, _MOST_SCORE_ERROR = 0.1, 0.15
 _CHANCE = 0.025
 _MARGIN, _LEAST_BYTES = 0.1, 64 << 20
 
@@ -99,7 +99,12 @@ def vector_changes(a: Side, b: Side) -> Iterator[Change]:
             f"the vectors differ by up to {error:.1%} of their length, at a cosine of {min(map(cosine, old, new)):.4f}"
         )
     if error:
-        yield Change(name="embeddings", summary=summary, blocks=error > _MOST_VECTOR_ERROR, hint=hint)
+        yield Change(
+            name="embeddings",
+            summary=summary,
+            blocks=error > (_MOST_SCORE_ERROR if a.ranks else _MOST_VECTOR_ERROR),
+            hint=hint,
+        )
 
 
 def reply_changes(a: Side, b: Side) -> Iterator[Change]:
