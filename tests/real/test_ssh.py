@@ -28,7 +28,7 @@ def lab():
 @pytest.fixture(scope="module")
 def stand_ins(lab):
     """They replay files, which the hosts' users must be able to read."""
-    return StandIns(lab.folder / "stand-ins").build()
+    return StandIns(lab.folder / "stand-ins", "/usr/bin/python3", shutil.copy(StandIns.script, lab.folder)).build()
 
 
 @pytest.fixture
@@ -156,6 +156,6 @@ def test_ctrl_c_ends_the_remote_work(at_work):
     with at_work() as (matrix, waiting, _):
         matrix.send_signal(signal.SIGINT)
         assert matrix.wait(60) == 130
-        assert not psutil.pid_exists(waiting)
+        wait_for(lambda: not psutil.pid_exists(waiting), 10)  # init may be slow to reap it
     (record,) = Path("logs").glob("*/record.json")
     assert json.loads(record.read_text())["exit_code"] == 130

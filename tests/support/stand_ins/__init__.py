@@ -66,6 +66,8 @@ class RunningServer:
 @dataclass
 class StandIns:
     folder: Path
+    python: str = sys.executable
+    script: Path = SOURCES / "server.py"
 
     @property
     def bin_dir(self):
@@ -122,8 +124,8 @@ class StandIns:
     def _settings(self, log="", reply="READY"):
         values = {
             "CAPTURES": self.folder / "captures",
-            "PYTHON": sys.executable,
-            "SERVER_SCRIPT": SOURCES / "server.py",
+            "PYTHON": self.python,
+            "SERVER_SCRIPT": self.script,
             "DEFAULT_LOG": log,
             "DEFAULT_REPLY": reply,
         }
