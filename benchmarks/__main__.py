@@ -16,6 +16,7 @@ from benchmarks import (
     overhead,
     reporting,
     soak,
+    upgrading,
     watching,
 )
 
@@ -29,6 +30,8 @@ ROWS = {
     "explain": explain.explain,
     "tune": measuring.tune,
     "compare": measuring.compare,
+    "upgrade": upgrading.upgrade,
+    "upgrade-same": upgrading.same,
     "report": reporting.html,
     "gate": gating.gate,
     "kills": kills.kills,

@@ -29,7 +29,9 @@ def tune(folder):
         for side, point in (("a", best), ("b", found))
         for name, value in point.items()
     ]
-    (ratio,) = harness(folder, "compare", "cpu", "cpu", *flags, *sides, "--rounds", "16")["comparison"]["ratios"]
+    (ratio,) = harness(folder, "compare", "cpu", "cpu", *flags, *sides, "--parts=speed", "--rounds=16")["comparison"][
+        "ratios"
+    ]
     print(f"        the grid's winner of {len(rows)}: {best}; tune's: {found}")
     speed = "{:.3f} of the grid's winner, {:.3f} to {:.3f}".format(ratio["ratio"], *ratio["interval"])
     yield report("tune, speed", speed, "at least 0.97", ratio["ratio"] >= 0.97)
@@ -43,7 +45,7 @@ def compare(folder):
 
     def outcomes(other, times):
         """How often each result came, and the seconds that each comparison took."""
-        runs = [timed(harness, folder, "compare", "default", other, *flags) for _ in range(times)]
+        runs = [timed(harness, folder, "compare", "default", other, "--parts=speed", *flags) for _ in range(times)]
         return Counter(record["comparison"]["ratios"][0]["change"] for _, record in runs), [each for each, _ in runs]
 
     harness(folder, "build", "cpu", *flags[2:])

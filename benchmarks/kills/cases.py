@@ -66,7 +66,12 @@ def cases(folder, stand_ins, server):
         Case("watch", 60, ["watch", "--", *watched(folder, model)], stopped=(0, 4, 130)),
         Case("bench", 50, ["bench", *speed, "--csv", "out.csv"], outputs=table),
         Case("tune", 20, ["tune", *speed, "--budget", 20, "--output", "tuned.yaml"], outputs=tuned, replaces=False),
-        Case("compare", 30, ["compare", "cpu", "cpu", *speed, "--rounds", 6, "--csv", "out.csv"], outputs=table),
+        Case(
+            "compare",
+            30,
+            ["compare", "cpu", "cpu", *speed, "--parts=speed", "--rounds", 6, "--csv", "out.csv"],
+            outputs=table,
+        ),
         Case("bisect", 30, ["bisect", "--good", good, "--bad", bad, *source]),
         Case("matrix", 50, night),
         Case("gate", 40, ["gate", matrix, *source, "--summary", "summary.md"], [night], {"summary.md": last_line}),

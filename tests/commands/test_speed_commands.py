@@ -19,6 +19,6 @@ def test_bench_fails_for_the_one_row_that_fell_back_to_the_cpu(harness, measure)
 
 
 def test_compare_fails_a_slower_side(harness, measure):
-    result = measure("compare", "cpu", "cpu", "--set-b", "run.env.STAND_IN_SPEED='500'", code=1)
+    result = measure("compare", "cpu", "cpu", "--parts=speed", "--set-b", "run.env.STAND_IN_SPEED='500'", code=1)
     assert result.failure["class"] == "performance"
     assert harness.audit(result) == ("sound", "fail")

@@ -154,7 +154,7 @@ def test_tune_writes_a_command_line(harness, vulkan_build, recipe, aim):
 
 def test_compare_finds_a_slower_side_and_says_what_differs(harness):
     flags = ["--set", "bench.decode.depths=[]", "--set-b", "run.micro_batch=1", "--rounds", "8", "--json"]
-    result = harness("compare", "default", "cpu", *flags, code=1)
+    result = harness("compare", "default", "cpu", "--parts=speed", *flags, code=1)
     comparison = result.json["comparison"]
     assert (result.failure["class"], comparison["differences"]) == ("performance", {"micro_batch": ["512", "1"]})
     assert "".join(row["varied"]["side"] for row in rows_of(result)) == "ABBA" * 4
@@ -164,6 +164,6 @@ def test_compare_finds_a_slower_side_and_says_what_differs(harness):
 def test_compare_hides_the_secrets_of_b(harness, with_bench_script):
     bin_dir = with_bench_script('case "$*" in *jsonl*) echo "$HF_TOKEN" >&2; [ -z "$HF_TOKEN" ] || exit 1;; esac')
     flags = ["--bin-dir", bin_dir, "--set-b", "run.env.HF_TOKEN=a-long-secret"]
-    folder = harness.folder(harness("compare", "cpu", "cpu", *TINY, *flags, code=1))
+    folder = harness.folder(harness("compare", "cpu", "cpu", "--parts=speed", *TINY, *flags, code=1))
     assert "[hidden]" in (folder / "bench-002.log").read_text()
     assert not any(b"a-long-secret" in path.read_bytes() for path in folder.iterdir())

@@ -8,6 +8,7 @@ import pytest
 
 from harness.features.server.checks.workloads import CHECKED
 from harness.records import store
+from harness.schema.upgrade import OF_A_SERVER
 from harness.verdicts.audit import audit
 from harness.verdicts.judge import CHECKS
 from tests.support.command import ONE_SPEED_TEST, Harness
@@ -31,6 +32,8 @@ EVIDENCE = {
     "arithmetic.quick": ["arithmetic.quick.observed.json"],
     "backend_ops": ["backend_ops.observed.json", "backend-ops-Vulkan0-ADD.log"],
     **dict.fromkeys(("bench", "bench.reference", "compare"), (*_ROW, "bench.observed.json")),
+    **{f"compare.{part}": ["a.side.observed.json", "b.side.observed.json"] for part in OF_A_SERVER},
+    "production": ["production.observed.json"],
     "tune": [*_ROW, "bench-002.log", "tune.observed.json"],
     "server.parser": ["parser.observed.json"],
     "server.health": ["server.health.observed.json"],
@@ -111,6 +114,7 @@ RUNS = {
     "bench": measuring("bench"),
     "tune": tuned,
     "compare": measuring("compare", "cpu", "cpu"),
+    "compare speeds": measuring("compare", "cpu", "cpu", "--parts=speed"),
 }
 
 

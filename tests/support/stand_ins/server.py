@@ -118,6 +118,8 @@ class Server:
         return {"content": text, "stop": True, "stop_type": "limit" if cut else "eos", **counts, "timings": timings}
 
     def chat(self, request):
+        if not isinstance(request["messages"], list):
+            raise HttpError(400, "Expected 'messages' to be an array")
         if (status := os.environ.get("STAND_IN_ERRORS")) and "fail" in str(request["messages"]):
             raise HttpError(int(status), "planted")
         prompt = tokenize(apply_template(request["messages"]), add_special=True)
