@@ -15,11 +15,11 @@ from tests.support.command import Harness
 
 pytestmark = pytest.mark.long
 
-# A reply to each of these runs over several lines.
-ROWS = [
-    {"question": f"Write a numbered list of three {what}.", "answer": "2."}
-    for what in ("fruits", "colors", "animals", "cities", "sports", "planets", "countries", "rivers", "tools", "birds")
-]
+_THINGS = ("fruits", "colors", "animals", "cities", "sports", "planets", "countries", "rivers", "tools", "birds")
+SETS = {
+    "lists": [(f"Write a numbered list of three {each}.", "2.") for each in _THINGS],
+    "padded": [("  Well?\n", "READY")],
+}
 
 
 class Case(NamedTuple):
@@ -29,9 +29,14 @@ class Case(NamedTuple):
     flags: str = ""
     model: str = "canary"
     settings: tuple[str, ...] = ()
+    with_api: bool = False
+    """One of B's own server checks fails too, and only a comparison of the API goes on after that."""
 
 
-HELD_OUT = "server.held_out={path: rows.jsonl, match: contains, tokens: 24, expected: 0.5}"
+def held_out(name):
+    return (f"server.held_out={{path: {name}.jsonl, match: contains, tokens: 24, expected: 0.5}}",)
+
+
 CASES = (
     Case("flag-renamed", "flags.--cache-reuse", "--cache-reuse 256"),
     Case("flag-retired", "flags.--keep", "--keep 8"),
@@ -40,21 +45,20 @@ CASES = (
     Case("port", "defaults.port"),
     Case("temperature", "defaults.temp"),
     Case("reasoning-format", "defaults.reasoning-format"),
-    Case("no-jinja", "defaults.jinja"),
+    Case("no-jinja", "defaults.jinja", "-c 1024", "smollm2", with_api=True),
     Case("small-context", "defaults.ctx-size"),
     Case("field-lost", "api./v1/chat/completions.system_fingerprint"),
     Case("field-retyped", "api./v1/chat/completions.created"),
     Case("route-moved", "api./v1/messages"),
     Case("schema-required", "api./v1/chat/completions+json"),
     Case("line-ends", "tokens.whitespace"),
-    Case("system-message", "tokens.prompt with tools"),
-    Case("messages-trimmed", "tokens.prompt line 1", settings=(HELD_OUT.replace("rows", "padded"),)),
-    Case("rope-base", "logits", "-c 1024", "smollm2"),
+    Case("system-message", "tokens.prompt with tools", with_api=True),
+    Case("messages-trimmed", "tokens.prompt line 1", settings=held_out("padded")),
     Case("q4-cache", "logits", "-c 1024", "smollm2"),
     Case("last-token-pooling", "embeddings", "--embeddings", "embedding"),
     Case("not-normalized", "embeddings", "--embeddings", "embedding"),
     Case("rerank-sigmoid", "embeddings", "--reranking", "rerank"),
-    Case("stop-at-newline", "held_out.score", "-c 1024", "smollm2", (HELD_OUT,)),
+    Case("stop-at-newline", "held_out.score", "-c 1024", "smollm2", held_out("lists"), with_api=True),
     Case("cache-up-front", "memory.host"),
 )
 
@@ -76,9 +80,9 @@ def smollm2(tmp_path_factory):
 
 @pytest.fixture
 def compare(request, harness, cpu_build, changed_build, tmp_path, no_arithmetic):
-    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
-    padded = {"messages": [{"role": "user", "content": "  Well?\n"}, {"role": "assistant", "content": "READY"}]}
-    (tmp_path / "padded.jsonl").write_text(json.dumps(padded))
+    for name, rows in SETS.items():
+        chats = ([{"role": "user", "content": asked}, {"role": "assistant", "content": said}] for asked, said in rows)
+        (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps({"messages": each}) + "\n" for each in chats))
 
     def run(case, parts, code, sides=(cpu_build, changed_build), recipe="cpu"):
         make = getattr(model_kinds, case.model, None)
@@ -98,11 +102,17 @@ def changes(result, blocks=True):
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.change)
 def test_a_planted_change_blocks_under_its_name(harness, compare, case):
     part = case.blocks.partition(".")[0]
-    result = compare(case, part, code=1)
+    result = compare(case, part + ",api" * case.with_api, code=1)
     assert result.json["comparison"], result.failure
     assert case.blocks in changes(result)
     assert result.check(f"compare.{part}")["status"] == "fail"
     assert harness.audit(result) == ("sound", "fail")
+
+
+@pytest.mark.parametrize("change", ["rope-base", "chat-penalty"])
+def test_a_side_that_fails_by_itself_is_not_compared(compare, change):
+    result = compare(Case(change, ""), "logits", code=1)
+    assert result.failure["summary"].startswith("B fails: with the canary")
 
 
 def test_a_slower_side(compare):
@@ -112,17 +122,18 @@ def test_a_slower_side(compare):
 
 
 def test_a_side_that_offloads_less(compare, vulkan_build, changed_build, tmp_path):
-    """The change is in the common library, which is the same for every backend."""
+    """The change is in the common library, which is the same for every backend. B's own run finds it."""
     changed = shutil.copytree(vulkan_build, tmp_path / "changed", symlinks=True)
     shutil.copy(changed_build / "libllama-common.so", changed / "libllama-common.so")
     result = compare(Case("one-layer-less", ""), "memory", 1, (vulkan_build, changed), "vulkan-software")
     assert result.failure["class"] == "placement"
+    assert result.failure["summary"].startswith("B fails: expected offload full, found partial")
 
 
 @pytest.mark.parametrize(
     "case",
     [
-        Case("none", "", "--cache-reuse 256 --keep 8 --top-k 20 -c 1024", "smollm2", (HELD_OUT,)),
+        Case("none", "", "--cache-reuse 256 --keep 8 --top-k 20 -c 1024", "smollm2", held_out("lists")),
         Case("none", "", "--embeddings", "embedding"),
         Case("none", "", "--reranking", "rerank"),
     ],
