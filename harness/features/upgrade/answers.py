@@ -54,6 +54,11 @@ def _fields(
     session: Session, live: LiveServer, parts: Collection[Part], sequence: Sequence[int]
 ) -> Iterator[tuple[str, object]]:
     workload, props = session.workload, flattened(session.endpoint.field(dict[str, Any], "/props"))
+    if workload.generates:
+        with suppress(RequestError):  # --help and /props each have a constant in its place
+            path = ["generation_settings", "reasoning_format"]
+            used = session.endpoint.field(str, COMPLETION, {"prompt": "a", "n_predict": 1}, path)
+            props["reasoning_format"] = "deepseek" if used == "auto" else used  # they do the same
     yield "props", {key: f"{value:.6g}" if isinstance(value, float) else str(value) for key, value in props.items()}
     if "tokens" in parts:
         yield "tokens", dict(_tokens(session))

@@ -35,8 +35,9 @@ def ask_options(context: Context) -> Options:
 
 
 def _parse(context: Context, words: Sequence[str]) -> tuple[bool, str]:
-    """llama.cpp acts on each flag as it reads it, and exits at --version."""
-    done = context.box.run([*context.binaries.command(SERVER), *words, "--version"], timeout=context.recipe.run.timeout)
+    """llama.cpp acts on each flag as it reads it, and exits at --version. Only --log-disable flushes its log."""
+    argv = [*context.binaries.command(SERVER), *words, "--log-disable", "--version"]
+    done = context.box.run(argv, timeout=context.recipe.run.timeout)
     return done.ok, done.output
 
 

@@ -22,7 +22,6 @@ _SEEN_IN_HELP = {
     "--port": "port",
     "--api-prefix": "path prefix",
     "--jinja": "use of Jinja templates",
-    "--reasoning-format": "reasoning format",
     "--reasoning": "use of reasoning",
     "--reasoning-budget": "reasoning budget",
 }
@@ -30,6 +29,7 @@ _PARAMS = "default_generation_settings.params."
 SIZES = {"default_generation_settings.n_ctx": "--ctx-size", "total_slots": "--parallel"}
 SAMPLING = {
     "model_alias": "--alias",
+    "reasoning_format": "--reasoning-format",
     f"{_PARAMS}n_predict": "--n-predict",
     f"{_PARAMS}temperature": "--temp",
     **{
