@@ -33,6 +33,15 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
 
 
+def test_the_manual_stays_short():
+    assert sum(len(page.read_text().split()) for page in PAGES) <= 31_000, "cut as much as you add"
+
+
+def test_artifact_is_spelt_as_in_the_keys():
+    pages = [*PAGES, ROOT / "CHANGELOG.md"]
+    assert [page.name for page in pages if re.search("(?i)artefact", page.read_text())] == []
+
+
 def test_every_check_and_every_flag_is_described():
     text = "".join(page.read_text() for page in PAGES).replace("`.", "`server.")
     flags = {flag for command in COMMANDS.values() for each in command.params if not each.hidden for flag in each.opts}
