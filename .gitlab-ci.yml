@@ -1,11 +1,12 @@
 # A scheduled pipeline is the nightly. One started by hand with PIN set ends in the release gate.
-# To use this file in another repository, set LLAMA_HARNESS_PACKAGE to a git URL or a wheel of llama-harness.
+# `llama-harness matrix FILE --emit gitlab-workflow` writes this file for any repository.
 workflow:
   rules:
     - if: $CI_PIPELINE_SOURCE == "schedule" || $CI_PIPELINE_SOURCE == "web"
 
 variables:
   LLAMA_HARNESS_PACKAGE: "."
+  MATRIX: ""
 
 stages: [plan, cells]
 

@@ -43,5 +43,9 @@ preloaded_library(probe)
 install(FILES pyproject.toml CMakeLists.txt README.md constraints.txt DESTINATION harness/project)
 install(DIRECTORY native DESTINATION harness/project)
 
+# `llama-harness matrix --emit` makes a user's workflows from these.
+install(FILES .github/workflows/cells.yml DESTINATION harness/project/.github/workflows)
+install(FILES .gitlab-ci.yml DESTINATION harness/project)
+
 # Hints name these pages.
 install(DIRECTORY docs DESTINATION harness/project FILES_MATCHING PATTERN "*.md")

@@ -1,4 +1,5 @@
-# Call this workflow from any repository, or copy it there. It needs no other file of llama-harness.
+# Call this workflow from any repository. It needs no other file of llama-harness.
+# `llama-harness matrix --emit github-workflow` writes all from `permissions` on, with the inputs filled in.
 name: Cells
 
 on:

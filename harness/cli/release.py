@@ -14,7 +14,7 @@ from harness.cli.output import finish, print_json, print_result
 from harness.errors import VERDICT_EXITS, HarnessError, UsageError
 from harness.reports.text import inert
 
-Emit = StrEnum("Emit", ["github", "gitlab"])
+Emit = StrEnum("Emit", ["github", "gitlab", "github-workflow", "gitlab-workflow"])
 Format = StrEnum("Format", ["terminal", "markdown", "junit", "html", "github"])
 Status = StrEnum("Status", ["pass", "fail", "inconclusive", "built"])
 
@@ -42,7 +42,13 @@ def matrix(
     slurm: Annotated[bool, Option("--slurm", help="Run each cell as a Slurm job, and wait.")] = False,
     ssh: Annotated[bool, Option("--ssh", help="Run each cell on one of the matrix's hosts.")] = False,
     key: Annotated[Path | None, Option("--key", metavar="FILE", help="Sign each cell's record with this key.")] = None,
-    emit: Annotated[Emit | None, Option(case_sensitive=False, help="Print the jobs for this CI.")] = None,
+    emit: Annotated[
+        Emit | None, Option(case_sensitive=False, help="Print the jobs for this CI, or its whole workflow.")
+    ] = None,
+    package: Annotated[
+        str | None, Option(metavar="URL|PATH", help="What the workflow installs. By default, this harness's origin.")
+    ] = None,
+    output: Annotated[Path | None, options.output("--output", "Write the workflow to this new file.")] = None,
     pin: MatrixPin = None,
     at: At = "",
     source: options.Source = None,
@@ -61,7 +67,14 @@ def matrix(
         raise UsageError("--list, --slurm, --ssh and --emit exclude one another", "Give one of them.")
     choice, shown = MatrixChoice(file, pin, source, at), progress.for_stderr()
     asked = command.MatrixOptions(logs, only or (), failed, build_only, slurm, ssh, key)
-    if emit:
+    if emit and emit.endswith("-workflow"):
+        if choice != MatrixChoice(file) or asked != command.MatrixOptions(Path("logs")) or as_json:
+            hint = "Put the rest in the matrix. A release's pin is given when the workflow is started."
+            raise UsageError(f"--emit {emit} takes only a matrix, --package and --output", hint)
+        _emit_workflow(emit.removesuffix("-workflow"), file, package, output)
+    elif package or output:
+        raise UsageError("--package and --output are for a workflow", "Give --emit github-workflow or gitlab-workflow.")
+    elif emit:
         _print_jobs(command.emit_jobs(choice, asked, emit, shown), as_json or emit == Emit.github)
     elif listing:
         cells, _ = command.list_cells(choice, asked, shown)
@@ -70,6 +83,15 @@ def matrix(
         results = command.run_matrix(choice, asked, shown)
         code = command.exit_code(results)
         finish({"cells": results}, [screens.of_results(results, code)], as_json, code)
+
+
+def _emit_workflow(system: str, file: str | None, package: str | None, output: Path | None) -> None:
+    from harness.release.workflows import workflow_for, write_new
+
+    text = workflow_for(system, file, package)
+    if output:
+        write_new(output, text)
+    print(inert(f"Wrote {output}") if output else text.rstrip())
 
 
 def _print_jobs(jobs: dict[str, object], as_json: bool) -> None:

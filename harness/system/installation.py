@@ -16,7 +16,9 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 _IS_CHECKOUT = not (_PACKAGE / "recipes").is_dir()
 # CMakeLists.txt installs these files in harness/project.
 PROJECT = _PACKAGE.parent if _IS_CHECKOUT else _PACKAGE / "project"
-_PROJECT_FILES = ("pyproject.toml", "CMakeLists.txt", "README.md", "constraints.txt", "native/*", "docs/**/*.md")
+GITHUB_WORKFLOW, GITLAB_WORKFLOW = ".github/workflows/cells.yml", ".gitlab-ci.yml"
+_BUILD_FILES = ("pyproject.toml", "CMakeLists.txt", "README.md", "constraints.txt", "native/*")
+_PROJECT_FILES = (*_BUILD_FILES, "docs/**/*.md", GITHUB_WORKFLOW, GITLAB_WORKFLOW)
 # A user's own recipes lie in the same folder of a checkout, and may hold secrets.
 _RECIPES = (*BACKENDS, "vulkan-software", "portable")
 _SHIPPED = (*(f"{name}.yaml" for name in _RECIPES), "pins/default.yaml", "sets/prose.txt")

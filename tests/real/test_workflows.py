@@ -1,10 +1,13 @@
 """The CI files: checked by the real linters, and their commands run."""
 
+import json
 import os
 import shutil
 import ssl
 import subprocess
 import sys
+import sysconfig
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -26,10 +29,55 @@ def against_schema(name, *paths):
 
 
 def test_actionlint_and_the_schemas(harness, tmp_path):
-    subprocess.run([need("actionlint"), *WORKFLOWS], cwd=ROOT, check=True)
+    for service in ("github", "gitlab"):
+        harness("matrix", f"--emit={service}-workflow", "--package=.", f"--output={service}.yml", code=0)
+    subprocess.run([need("actionlint"), *WORKFLOWS, tmp_path / "github.yml"], cwd=ROOT, check=True)
     against_schema("github-actions", ACTION)
     (tmp_path / "child.yml").write_text(harness("matrix", "--emit", "gitlab", "--pin", "default", code=0).stdout)
-    against_schema("gitlab-ci", ROOT / ".gitlab-ci.yml", tmp_path / "child.yml")
+    against_schema("gitlab-ci", ROOT / ".gitlab-ci.yml", tmp_path / "child.yml", tmp_path / "gitlab.yml")
+
+
+@pytest.mark.long
+def test_the_wheel_alone_writes_valid_workflows_and_can_be_built_again(repository, tmp_path):
+    build = [sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps"]
+    subprocess.run([*build, repository], check=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(tmp_path / "site")
+    # Without `site`, the hook of an editable install cannot put the checkout in the wheel's place.
+    env = {**os.environ, "PYTHONPATH": f"{tmp_path / 'site'}:{sysconfig.get_path('purelib')}"}
+    python = [sys.executable, "-S"]
+    (tmp_path / "it's: #1.yaml").write_text("recipes: [cpu, cuda]\nbranches: [master]")
+    for service in ("github", "gitlab"):
+        flags = [f"--emit={service}-workflow", f"--package={wheel.name}", f"--output={service}.yml"]
+        subprocess.run([*python, "-m", "harness", "matrix", "it's: #1.yaml", *flags], env=env, check=True)
+    subprocess.run([need("actionlint"), "github.yml"], check=True)
+    against_schema("github-workflows", "github.yml")
+    against_schema("gitlab-ci", "gitlab.yml")
+
+    code = "from harness.system.installation import *; print(json.dumps(source_files(), default=str))"
+    for name, path in json.loads(subprocess.check_output([*python, "-c", code], env=env)).items():
+        assert Path(path).is_relative_to(tmp_path / "site")
+        (tmp_path / "bundled" / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, tmp_path / "bundled" / name)
+    subprocess.run([*build, "--wheel-dir=again", "./bundled"], check=True)
+    with zipfile.ZipFile(tmp_path / "again" / wheel.name) as archive:
+        for name in (".github/workflows/cells.yml", ".gitlab-ci.yml"):
+            assert archive.read(f"harness/project/{name}") == (ROOT / name).read_bytes()
+
+
+def test_an_emitted_workflow_plans_the_cells_of_its_own_matrix(harness, shell, tmp_path):
+    name = '-it\'s `touch ran`; a "b".yaml'
+    (tmp_path / name).write_text("recipes: [vulkan]")
+    github, gitlab = (
+        yaml.safe_load(harness("matrix", f"--emit={service}-workflow", "--package=.", "--", name, code=0).stdout)
+        for service in ("github", "gitlab")
+    )
+    assert shell(github["jobs"]["plan"]["steps"][-1]["run"], MATRIX=github["env"]["MATRIX"]) == 0
+    assert shell(gitlab["plan"]["script"][-1], **gitlab["variables"]) == 0
+    assert '"id": "vulkan@default"' in (tmp_path / "GITHUB_OUTPUT").read_text()
+    pipeline = yaml.safe_load((tmp_path / "cells.yml").read_text())
+    assert (shell("\n".join(pipeline["gate"]["script"])), (tmp_path / "ran").exists()) == (1, False)
 
 
 def test_permissions_are_least_and_no_expression_reaches_a_shell():
