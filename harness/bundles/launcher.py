@@ -111,7 +111,9 @@ def _with_own_recipe(args: list[str], recipes: list[str], folder: Path) -> list[
     """Put the bundle's recipe, which has the bundle's source, in place of its name. The first is the default."""
     if not recipes:  # it is of a matrix
         return (
-            [args[0], str(folder / MATRIX), *args[1:]] if args[:1] in (["matrix"], ["doctor"]) else args or ["--help"]
+            [args[0], str(folder / MATRIX), *args[1:]]
+            if args[:1] in (["matrix"], ["doctor"], ["gate"], ["report"])
+            else args or ["--help"]
         )
     if args[:1] not in (["verify"], ["self-test"], ["build"], ["bench"], ["tune"], ["doctor"]):
         return args or ["--help"]

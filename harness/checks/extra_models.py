@@ -36,7 +36,7 @@ class Loaded(NamedTuple):
     traced: TracedModel | None = None
 
     def is_of(self, extra: ExtraModel) -> bool:
-        return self.role == extra.role and self.path in (None, extra.identity.path)
+        return self.role == extra.role and self.path in (None, extra.identity.path, extra.real_path)
 
 
 def loaded_beside(process: Process) -> list[Loaded]:

@@ -39,11 +39,14 @@ def doctor(
 
     flags = RecipeFlags(model, pin, source, overrides=overrides)
     if recipe and is_matrix(recipe):
+        _refuse_changes(model, overrides)
         file = read_matrix(recipe, pin, source)
         cells = cells_of(file, dict.fromkeys(file.branches, "0" * 40))  # no source is fetched
         if file.matrix.hosts:
             _diagnose_hosts(file, cells, as_json)
-        recipes = list({cell.recipe.name: cell.recipe for cell in cells}.values())
+        recipes = list(
+            {each.recipe.model_dump_json(include={"name", "build", "run"}): each.recipe for each in cells}.values()
+        )
     else:
         recipes = [flags.load(name) for name in ([recipe] if recipe else BACKENDS)]
     with progress.for_stderr().step("Probing"):
@@ -53,18 +56,20 @@ def doctor(
         raise typer.Exit(Exit.PREREQUISITE)
 
 
+def _refuse_changes(model: str | None, overrides: list[str] | None) -> None:
+    if model or overrides:
+        raise UsageError("--model and --set do not apply to a matrix", "Put them in its `models` and `rules`.")
+
+
 def _diagnose_hosts(file: "MatrixFile", cells: list["Cell"], as_json: bool) -> None:
-    from harness.release.ssh.hosts import diagnose_hosts
+    from harness.release.ssh.hosts import diagnose_hosts, not_ready
     from harness.reports.screens.host import of_hosts
 
     found = diagnose_hosts(file, cells, progress.for_stderr())
-    is_ready = (
-        not isinstance(one, str) and any(each.can_build and each.can_run for each in one.recipes)
-        for one in found.values()
-    )
+    reasons = not_ready(file, cells, found)
     data = {name: {"error": each} if isinstance(each, str) else each for name, each in found.items()}
-    print_result({"hosts": data}, of_hosts(found), as_json)
-    raise typer.Exit(Exit.PASS if all(is_ready) else Exit.PREREQUISITE)
+    print_result({"hosts": data, "not_ready": reasons}, of_hosts(found, reasons), as_json)
+    raise typer.Exit(Exit.PREREQUISITE if reasons else Exit.PASS)
 
 
 def pin(
@@ -182,8 +187,7 @@ def bundle(
     target, installed = target_for(platform, python_version), read_installed(have) if have else {}
     shown = progress.for_stderr()
     if len(recipes) == 1 and is_matrix(recipes[0]):
-        if model or overrides:
-            raise UsageError("--model and --set do not apply to a matrix", "Put them in its `models` and `rules`.")
+        _refuse_changes(model, overrides)
         cells, _ = list_cells(MatrixChoice(recipes[0], pin, source), MatrixOptions(Path()), shown)
         with parts_of(cells, shown, True, with_models) as parts:
             made = write_bundle(parts, (), output, target, installed, shown)

@@ -6,7 +6,7 @@ import re
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import reduce
@@ -21,12 +21,13 @@ from harness.bundles import launcher
 from harness.bundles.wheels import Target, wheels_for
 from harness.errors import UsageError
 from harness.features.artifacts.choose import subject_for
+from harness.features.artifacts.pack import is_pack
 from harness.features.run.prepare_model import ModelPreparer
-from harness.llama_flags import KEPT_OUT, OF_THE_SERVICE, as_flag
+from harness.llama_flags import ROUTER
 from harness.models.derived import hash_shown
 from harness.models.gguf_file import enforce
-from harness.recipe.command import TAKES_FILES
-from harness.recipe.inputs import by_key, input_files, is_compiled, is_file, with_shards
+from harness.parsers.device_names import is_llama_library
+from harness.recipe.inputs import InputFile, by_key, input_files, is_compiled, is_file, with_shards
 from harness.records.settings import secrets_of
 from harness.schema.printed import Bundle, Manifest
 from harness.schema.recipe import CANARY, Pin, Recipe, Sdist
@@ -38,12 +39,14 @@ _KEPT_OF_A_MODEL = {"tokenizer_sha256", "chat_template_sha256", "workload"}
 _LISTED_ROLES = {"adapter": "adapters", "control vector": "control_vectors"}
 _SMALL_FILES = (
     *("source.patches", "compare.against.patches", "bench.text", "server.template", "server.held_out.path"),
-    *("server.held_out.command", "server.client", "server.command"),
 )
 _LARGE_FILES = (
     *("model.path", "model.original", "model.imatrix", "model.projector", "model.draft", "model.adapters"),
     *("model.control_vectors", "artifact.bin_dir", "artifact.wheel"),
 )
+
+_COMMANDS = ("server.held_out.command", "server.client", "server.command")
+_ADD = "Add --with-models, or have it on the target."
 
 Models = Literal["converted", "as it is"] | None
 
@@ -101,12 +104,13 @@ class _Parts:
     paths: dict[str, Path] = field(default_factory=dict)
     """By their names in the bundle."""
 
-    def add_recipe(self, name: str, recipe: Recipe, models: Models, with_files: bool = True) -> None:
-        data = recipe.model_dump(mode="json", exclude_defaults=True) | {
-            "model": recipe.model.model_dump(mode="json", exclude_defaults=True)
-        }
+    def add_recipe(
+        self, name: str, recipe: Recipe, models: Models, with_files: bool = True, is_cell: bool = False
+    ) -> None:
+        data = recipe.model_dump(mode="json", exclude_defaults=True)
+        data.setdefault("model", {})  # a command line must be told that the canary is meant
         if with_files:
-            self._add_files(name, recipe, data, models)
+            self._add_files(name, recipe, data, models, is_cell)
         if not self.may_hold_secrets and secrets_of(recipe).hide_in(data) != data:
             hint = "Take it out of the recipe, and give it on the other machine with --set or in the environment."
             raise UsageError(f"the recipe {name} holds a secret, which would be written into the bundle", hint)
@@ -116,7 +120,7 @@ class _Parts:
         self.paths[name] = self.scratch / name.replace("/", "-")
         self.paths[name].write_text(text, encoding="utf-8")
 
-    def _add_files(self, name: str, recipe: Recipe, data: dict[str, Any], models: Models) -> None:
+    def _add_files(self, name: str, recipe: Recipe, data: dict[str, Any], models: Models, is_cell: bool) -> None:
         if not recipe.artifact or models != "as it is":
             data["source"]["from"] = [
                 self._add_source(recipe.source),
@@ -125,16 +129,19 @@ class _Parts:
         if recipe.compare and recipe.compare.against:
             data["compare"]["against"]["from"] = [self._add_source(recipe.compare.against)]
         if recipe.artifact and models != "as it is":
-            self.progress.notice(f"{name}: the artefact is left out. Name it on the target, as with --bin-dir.")
+            self.progress.notice(
+                f"{name}: the artefact is left out. {_ADD if is_cell else 'Name it on the target, as with --bin-dir.'}"
+            )
         if models == "converted" and (recipe.model.path != CANARY or any(by_key(recipe.model))):
             data["model"] = self._add_model(name, recipe)
         elif not models and recipe.model.path != CANARY:
-            self.progress.notice(f"{name}: the model is left out. Add --with-models, or give --model on the target.")
+            self.progress.notice(f"{name}: the model is left out. {_ADD}")
         for key in (*_SMALL_FILES, *(_LARGE_FILES if models == "as it is" else ())):
-            *parents, last = key.split(".")
-            section = reduce(lambda outer, part: outer.get(part) or {}, parents, data)
+            section, last = _section(data, key)
             if last in section:
                 section[last] = self._carried(section[last], key)
+        for each in input_files(recipe) if is_cell else ():
+            self._add_from_a_command(each, data, bool(models))
         carried = set(self.paths.values())
         for each in input_files(recipe):
             if (
@@ -163,16 +170,32 @@ class _Parts:
         if isinstance(value, dict):
             return value | {"path": self._carried(value["path"], key)}
         if isinstance(value, list):
-            is_line = key == "server.command"
-            pairs = zip(("", *value), value, strict=False)
-            return [word if is_line and not _is_input(flag) else self._carried(word, key) for flag, word in pairs]
+            return [self._carried(each, key) for each in value]
         path = Path(value or "")
-        is_there = path.is_absolute() and os.path.exists(path)  # noqa: PTH110
-        if not is_there or (key.endswith(("client", "command")) and is_compiled(path)):
+        if not (path.is_absolute() and os.path.exists(path)):  # noqa: PTH110
             return value
-        folder = f"files/{hashlib.sha256(os.fsencode(path)).hexdigest()[:8]}"
-        self.paths |= {f"{folder}/{each.relative_to(path.parent)}": each for each in _files_at(path, key)}
-        return f"../{folder}/{path.name}"
+        inside = _programs_at(path) if key == "artifact.bin_dir" else _files_at(path)
+        return self._add(path, inside, path.parent.parent if key == "artifact.bin_dir" else path.parent)
+
+    def _add(self, path: Path, inside: Iterable[Path], top: Path, folder: str = "files") -> str:
+        folder = f"{folder}/{hashlib.sha256(os.fsencode(path)).hexdigest()[:8]}"
+        self.paths |= {f"{folder}/{each.relative_to(top)}": each for each in inside}
+        return f"../{folder}/{path.relative_to(top)}"
+
+    def _add_from_a_command(self, file: InputFile, data: dict[str, Any], with_models: bool) -> None:
+        """A secret's file lies among the recipes, which a host does not keep."""
+        key, _, index = file.key.partition("[")[0].rpartition(".")
+        if key not in _COMMANDS:
+            return
+        section, last = _section(data, key)
+        flag, word = ("", *section[last])[int(index) : int(index) + 2]
+        path = Path(word) if ROUTER.has(flag) else file.paths[0]
+        is_secret = file.is_secret or "mcp" in flag
+        stays = (is_secret and not self.may_hold_secrets) or (file.paths[0].suffix == ".gguf" and not with_models)
+        # A preset names further files by their paths on this host.
+        if is_file(file.paths[0]) and str(path) in word and not (stays or is_compiled(path) or "preset" in flag):
+            moved = self._add(path, file.paths, path.parent, "recipes/secret" if is_secret else "files")
+            section[last][int(index)] = word.replace(str(path), moved)
 
     def _add_model(self, name: str, recipe: Recipe) -> dict[str, Any]:
         """Convert and quantize here, so that the target needs no converter."""
@@ -194,19 +217,28 @@ class _Parts:
         return {"path": f"../models/{name}/{model.path.name}", "sha256": model.identity.sha256, **kept}
 
 
-def _is_input(flag: str) -> bool:
-    """A key and a certificate stay where they are."""
-    return bool(TAKES_FILES.fullmatch(as_flag(flag))) and not (KEPT_OUT.has(flag) or OF_THE_SERVICE.has(flag))
+def _section(data: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
+    *parents, last = key.split(".")
+    return reduce(lambda outer, part: outer.get(part) or {}, parents, data), last
 
 
-def _files_at(path: Path, key: str) -> Iterator[Path]:
-    """A model has its further shards, and a folder of programs the libraries of its prefix."""
-    tops = list(with_shards(path))
-    if key == "artifact.bin_dir" and path.name == "bin" and not any(path.glob("libllama.*")):
-        tops += path.parent.glob("lib*")
-    for top in tops:
-        inside = (each for each in top.rglob("*") if ".git" not in each.relative_to(top).parts)
-        yield from filter(is_file, (top, *inside))
+def _files_at(path: Path) -> Iterator[Path]:
+    inside = (each for each in path.rglob("*") if ".git" not in each.relative_to(path).parts)
+    return filter(is_file, (*with_shards(path), *inside))
+
+
+def _programs_at(path: Path) -> Iterator[Path]:
+    """Yield an archive, or programs with their libraries. Of the system's prefix, only llama.cpp's own are taken."""
+    if is_file(path) and not is_compiled(path):
+        return iter([path])
+    folder = path.parent if is_file(path) else path / "bin" if (path / "bin").is_dir() else path
+    if is_pack(folder):
+        return _files_at(folder.parent)
+    beside = [path, *(each for each in folder.iterdir() if re.match(r"lib|llama|ggml|test-|.*\.metal", each.name))]
+    is_shared = folder.parent in (Path("/"), Path("/usr"), Path("/usr/local"), Path("/opt/homebrew"))
+    of_prefix = () if any(folder.glob("libllama.*")) else folder.parent.glob("lib*/lib*.*")
+    libraries = (each for each in of_prefix if each.suffix != ".a" and (not is_shared or is_llama_library(each.name)))
+    return filter(is_file, (*beside, *libraries))
 
 
 def _pack_commit(tree: Path, commit: str, target: Path) -> None:

@@ -72,7 +72,8 @@ class Extra(NamedTuple):
 
     @property
     def recorded(self) -> ExtraModel:
-        return ExtraModel(role=self.role, identity=self.model.identity, scale=self.scale)
+        real = str(self.model.path.resolve())
+        return ExtraModel(role=self.role, identity=self.model.identity, real_path=real, scale=self.scale)
 
     @property
     def sees(self) -> bool:

@@ -108,7 +108,7 @@ def _in_words(setting: str, words: Sequence[str]) -> Iterator[InputFile]:
 
 def _in_value(setting: str, name: str, value: str) -> Iterator[InputFile]:
     """`name` is the flag or variable that takes the value."""
-    if _NAMES_AN_OUTPUT.fullmatch(name):
+    if _NAMES_AN_OUTPUT.fullmatch(name) or (setting.startswith("server.command") and KEPT_OUT.has(name)):
         return
     for position, path in enumerate(_paths_in(value)):
         paths = _with_includes(path) if path.suffix == ".cmake" or "TOOLCHAIN" in name else with_shards(path)

@@ -6,42 +6,37 @@ import os
 import platform
 import sys
 import time
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from pathlib import Path
 
-from pydantic import AwareDatetime, BaseModel, ValidationError
+from pydantic import AwareDatetime, ValidationError
 
 from harness.backends import BACKENDS
 from harness.builds.toolchain import named_architectures
 from harness.checks.outcome import Outcome, failed, undecided
 from harness.commands.build import build
 from harness.commands.doctor import readiness_of
-from harness.commands.pipeline import recorder_for
 from harness.commands.verify import verify
-from harness.errors import Exit, HarnessError, PrerequisiteError, UsageError
-from harness.features.artifacts.base import Subject
-from harness.features.artifacts.choose import SourceBuild, subject_for
+from harness.errors import Exit, PrerequisiteError, UsageError
 from harness.recipe.inputs import model_bytes
 from harness.records.store import gather, read
 from harness.redaction import hide_logins
 from harness.release import ci_jobs
 from harness.release.cells import Cell, MatrixFile, cells_of, is_claimed, select
-from harness.release.decide import CellDecider, describe_trouble, mark_of, result_of
+from harness.release.decide import CellDecider, mark_of, result_of
 from harness.release.gate import MatrixChoice, as_at_flag, open_matrix, policy_for, resolve_branches
-from harness.release.portable import MATRIX
+from harness.release.results import JobOutput, record_lost_job, result_from
 from harness.release.scheduler import Job, JobResult, Scheduler
 from harness.release.slurm import SlurmScheduler
-from harness.release.ssh.connection import HostError
-from harness.release.ssh.hosts import assign, labels_of, side_by_side
-from harness.release.ssh.machine import RESUMABLE_SECONDS, Machine
+from harness.release.ssh.hosts import assign
+from harness.release.ssh.run import OverSsh
 from harness.schema.base import Frozen
-from harness.schema.matrix import CellResult, Status
+from harness.schema.matrix import CellResult
 from harness.schema.recipe import Recipe
-from harness.schema.record import Kind, Record
 from harness.schema.results import FailureClass
 from harness.system import files, installation, locks
 from harness.system.host import find_gpus
@@ -49,7 +44,7 @@ from harness.system.progress import Progress
 from harness.verdicts.audit import audit
 
 # Older progress is from the previous night, and is not resumed.
-_RESUMABLE = timedelta(seconds=RESUMABLE_SECONDS)
+_RESUMABLE = timedelta(hours=18)
 Results = Generator[CellResult, None, None]
 _FAILURE_CLASSES: dict[str, FailureClass] = {"timed out": "timeout", "out of memory": "allocation"}
 
@@ -97,27 +92,40 @@ def run_matrix(choice: MatrixChoice, options: MatrixOptions, progress: Progress)
     cells = _select(everything, options, decider, state)
     if state.results:
         progress.notice(f"Resuming after {len(results)} finished cells. To start again, remove {path}.")
+    for kept in results.values():
+        sign(kept.record)
     left = [cell for cell in cells if cell.id not in results]
+    remote = OverSsh(file, options.logs, options.build_only, state.started, sign)
     if options.slurm:
         arguments = choice.arguments(state.commits)
         running = _run_as_jobs(left, arguments, SlurmScheduler(options.logs, progress), options, progress)
     elif options.ssh:
-        running = _run_over_ssh(left, file, assign(file, everything), options, progress)
+        running = remote.run(left, assign(file, everything), progress)
     else:
         running = _run_here(left, options, progress)
     _write_progress(path, state, results)
     with closing(running):
         for result in running:
-            sign(result)
             results[result.id] = result
             _write_progress(path, state, results)
             progress.notice(f"{result.id}: {result.status}")
-    if not any(each.status == "inconclusive" and not each.record for each in results.values()):
-        path.unlink(missing_ok=True)  # otherwise a host was out of reach, and the next run goes on from here
-    return [results[cell.id] for cell in cells]
+            sign(result.record)
+    if not remote.goes_on:  # otherwise the next run resumes, and so collects that cell
+        path.unlink(missing_ok=True)
+    found = [results[cell.id] for cell in cells]
+    return (
+        list(map(partial(_as_at_the_gate, _decider(file, everything, options)), cells, found)) if options.ssh else found
+    )
 
 
-def _signing(options: MatrixOptions) -> Callable[[CellResult], None]:
+def _as_at_the_gate(decider: CellDecider, cell: Cell, result: CellResult) -> CellResult:
+    """A host may have used files of its own, or have another clock."""
+    if result.status != "pass" or (decided := decider.decide(cell)).status == "pass":
+        return result
+    return result.model_copy(update={"status": "inconclusive", "reason": f"it passed there, but {decided.reason}"})
+
+
+def _signing(options: MatrixOptions) -> Callable[[str | None], None]:
     """The key is read at once, so that a wrong one costs no build."""
     if not options.key:
         return lambda _: None
@@ -125,8 +133,8 @@ def _signing(options: MatrixOptions) -> Callable[[CellResult], None]:
 
     signer = load_signer(options.key)
 
-    def sign(result: CellResult) -> None:
-        if result.record and audit(stored := read(options.logs / result.record)).result == "sound":
+    def sign(record: str | None) -> None:
+        if record and audit(stored := read(options.logs / record)).result == "sound":
             attest(stored, signer)
 
     return sign
@@ -214,9 +222,9 @@ def _run_here(cells: Sequence[Cell], options: MatrixOptions, progress: Progress)
 def _run_cell(cell: Cell, recipe: Recipe, options: MatrixOptions, progress: Progress) -> CellResult:
     try:
         if options.build_only:
-            return _result_from(cell, build(recipe, options.logs, progress, cell=mark_of(cell)))
+            return result_from(cell, build(recipe, options.logs, progress, cell=mark_of(cell)))
         with locks.gpu_turn({**os.environ, **recipe.run.env}, progress) if cell.needs_gpu else nullcontext():
-            return _result_from(cell, verify(recipe, options.logs, progress, cell=mark_of(cell)))
+            return result_from(cell, verify(recipe, options.logs, progress, cell=mark_of(cell)))
     except (UsageError, PrerequisiteError) as error:
         return result_of(cell, "not run", error.summary)
 
@@ -249,22 +257,6 @@ def _with_architecture(recipe: Recipe, progress: Progress) -> Recipe:
     return recipe.model_copy(update={"build": recipe.build.model_copy(update={"options": options})})
 
 
-def _result_from(cell: Cell, record: Record) -> CellResult:
-    status: Status = "not run" if record.exit_code == Exit.PREREQUISITE else record.verdict
-    if status == "pass" and record.kind == "build":
-        status = "built"
-    result = result_of(cell, status, "nothing was run" if status == "built" else describe_trouble(record), record.id)
-    artifact = record.artifact.sha256 if cell.recipe.artifact and record.artifact else result.artifact
-    not_checked = record.not_checked if status == "pass" else ()
-    return result.model_copy(update={"artifact": artifact, "not_checked": not_checked})
-
-
-class _JobOutput(BaseModel):
-    """What `matrix --only ID --json` prints."""
-
-    cells: tuple[CellResult]
-
-
 def _run_as_jobs(
     cells: Sequence[Cell], arguments: Sequence[str], scheduler: Scheduler, options: MatrixOptions, progress: Progress
 ) -> Results:
@@ -283,61 +275,9 @@ def _run_as_jobs(
             yield printed
         else:
             # The job left no verdict, so this record is what the gate sees.
-            yield _result_from(cell, _record_lost_job(cell, _outcome_of(ended), options, progress))
-
-
-def _run_over_ssh(
-    cells: Sequence[Cell], file: MatrixFile, chosen: Mapping[str, str], options: MatrixOptions, progress: Progress
-) -> Results:
-    """A host that is out of reach leaves no record. That would hide the one that its cell may still be writing."""
-    for cell in (each for each in cells if each.id not in chosen):
-        yield result_of(cell, "not run", f"no host has the labels {', '.join(sorted(labels_of(cell)))}")
-
-    def work(machine: Machine) -> Iterator[CellResult]:
-        left = [cell for cell in cells if chosen.get(cell.id) == machine.name]
-        try:
-            machine.connect()
-            while left:
-                yield _run_on(machine, left[0], options)
-                left.pop(0)
-        except HostError as error:
-            goes_on = ". Its work goes on there, and the same command collects it" if machine.job else ""
-            what = "cannot be reached" if error.is_unreachable else "cannot be used"
-            for cell in left:
-                yield result_of(
-                    cell,
-                    "inconclusive",
-                    f"{machine.name} {what}: {str(error).rstrip('.')}{goes_on * (cell is left[0])}",
-                )
-        except HarnessError as error:
-            yield from (result_of(cell, "not run", f"{machine.name}: {error.summary}") for cell in left)
-
-    used = {chosen.get(cell.id) for cell in cells}
-    hosts = {name: host for name, host in file.matrix.hosts.items() if name in used}
-    yield from side_by_side(hosts, work, options.logs, progress)
-
-
-def _run_on(machine: Machine, cell: Cell, options: MatrixOptions) -> CellResult:
-    key = machine.connection.host.key
-    args = [
-        "matrix",
-        MATRIX,
-        "--only",
-        cell.id,
-        "--json",
-        *["--build-only"] * options.build_only,
-        *(["--key", key] if key else ()),
-    ]
-    try:
-        ended = machine.run([cell], args)
-    except HarnessError as error:  # on this host, as when the source cannot be fetched
-        return result_of(cell, "not run", error.summary)
-    with suppress(ValueError, HarnessError):
-        (printed,) = _JobOutput.model_validate_json(ended.printed).cells
-        if printed.record:
-            return _result_from(cell, read(options.logs / printed.record).record)
-        return result_of(cell, "not run", f"{machine.name}: {printed.reason}")
-    return result_of(cell, "inconclusive", f"{machine.name} gave no result: {ended.said}")
+            yield result_from(
+                cell, record_lost_job(cell, _outcome_of(ended), options.logs, options.build_only, progress)
+            )
 
 
 def _job(cell: Cell, argv: tuple[str, ...], options: MatrixOptions) -> Job:
@@ -353,7 +293,7 @@ def _printed_result(ended: JobResult) -> CellResult | None:
     """
     for _ in range(10 if ended.ending in ("exited", "unknown") else 0):  # a network file system shows the file late
         with suppress(OSError, ValueError):
-            return _JobOutput.model_validate_json(ended.stdout.read_bytes() if ended.stdout else b"").cells[0]
+            return JobOutput.model_validate_json(ended.stdout.read_bytes() if ended.stdout else b"").cells[0]
         time.sleep(0.3)
     return None
 
@@ -365,12 +305,3 @@ def _outcome_of(ended: JobResult) -> Outcome:
         return undecided("scheduler", f"{ended.reason}: {ended.detail} without a result; run it again with --failed")
     hint = f"Read {ended.stderr}, and check the cell's slurm.time and slurm.args."
     return failed("run", _FAILURE_CLASSES.get(ended.ending, "crash"), summary, hint)
-
-
-def _record_lost_job(cell: Cell, outcome: Outcome, options: MatrixOptions, progress: Progress) -> Record:
-    subject: Subject = SourceBuild()
-    with suppress(HarnessError):
-        subject = subject_for(cell.recipe)
-    kind: Kind = "build" if options.build_only else "verify"
-    recorder = recorder_for(kind, cell.recipe, subject, options.logs, progress, cell=mark_of(cell))
-    return recorder.run(partial(recorder.stop, outcome))

@@ -19,9 +19,9 @@ def parts_of(
     """Models and artefacts go as they are. A model that was converted first would be another cell's."""
     with collecting(progress, may_hold_secrets) as parts:
         include = []
-        for number, cell in enumerate(cells):
-            parts.add_recipe(name := f"cell-{number}", cell.recipe, "as it is" if with_models else None, with_sources)
+        for cell in cells:
+            parts.add_recipe(cell.id, cell.recipe, "as it is" if with_models else None, with_sources, is_cell=True)
             traits = {"name": cell.name, "required": cell.traits.required, "variants": list(cell.traits.variants)}
-            include.append({"id": cell.id, "recipe": f"{name}.yaml", **traits})
+            include.append({"id": cell.id, "recipe": f"{cell.id}.yaml", **traits})
         parts.add_text(MATRIX, yaml.safe_dump({"include": include}))
         yield parts.paths

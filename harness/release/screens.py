@@ -100,7 +100,7 @@ def of_bundle(bundle: Bundle) -> Screen:
     rows = (
         ("for", f"{bundle.platform}, Python {bundle.python}"),
         ("recipes", ", ".join(bundle.recipes) or "those of the matrix"),
-        *((name, str(parts[name])) for name in ("sources", "wheels", "models")),
+        *((name, str(parts[name])) for name in ("sources", "wheels", "models", "files") if parts[name]),
         ("sha256", bundle.sha256),
         ("run it with", shlex.join(command)),
     )

@@ -82,6 +82,8 @@ class ExtraModel(Frozen):
 
     role: Role
     identity: ModelIdentity
+    real_path: str | None = None
+    """Without links or `..`, as a trace gives it."""
     scale: float | None = None
     offload: Offload | None = None
     """Null if it did not run, and for a control vector, which lies with its layer."""

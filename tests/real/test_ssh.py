@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support import models, sshd
+from tests.support import model_kinds, models, sshd
 from tests.support.command import COMMAND, need, wait_for
 from tests.support.stand_ins import StandIns
 
@@ -96,8 +96,22 @@ def test_a_host_out_of_reach_leaves_the_others_at_work(harness, write):
     causes = ("refused", "Host key verification failed", "Permission denied", "no host has the labels metal")
     assert all(cause in cell["reason"] for cause, cell in zip(causes, result.json["cells"][1:], strict=True))
 
+    assert statuses(harness("gate", "lab.yaml", "--json", code=1))[1] == "inconclusive"
+    assert statuses(harness("matrix", "lab.yaml", "--ssh", "--failed", "--json", code=4)) == ["inconclusive"] * 3
+
     found = harness("doctor", "lab.yaml", "--json", code=3).json["hosts"]
     assert (found["one"]["recipes"][0]["can_run"], "refused" in found["dead"]["error"]) == (True, True)
+
+
+def test_a_real_server_gets_the_files_of_its_command_line(harness, write, cpu_build, canary, lab):
+    shutil.copy(canary, "m.gguf")
+    model_kinds.adapter(Path("a.gguf"))
+    Path("keys").write_text(SECRET)
+    line = "server.command=llama-server -t 1 -m m.gguf --lora-scaled a.gguf:0.5 --api-key-file keys"
+    write({"one": {"ssh": "one"}}, {"artifact": {"bin_dir": str(cpu_build / "llama-server")}, "set": [line]})
+    harness("matrix", "lab.yaml", "--ssh", code=0)
+    kept = (path for path in lab.home("one").glob(".cache/*-ssh/blobs/*") if path.stat().st_size < 100)
+    assert SECRET.encode() not in [path.read_bytes() for path in kept]
 
 
 def test_a_failure_comes_back_with_its_record(harness, write):
@@ -144,6 +158,7 @@ def test_after_a_long_drop_the_next_run_collects_the_cell(harness, at_work, lab)
         hang_up(matrix)
         assert "goes on there" in matrix.communicate(timeout=120)[0]
         assert (matrix.returncode, psutil.pid_exists(waiting)) == (4, True)
+        assert statuses(harness("gate", "lab.yaml", "--json", code=1)) == ["inconclusive"]
         go.touch()
         wait_for(lambda: list(lab.home("one").glob(".cache/*-ssh/jobs/*/done")), 120)
     (lab.folder / "cut").unlink()

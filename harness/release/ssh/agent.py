@@ -34,7 +34,7 @@ def _reply(**fields: Any) -> None:
 
 def about(owner: str) -> None:
     """Also remove what has not been used for a month. A link in a job or a program counts as a use."""
-    for path in (*Path("programs").iterdir(), *Path("blobs").iterdir()):
+    for path in (path for name in ("jobs", "programs", "blobs") for path in Path(name).iterdir()):
         status = path.lstat()
         if time.time() - status.st_ctime > _KEPT_SECONDS and (path.is_dir() or status.st_nlink == 1):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
@@ -45,10 +45,7 @@ def about(owner: str) -> None:
         packages={
             each.metadata["Name"] or "": each.version for each in reversed(list(importlib.metadata.distributions()))
         },
-        ended={
-            job.name: time.time() - (job / "job.json").stat().st_mtime if (job / "done").exists() else None
-            for job in jobs
-        },
+        ended={job.name: (job / "done").exists() for job in jobs},
     )
 
 
@@ -62,7 +59,8 @@ def lacking(files: dict[str, tuple[int, str]], folders: list[str]) -> None:
         places = [Path(path), *(Path(each).expanduser() / Path(path).name for each in folders)] if size > _PIECE else []
         if not blob.exists():
             own = next((each for each in places if _size(each) == size and _sha256(each) == digest), None)
-            blob.symlink_to(own.absolute()) if own else found.append(digest)
+            with suppress(FileExistsError):  # hosts may share a home
+                blob.symlink_to(own.absolute()) if own else found.append(digest)
     _reply(lacking=found)
 
 
@@ -106,7 +104,7 @@ def _link(files: dict[str, str], folder: Path) -> None:
     for name, digest in files.items():
         blob, path = Path("blobs", digest), folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        if not os.path.lexists(path):
+        with suppress(FileExistsError):
             path.symlink_to(blob.resolve()) if blob.is_symlink() else os.link(blob, path)
 
 
@@ -121,7 +119,7 @@ def start(name: str, job: dict[str, Any], source: str) -> None:
             program.touch()
             _link(job["files"], folder)
             for file, text in {**job["texts"], "agent.py": source, "job.json": json.dumps(job)}.items():
-                (folder / file).parent.mkdir(exist_ok=True)
+                (folder / file).parent.mkdir(parents=True, exist_ok=True)
                 (folder / file).write_text(text, encoding="utf-8")
             _detach(folder, program, lock.fileno())
     _reply()
@@ -142,7 +140,10 @@ def _run(program: Path) -> None:
         runpy.run_path(str(program / "harness/harness/bundles/launcher.py"))["install"](job["program_files"], program)
     signal.signal(signal.SIGTERM, lambda *_: None)  # the harness gets it too, and is waited for
     args = [os.path.expanduser(word) for word in job["args"]]  # noqa: PTH111
-    done = subprocess.run([program / "venv/bin/python", "-P", "-m", "harness", *args], env={**os.environ, **job["env"]})
+    argv = [str(program / "venv/bin/python"), "-P", "-m", "harness", *args]
+    done = subprocess.run(argv, env={**os.environ, **job["env"]}, close_fds=False)  # it holds the job's lock too
+    Path("job.json").write_text("{}")  # this and the recipes may hold secrets
+    shutil.rmtree("recipes")
     if done.returncode in range(5):
         Path("done").touch()
 
@@ -170,12 +171,13 @@ def follow(name: str) -> None:
     _reply(line="")
 
 
-def cancel(name: str) -> None:
-    job, deadline = Path("jobs", name), time.monotonic() + 20
+def cancel(owner: str) -> None:
+    jobs, deadline = list(Path("jobs").glob(f"{owner}-*")), time.monotonic() + 20
     for number in (signal.SIGTERM, signal.SIGKILL):
-        if _is_running(job):
-            os.killpg(int((job / "pid").read_text()), number)
-        while _is_running(job) and time.monotonic() < deadline:
+        for job in filter(_is_running, jobs):
+            with suppress(ProcessLookupError):
+                os.killpg(int((job / "pid").read_text()), number)
+        while any(map(_is_running, jobs)) and time.monotonic() < deadline:
             time.sleep(0.1)
     _reply()
 

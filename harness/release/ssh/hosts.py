@@ -1,6 +1,7 @@
 """Which host takes which cell, and the hosts at work side by side."""
 
 import queue
+import secrets
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -25,15 +26,13 @@ T = TypeVar("T")
 
 
 def labels_of(cell: Cell) -> set[str]:
-    """Without labels, a cell wants its own name, or else the backend of its GPU. `self-hosted` is for CI."""
-    own = {each.lower() for each in cell.traits.labels} - {"self-hosted"}
-    return own or ({cell.name.lower()} if cell.name else {cell.recipe.backend} if cell.needs_gpu else set())
+    """A cell's name counts as a label. Without any, it wants the backend of its GPU. `self-hosted` is for CI."""
+    own = {each.lower() for each in (*cell.traits.labels, *filter(None, [cell.name]))} - {"self-hosted"}
+    return own or ({cell.recipe.backend} if cell.needs_gpu else set())
 
 
 def fitting(cell: Cell, hosts: Mapping[str, Host]) -> list[str]:
-    """A host's name counts as one of its labels. A cell with that name stands for that very machine."""
-    if cell.name and cell.name in hosts:
-        return [cell.name]
+    """A host's name counts as one of its labels."""
     return [name for name, host in hosts.items() if labels_of(cell) <= {each.lower() for each in (name, *host.labels)}]
 
 
@@ -59,7 +58,7 @@ def side_by_side(
         try:
             for result in work(machine):
                 results.put((result,))
-            machine.show("Done")
+            machine.show("Nothing more to do")
             results.put(None)
         except BaseException as error:
             results.put(error)
@@ -104,7 +103,7 @@ def diagnose_hosts(file: MatrixFile, cells: Sequence[Cell], progress: Progress) 
     def ask(machine: Machine) -> Iterator[tuple[str, Diagnosis | str]]:
         own = [cell for cell in cells if machine.name in fitting(cell, hosts)]
         try:
-            machine.connect()
+            machine.connect(secrets.token_hex(6), "doctor")
             ended = machine.run(own or cells, ["doctor", MATRIX, "--json"], with_files=False)
             yield machine.name, Diagnosis.model_validate_json(ended.printed)
         except (HostError, HarnessError) as error:
@@ -115,3 +114,20 @@ def diagnose_hosts(file: MatrixFile, cells: Sequence[Cell], progress: Progress) 
     with TemporaryDirectory(prefix="llama-harness-") as logs:
         found = dict(side_by_side(hosts, ask, Path(logs), progress))
     return {name: found[name] for name in hosts}
+
+
+def not_ready(file: MatrixFile, cells: Sequence[Cell], found: Mapping[str, Diagnosis | str]) -> dict[str, str]:
+    """Return why each required cell could not run on its host."""
+    chosen, reasons = assign(file, cells), {}
+    for cell in (each for each in cells if each.traits.required):
+        if cell.id not in chosen:
+            reasons[cell.id] = f"no host has the labels {', '.join(sorted(labels_of(cell)))}"
+        elif isinstance(told := found[chosen[cell.id]], str):
+            reasons[cell.id] = f"{chosen[cell.id]} did not answer"
+        elif not all(
+            (each.can_build or cell.recipe.artifact) and each.can_run is not False
+            for each in told.recipes
+            if each.recipe == cell.recipe.name
+        ):
+            reasons[cell.id] = f"{chosen[cell.id]} is not ready for {cell.recipe.name}"
+    return reasons

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import platform
 import re
 import tempfile
 import threading
@@ -28,7 +27,6 @@ from harness.system.progress import Advance, Progress
 
 T = TypeVar("T")
 
-RESUMABLE_SECONDS = 18 * 3600
 _PAUSES = (1, 3, 9)
 _PIECE = 1 << 20
 
@@ -51,6 +49,10 @@ class Machine(Progress):
     stopping: threading.Event = field(default_factory=threading.Event)
     job: str | None = None
     """The job that has been started, and not yet collected."""
+    on_record: Callable[[str], None] = field(default=lambda _: None)
+    """Is given the id of each run that has arrived."""
+    _owner: str = ""
+    _run: str = ""
     _program: Mapping[str, Path] = field(default_factory=dict)
 
     @contextmanager
@@ -61,18 +63,14 @@ class Machine(Progress):
     def notice(self, text: str) -> None:
         self.shown.notice(f"{self.name}: {text}")
 
-    @property
-    def _owner(self) -> str:
-        """Several people, and several folders of records, may share a host."""
-        return _digest([platform.node(), str(self.logs.absolute())])[:12]
-
-    def connect(self) -> None:
-        """Also collect what an earlier run has left. A job that ended well is kept for a run that resumes."""
+    def connect(self, owner: str, run: str) -> None:
+        """Also collect what the owner's earlier runs have left. This run's finished job is kept, to be taken over."""
+        self._owner, self._run = owner, f"{owner}-{run}"
         with self.step("Connecting"):
-            about = self.connection.ask("about", owner=self._owner)
-        for name, age in about["ended"].items():
-            self._fetch(name)
-            if age is None or age > RESUMABLE_SECONDS:
+            about = self.connection.ask("about", owner=owner)
+        for name, is_done in about["ended"].items():
+            if not (is_done and name.startswith(self._run)):
+                self._fetch(name)
                 self.connection.ask("forget", name=name)
         try:
             target = target_for(about["platform"], about["python"])
@@ -93,14 +91,16 @@ class Machine(Progress):
         names = (cell.recipe.server.api_key_env for cell in cells if cell.recipe.server)
         env = {name: os.environ[name] for name in names if name and name in os.environ}
         job = {"program": _digest(program)[:16], "program_files": program, "files": files, "texts": texts, "args": args}
-        self.job = name = f"{self._owner}-{_digest(job)[:16]}"
+        self.job = name = f"{self._run}-{_digest(job)[:16]}"
         self._retried(lambda: self.connection.ask("start", name=name, job={**job, "env": env}, source=SOURCE))
         self._retried(lambda: self._follow(name))
         return self._retried(self._collect)
 
     def cancel(self) -> None:
+        """End this owner's jobs, also those of earlier runs."""
+        if self._program:
+            self.connection.ask("cancel", owner=self._owner)
         if self.job:
-            self.connection.ask("cancel", name=self.job)
             self._collect()
 
     def _retried(self, attempt: Callable[[], T]) -> T:
@@ -167,6 +167,7 @@ class Machine(Progress):
             for run in Path(scratch).iterdir():
                 if not (self.logs / run.name).exists():
                     run.rename(self.logs / run.name)
+                self.on_record(run.name)
         return reply
 
 

@@ -22,10 +22,12 @@ def of_diagnosis(diagnosis: Diagnosis, in_full: bool) -> Iterator[Screen]:
         yield Screen(word, f"{each.recipe}: {builds}, {runs}", tuple(_rows(each, in_full)))
 
 
-def of_hosts(found: Mapping[str, Diagnosis | str]) -> Iterator[Screen]:
+def of_hosts(found: Mapping[str, Diagnosis | str], not_ready: Mapping[str, str]) -> Iterator[Screen]:
     for name, each in found.items():
         screens = [Screen("NOT READY", each, ())] if isinstance(each, str) else of_diagnosis(each, in_full=False)
         yield from (replace(screen, headline=f"{name}: {screen.headline}") for screen in screens)
+    if not_ready:
+        yield Screen("NOT READY", "required cells that cannot run", tuple(not_ready.items()))
 
 
 def _rows(readiness: Readiness, in_full: bool) -> Iterator[Row]:
