@@ -142,6 +142,9 @@ class _Parts:
                 section[last] = self._carried(section[last], key)
         for each in input_files(recipe) if is_cell else ():
             self._add_from_a_command(each, data, bool(models))
+        self._name_the_rest(name, recipe, models)
+
+    def _name_the_rest(self, name: str, recipe: Recipe, models: Models) -> None:
         carried = set(self.paths.values())
         for each in input_files(recipe):
             if (
