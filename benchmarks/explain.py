@@ -25,6 +25,9 @@ def kinds():
     yield "the same in UTF-16", "", run, "utf-16"
     yield "the same as Docker's JSON lines", "", "".join(json.dumps({"log": line}) + "\n" for line in lines), "utf-8"
     yield "llama.cpp's JSON lines, at debug level", "", (LOGS / "lavapipe-full.jsonl").read_text(), "utf-8"
+    ports = (4001, 4002)
+    spawns = "".join(f"srv  load: spawning server instance with name=m{port} on port {port}\n" for port in ports)
+    yield "a router: two models' loads", spawns, "".join(f"[{p:5}] {line}" for p in ports for line in lines), "utf-8"
     yield "compiler warnings", "", WARNING * 100, "utf-8"
     yield "one line without an end", "", "error " * 1000, "utf-8"
 

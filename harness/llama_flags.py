@@ -60,6 +60,10 @@ def _now(spellings: str, today: str, **means: object) -> Flag:
     return Flag(spellings, "tunes", means=means, advice=f"Newer builds spell it {today}.")
 
 
+def _gone(spellings: str, effect: Effect, instead: str) -> Flag:
+    return Flag(spellings, effect, advice=f"Newer builds have dropped it. {instead}.")
+
+
 _HASHED = "the model must be the one that was hashed; use `model`"
 DEVICE = Flag("--device -dev", "places", "devices")
 TENSOR_SPLIT = Flag("--tensor-split -ts", "places", "tensor_split")
@@ -137,8 +141,19 @@ FLAGS = (
     _now("--direct-io -dio", "`--load-mode dio`"),
     _now("--no-direct-io -ndio", "`--load-mode auto`, which is the default"),
     _now("--n-parallel", "`--parallel`"),
+    _now("-mmp", "`--load-mode mmap`, or `--load-mode none`"),
+    _gone("--defrag-thold -dt", "tunes", "Leave it out: the KV cache needs no defragmenting"),
+    _gone("--checkpoint-every-n-tokens -cpent", "tunes", "The nearest is `--checkpoint-min-step`"),
     PROJECTOR,
     DRAFT,
+    _gone("--draft-max --draft --draft-n", "adds a model", "Use `--spec-draft-n-max` or `--spec-ngram-mod-n-max`"),
+    _gone("--draft-min --draft-n-min", "adds a model", "Use `--spec-draft-n-min` or `--spec-ngram-mod-n-min`"),
+    _gone(
+        "--spec-ngram-size-n --spec-ngram-size-m --spec-ngram-min-hits",
+        "adds a model",
+        "Each --spec-type has its own, such as `--spec-ngram-simple-size-n`",
+    ),
+    _gone("--ctx-size-draft -cd", "adds a model", "Leave it out: `--ctx-size` holds for the draft model too"),
     Flag("--spec* --draft* *-draft -hfd -hfrd", "adds a model"),
     ADAPTER,
     CONTROL_VECTOR,

@@ -49,6 +49,8 @@ def judge_death(program: str, status: int, facts: LogFacts, memory_bytes: int) -
     hint = "Read the end of its output."
     if status == -signal.SIGKILL:
         hint = "The system may have run out of memory, as dmesg would show. Then use a smaller context or model."
+        if facts.ran and "server" in program:
+            hint += " A server also keeps prompts in the host's memory, up to --cache-ram and --ctx-checkpoints."
     reason = Reason.KILLED if -status in _SENT_FROM_OUTSIDE else None
     return failed_with(
         "run", Failure(class_="crash", stage="run", summary=f"{program} {how}", hint=hint, reason=reason)

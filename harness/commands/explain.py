@@ -1,7 +1,8 @@
 """Someone else's log, judged by the same code as our own runs."""
 
 from contextlib import ExitStack
-from itertools import chain
+from itertools import chain, groupby
+from operator import itemgetter
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import IO
@@ -68,16 +69,18 @@ def _split(log: Log, folder: Path) -> dict[str, Path]:
     """Write each owner's lines to a file, with empty lines for the others', so that each keeps its number."""
     with ExitStack() as held:
         files: dict[str, tuple[IO[str], int]] = {}
-        for number, (owner, line) in enumerate(owned_lines(log)):
+        number = 0
+        for owner, run in groupby(owned_lines(log), itemgetter(0)):
             if owner not in files:
                 if len(files) > _MOST_MODELS:
                     raise UsageError(f"the log has over {_MOST_MODELS} models", "Explain a part of it.")
                 files[owner] = held.enter_context((folder / str(len(files))).open("w", encoding="utf-8")), 0
             file, written = files[owner]
-            file.write("\n" * (number - written) + line)
+            file.write("\n" * (number - written))
+            for _, line in run:
+                file.write(f"{line}\n")
+                number += 1
             files[owner] = file, number
-        for file, _ in files.values():
-            file.write("\n")
         return {owner: Path(file.name) for owner, (file, _) in files.items()}
 
 

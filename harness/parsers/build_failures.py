@@ -1,6 +1,7 @@
 """Why a build failed: the first real error among its warnings, and the cause where that is known."""
 
 import re
+from itertools import zip_longest
 
 from harness.parsers.failure_rule import Finding, Rule, build_environment, findings
 from harness.parsers.lines import Line, Log, Sieve, any_of, scan, valid_text
@@ -147,6 +148,18 @@ _CAUSES = (
         "the Vulkan headers are too old for this commit",
         "Install newer headers (the Vulkan SDK, or conda-forge's libvulkan-headers), and set VULKAN_SDK.",
     ),
+    build_environment(
+        r"error: .spv. (?:has not been|was not) declared|undeclared identifier .spv.|.spv.: is not a class or namespace"
+        r"|error.*spirv\.hpp.{0,3}(?: No such file| file not found)|provided by .SPIRV-Headers",
+        "the SPIR-V headers are missing",
+        "Install spirv-headers (spirv-headers-devel on Fedora), or the Vulkan SDK, and set VULKAN_SDK.",
+    ),
+    build_environment(
+        r"missing required asset\(s\)|llama-ui-embed failed|CMake Error at \S*ui-(?:assets|download)\.cmake",
+        "the web UI's assets are incomplete, or do not fit this commit",
+        "Delete tools/ui/dist in the build and in the source: a stale one fails the build even with the UI off. Then "
+        "install npm, or build with -DLLAMA_BUILD_UI=OFF -DLLAMA_USE_PREBUILT_UI=OFF.",
+    ),
     _NO_PACKAGE,
     _NO_TARGET,
     build_environment(
@@ -166,6 +179,29 @@ _UNKNOWN_CAUSE = build_environment(
 
 PATTERNS = (_ERROR.pattern, _STOPPED.pattern, *(rule.pattern for rule in _CAUSES))
 _SUSPECTS = Sieve((pattern, pattern) for pattern in PATTERNS)
+_DIGITS = re.compile(r"\d+")
+_WRAPPED_LINES = 4
+
+
+class _Paragraph:
+    """Joins the latest lines again, as they were before CMake or an installer wrapped them."""
+
+    def __init__(self) -> None:
+        self._parts: list[str] = []
+        self._last_words: list[str] = []
+        self._last_number = 0
+
+    def add(self, line: Line) -> str:
+        """Return the text that ends with this line. What it shares with the start of the last line is a prefix."""
+        if any(map(str.isalnum, line.text)):  # a progress bar is none of it
+            words = _DIGITS.sub("0", line.text).split()
+            pairs = enumerate(zip_longest(words, self._last_words))
+            prefix = next((at for at, (word, last) in pairs if word != last or word == "--"), len(words))
+            own = " ".join(line.text.split()[prefix:])
+            goes_on = own and line.number <= self._last_number + 1
+            self._parts = [*self._parts[1 - _WRAPPED_LINES :], own] if goes_on else [own]
+            self._last_words, self._last_number = words, line.number
+        return " ".join(self._parts)
 
 
 class BuildReader:
@@ -177,6 +213,9 @@ class BuildReader:
         self._reason: Line | None = None
         self._stopped: Line | None = None
         self._causes: dict[Rule, Finding] = {}
+        self._paragraph = _Paragraph()
+        self._quoted_error: Finding | None = None
+        """The first error of a compiler that CMake's message quotes."""
 
     @property
     def has_error(self) -> bool:
@@ -187,6 +226,23 @@ class BuildReader:
             self._heading = None
         elif self._heading and line.text and line.number > self._heading.number:
             self._reason = line
+        self._read_alone(line)
+        if self._error:
+            self._read_joined(line, self._paragraph.add(line))
+
+    def _read_joined(self, line: Line, text: str) -> None:
+        if not (suspects := _SUSPECTS.sift(text)) or CHATTER.search(text):
+            return
+        for finding in findings([rule for rule in _CAUSES if rule.pattern in suspects], line._replace(text=text)):
+            known = self._causes.get(finding.rule)
+            if self._counts(finding) and (not known or (finding.detail and not known.detail)):
+                self._causes[finding.rule] = Finding(finding.rule, line, finding.detail)
+        error, quoted = _ERROR.search(text), self._quoted_error
+        is_new = error and error[0] != "CMake Error" and (not quoted or error[0].startswith(quoted.detail))
+        if error and is_new and self._reason and not self._stopped:
+            self._quoted_error = Finding(_UNKNOWN_CAUSE, quoted.line if quoted else line, error[0][:200])
+
+    def _read_alone(self, line: Line) -> None:
         suspects = _SUSPECTS.sift(line.text)
         if not suspects or CHATTER.search(line.text):
             return
@@ -215,6 +271,8 @@ class BuildReader:
         for rule in _CAUSES:
             if rule in self._causes:
                 return self._causes[rule].failure("build", lines)
+        if self._quoted_error:
+            return self._quoted_error.failure("build", lines)
         own_words = self._error and self._error.detail != "CMake Error"
         detail = self._error.detail if self._error and own_words else lines[-1].cite().text
         return Finding(_UNKNOWN_CAUSE, first, valid_text(detail)).failure("build", lines)

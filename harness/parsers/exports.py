@@ -16,6 +16,7 @@ _TIME_KEYS = {"time", "timestamp", "@timestamp", "date", "ts", "__time__"}
 _COLUMN_NAMES = {"log", "msg", "message", "line", "text", "textpayload", "body", "content", "_raw"}
 _QUOTED_FIELD = re.compile(r'(?:^|([,;\t]) ?)"(?:[^"]|"")*"(?:([,;\t])|\s*$)')
 _MEMBER = re.compile(r' *("[\w@.]+": ?".*"),?\s*')
+_DOCKER = re.compile(r'\{"log": ?"([^\\"{]*+)\\n"[,}]')
 _ONE_ARRAY = re.compile(r'\[ ?\{ ?".*\}, ?\{ ?"')
 _TIME = re.compile(r"\b20\d\d-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:\.\d+)?|\b1\d{12}\b")
 _DEPTH, _SAMPLE_LINES, _TIME_WITHIN = 8, 1000, 200
@@ -40,8 +41,8 @@ def unwrapped(text: str, columns: Columns | None) -> str:
 
     Any other prefix may stay, because a foreign line is searched.
     """
-    if '"' not in text and not columns:
-        return text
+    if (docker := _DOCKER.match(text)) and not columns:  # the usual export, and most of its lines need no parser
+        return docker[1]
     if member := _MEMBER.fullmatch(text):  # of an indented JSON array
         text = f"{{{member[1]}}}"
     if not text.lstrip().startswith("{") and (fields := _fields(text, columns)):

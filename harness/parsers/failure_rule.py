@@ -7,8 +7,11 @@ from functools import cached_property, partial
 
 from harness.llama_flags import flag_named
 from harness.parsers.lines import Line, valid_text
-from harness.parsers.wording import Program, worded
+from harness.parsers.wording import NOTHING_SHOWN, Program, Shown, worded
 from harness.schema.results import Failure, FailureClass, Reason, Stage
+
+_FLAG = re.compile(r"""[\\"']*([\w-]+)(?:[\\"':=,]|$)""")
+"""The flag or variable that a message is about, among the quotes that a wrapper has added."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,7 +19,7 @@ class Rule:
     class_: FailureClass
     pattern: str
     summary: str
-    """`{}` stands for the first group that matched."""
+    """`{}` stands for the first group that matched, and `{memory}` for whose memory ran out."""
     hint: str
     """It may hold the placeholders of `wording`."""
     unless: str = ""
@@ -46,15 +49,17 @@ class Finding:
     rule: Rule
     line: Line
     detail: str
+    shown: Shown | None = None
 
     def failure(self, stage: Stage, also: Iterable[Line] = (), program: Program = "harness") -> Failure:
-        flag = flag_named(self.detail.partition(":")[0].strip('"')) if self.rule.class_ == "usage" else None
+        shown, named = self.shown or NOTHING_SHOWN, _FLAG.match(self.detail)
+        flag = flag_named(named[1]) if named and self.rule.class_ == "usage" else None
         replacement = flag.advice if flag and flag.effect != "reserved" else ""
         return Failure(
             class_=self.rule.class_,
             stage=stage,
-            summary=self.rule.summary.format(self.detail),
-            hint=replacement or worded(self.rule.hint, program),
+            summary=self.rule.summary.format(self.detail, memory=shown.memory),
+            hint=replacement or worded(self.rule.hint, program, shown),
             reason=self.rule.reason,
             evidence=tuple(line.cite() for line in sorted({self.line, *also})),
         )

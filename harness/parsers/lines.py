@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
@@ -31,7 +32,10 @@ _SOURCE_ECHO = re.compile(
     r"|(?:[\w.: -]+ \|)?[^|]*\| (?<=(?: {5}\d| {4}\d\d| {3}\d{3}| {2}\d{4}|(?<!task) \d{5}) \| )"
 )
 _BARE_SOURCE_ECHO = re.compile(rb"\n *\d{1,5} \| [^\r\n]*")
-_HEADING = b"CMake Error"  # the reason is on the next line
+_RETURNS = re.compile(rb"\r\r+")  # each terminal that a line has passed through adds one
+_HEADING = b"CMake Error"  # its message follows, and may hold a compiler's whole output
+_ERROR = b" error"  # an installer may have wrapped the rest of it
+_AFTER_HEADING, _AFTER_ERROR, _MOST_FOLLOWING = 500, 3, 5000
 
 
 class Log(NamedTuple):
@@ -74,8 +78,8 @@ class Sieve(Generic[T]):
 
     def sift(self, text: str) -> list[T]:
         """Return the items whose pattern is in `text`, in the order that they were given."""
-        found = self._match(text.encode(errors="replace"))
-        return [self._items[index] for index in sorted(found)] if found else []
+        found = self._match(text.encode("utf-8", "replace"))
+        return list(map(self._items.__getitem__, sorted(found))) if found else []
 
 
 Match = re.Match[str]
@@ -98,7 +102,8 @@ class Formats(list[Format]):
         """Register a method for the lines that match `pattern`."""
 
         def register(handler: Handler) -> Handler:
-            self.append(Format(clue, re.compile(pattern), handler))
+            # A search would try a leading word from each of its letters, and can only succeed from the first.
+            self.append(Format(clue, re.compile(rf"\b{pattern}" if pattern.startswith(r"\w+") else pattern), handler))
             return handler
 
         return register
@@ -108,23 +113,37 @@ Search = Callable[[Any], Iterator[Line]]
 """Finds lines in one block of a log, given a pattern made by `any_of`."""
 
 
+@dataclass
+class _Following:
+    """Counts the lines after an error. They are read whatever they hold, since its words may be wrapped over them."""
+
+    due: int = 0
+    allowed: int = _MOST_FOLLOWING
+
+    def after(self, raw: bytes) -> None:
+        wanted = _AFTER_HEADING if _HEADING in raw else _AFTER_ERROR if _ERROR in raw else 0
+        self.allowed -= bool(self.due)
+        self.due = min(max(self.due - 1, wanted), self.allowed)
+
+
 def scan(
     log: Log, wanted: Any, origin: Origin = "foreign", after_block: Callable[[Search], None] | None = None
 ) -> Iterator[Line]:
     """Yield each line that `wanted`, made by `any_of`, finds. Then an empty one, numbered as the last whole line.
 
+    In a foreign log, the lines that follow an error come too.
     `after_block` may search each block again, for lines that are common and seldom matter.
     """
-    number, after_heading, columns = 1, False, None
+    number, columns = 1, None
+    following = _Following() if origin == "foreign" else None
     for whole in _blocks(log.pieces):
         block = _without_source(_plain(whole)) if origin == "foreign" else whole
         if number == 1 and origin == "foreign":
             columns = columns_of(block.partition(b"\n")[0][:MAX_LINE].decode(errors="replace"))
         search = partial(_lines, log.name, origin, columns, block, number)
-        number = yield from search(wanted, after_heading)
+        number = yield from search(wanted, following)
         if after_block:
             after_block(search)
-        after_heading = _HEADING in block[block.rfind(b"\n", 0, -1) + 1 :]
     yield Line(log.name, number - 1, "")
 
 
@@ -135,17 +154,20 @@ def _lines(
     block: bytes,
     number: int,
     wanted: Any,
-    after_heading: bool = False,
+    following: _Following | None = None,
 ) -> Generator[Line, None, int]:
     """Yield the wanted lines of a block that starts at line `number`, and return the next block's number."""
-    counted = 0
-    for start, end in _spans(block, wanted, after_heading):
+    counted, is_foreign, from_logger = 0, origin == "foreign", True
+    for start, end in _spans(block, wanted, following):
         number += block.count(b"\n", counted, start)
         counted = start
-        raw = block[start : min(start + _JSON_LINE, end)].decode(errors="replace")
-        text, from_logger = (unwrapped(raw, columns), True) if origin == "foreign" else _own(raw, origin)
+        text = block[start:end][:_JSON_LINE].decode("utf-8", "replace")
+        if not is_foreign:
+            text, from_logger = _own(text, origin)
+        elif columns or '"' in text:
+            text = unwrapped(text, columns)
         # A progress bar redraws itself with carriage returns, and the next message follows on its line.
-        for part in text.split("\r") if origin == "foreign" else (text,):
+        for part in text.split("\r") if is_foreign else (text,):
             kept = part[:MAX_LINE].rstrip(" \t\r\n\ufffd")
             if "got exception" in kept:  # its cause matters, also if a chat is quoted after it
                 kept = CHAT.split(kept)[0]
@@ -177,6 +199,8 @@ def _plain(block: bytes) -> bytes:
     block = block.replace(b"\0", b"")
     if block.find(b'"MESSAGE"', 0, _JSON_LINE) >= 0:  # each of journald's records has one
         block = _BYTE_ARRAY.sub(_as_string, block)
+    if b"\r" in block and b"\r\r" in block:
+        block = _RETURNS.sub(b"\r", block)
     if b"\xc2" in block:  # a search for one byte is much faster than one for two
         block = block.replace("\N{NO-BREAK SPACE}".encode(), b" ")
     for escape, colour in zip(_ESCAPES, _COLOURS, strict=True):
@@ -196,21 +220,24 @@ def _without_source(block: bytes) -> bytes:
     return _BARE_SOURCE_ECHO.sub(b"\n", block) if b"^" in block else block  # its caret points into the source
 
 
-def _spans(block: bytes, wanted: Any, after_heading: bool) -> Iterator[tuple[int, int]]:
-    """Yield the start and end of each wanted line, and of each line that follows a heading."""
+def _spans(block: bytes, wanted: Any, following: _Following | None) -> Iterator[tuple[int, int]]:
+    """Yield the start and end of each wanted line, and of each line that is due after an error."""
     matches, end = wanted.finditer(block), 0
+    if following and not (following.due or (following.allowed and (_ERROR in block or _HEADING in block))):
+        following = None
     while end < len(block):
-        if after_heading:
+        if following and following.due:
             start, end = end, block.find(b"\n", end) + 1 or len(block)
         elif (match := next(matches, None)) is None:
             return
         else:
             at, line_end = match.span()
-            if at < end:  # given already, as it follows a heading
+            if at < end:  # given already, as it follows an error
                 continue
             start, end = block.rfind(b"\n", 0, at) + 1, line_end + 1
         yield start, end
-        after_heading = block.find(_HEADING, start, end) >= 0
+        if following:
+            following.after(block[start:end])
 
 
 def _is_quotation(text: str) -> bool:

@@ -7,6 +7,7 @@ from harness.parsers import build_failures, device_lines, server_log
 from harness.parsers.device_lines import NO_GPU, DeviceReader, ExtraReader
 from harness.parsers.lines import Format, Formats, Handler, Line, Log, Match, Origin, Search, Sieve, any_of, scan
 from harness.parsers.log_facts import Buffer, Load, LogFacts, Number, Target
+from harness.parsers.settings_shown import Run
 from harness.parsers.troubles import RUN_PATTERNS, Settings, TroubleReader
 from harness.parsers.wording import Program, program_in
 
@@ -63,7 +64,7 @@ class _Reader:
         self.extras = ExtraReader()
         self.draft_reader: _Reader | None = None
         self.earlier_end = self.last_line = self.last_known_line = 0
-        self.troubles = TroubleReader(self.own, self._settings)
+        self.troubles = TroubleReader(self.own, self._settings, self._run)
         self.origin = origin
         self.program: Program = "harness" if self.own else "llama.cpp"
         self.pinned: dict[str, None] = {}
@@ -161,6 +162,9 @@ class _Reader:
             shown["the rest"] = (load.splits.value, draft, projector, *extras.adapters)
         return frozenset(shown.items() if load.is_real else ())
 
+    def _run(self) -> Run:
+        return Run(self.load, self.devices, self.extras.projector, self.servers.load_is_closed)
+
     def _counts(self) -> bool:
         """Whether the current load is the model's. A vocabulary or a draft model says nothing of where the model is."""
         return not (self.load.vocab_only or self.in_draft)
@@ -193,6 +197,8 @@ class _Reader:
         self.devices = self.device_reader.devices
         self._next_load(line).path = match[1]
         self.in_draft = self.in_draft and "loaded meta data" in match[0]
+        if not self.in_draft:
+            self.troubles.note_other_model()
 
     @_on("loading draft", r"\w+: loading draft model")
     def draft(self, match: Match, line: Line) -> None:
@@ -298,7 +304,7 @@ class _Reader:
         # The word `model` came in late 2024, with the loader that leaves a tensor on the host if a device refuses it.
         load.whole_layers = match.groupdict().get("loader") != "load_tensors" and "model buffer" not in match[0]
         if load.is_real and not was_real and not self.in_draft:
-            self.troubles.note_recovery()
+            self.troubles.note_weights()
 
     @_on(
         "(?:KV|RS|state) buffer size",
@@ -325,7 +331,7 @@ class _Reader:
     def loaded(self, match: Match, line: Line) -> None:
         self.ran, self.sealed = line, self.own
         self.servers.note_loaded(line)
-        self.troubles.note_recovery()
+        self.troubles.note_loaded()
 
     @_on(" \u00b1 ", r"\| +(?:pp|tg) ?\d+.{0,20}\| +[\d.,]+ \u00b1 ")
     @_on(r"\[ Prompt: ", r"\[ Prompt: [\d.,]+ t/s")
@@ -354,10 +360,10 @@ def _bytes(match: Match) -> float:
 
 def _add(buffers: dict[str, Buffer], name: str, match: Match, line: Line) -> None:
     if name in buffers or len(buffers) < 1000:
-        buffer = buffers.setdefault(name, Buffer(line))
-        decimals = len(match["size"].replace(",", ".").partition(".")[2])
-        buffer.bytes += _bytes(match)
-        buffer.rounding += _UNITS[match["unit"]] / 10**decimals / 2
+        buffer = buffers.get(name) or buffers.setdefault(name, Buffer(line))
+        size, unit = match["size"].replace(",", "."), _UNITS[match["unit"]]
+        buffer.bytes += float(size) * unit
+        buffer.rounding += unit / 10 ** len(size.partition(".")[2]) / 2
 
 
 _TABLES = {

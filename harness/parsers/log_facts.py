@@ -1,12 +1,15 @@
 """What a log says, before anything is concluded from it."""
 
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from harness.parsers.failure_rule import Finding
 from harness.parsers.lines import Line
 from harness.parsers.wording import Program
 from harness.schema.results import Failure
+
+_BYTES = attrgetter("bytes")
 
 
 @dataclass
@@ -73,7 +76,7 @@ class Load:
     @property
     def is_real(self) -> bool:
         """Whether weights were loaded. A dry run for fitting logs a whole load, with empty buffers."""
-        return any(buffer.bytes for buffer in self.weights.values())
+        return any(map(_BYTES, self.weights.values()))
 
 
 class Address(NamedTuple):

@@ -1,7 +1,9 @@
 """Collects what went wrong in a log: failures, warnings that matter, and errors that no rule knows."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from functools import cache
 from itertools import islice
 
@@ -9,10 +11,12 @@ from harness.parsers import build_failures
 from harness.parsers.failure_rule import Finding, Rule, findings
 from harness.parsers.lines import Line, Search, Sieve, any_of
 from harness.parsers.log_facts import Load
-from harness.parsers.rules import endings, model, starting, warnings
-from harness.parsers.rules.devices import COMPUTING, MEMORY, NO_DEVICE
+from harness.parsers.rules import endings, memory, model, starting, warnings
+from harness.parsers.rules.devices import COMPUTING, NO_DEVICE, UNLOADED_BACKEND
+from harness.parsers.rules.memory import MEMORY, OF_THE_PROJECTOR, RETRIES, UNRESERVED
 from harness.parsers.rules.model import DOWNLOADS
 from harness.parsers.rules.requests import BAD_REQUEST, REQUESTS, SERVER_ERROR
+from harness.parsers.settings_shown import OLLAMA_ASKS_FOR_FLASH, SIGNS, Run, Side, shown_by
 from harness.parsers.wording import Program
 from harness.schema.results import Failure
 
@@ -21,14 +25,16 @@ Settings = frozenset[tuple[str, Hashable]]
 
 FATAL = (
     *(*starting.HOST, *starting.OPTIONS, *DOWNLOADS, *model.PROJECTOR, *model.ADAPTERS, *model.MODEL),
-    *(*MEMORY, *COMPUTING, *endings.CRASHES, *REQUESTS, *endings.UNEXPLAINED, endings.EXITED),
+    *(OF_THE_PROJECTOR, *MEMORY, *COMPUTING, *endings.CRASHES, *REQUESTS, *endings.UNEXPLAINED, endings.EXITED),
 )
 """llama.cpp exits 1 for every error, so the text decides why a run failed. An earlier rule wins."""
 WARNINGS = (*warnings.BEFORE_A_LOAD, *warnings.OF_A_LOAD)
-RUN_RULES = (*FATAL, *NO_DEVICE, *WARNINGS)
-RUN_PATTERNS = tuple(rule.pattern for rule in (*RUN_RULES, SERVER_ERROR))
+RUN_RULES = (*FATAL, *NO_DEVICE, UNLOADED_BACKEND, *WARNINGS)
+_ALL_RULES = (*SIGNS, *RETRIES, *RUN_RULES, SERVER_ERROR)
+RUN_PATTERNS = tuple(rule.pattern for rule in _ALL_RULES)
 
-_RULES = Sieve((rule.pattern, rule) for rule in (*RUN_RULES, SERVER_ERROR))
+_RULES = Sieve((rule.pattern, rule) for rule in _ALL_RULES)
+_SIDES: dict[Rule, Side] = {memory.OF_THE_HOST: "host", memory.OF_A_DEVICE: "device"}
 _CRASH_CLASSES = ("crash", "allocation", "device")
 _DEATHS = tuple(rule for rule in (*COMPUTING, *endings.CRASHES) if rule.class_ in _CRASH_CLASSES)
 _ENDINGS = tuple(rule for rule in FATAL if rule not in DOWNLOADS)  # a good start tries optional files
@@ -38,7 +44,7 @@ _LOGGED_AS_ERROR = (
     *(r"\d\.\d{3} E ", r"(?m:^E )", r'\\?"level\\?": ?\\?"error\\?", ?\\?"(?:time|msg)', r"\bmain ?: (?:error|failed)"),
     r"Exception caught at file",  # SYCL, without a level
     *(r"level=ERROR ", r"\b(?:panic|fatal error): ", r"\bError: POST predict"),  # Ollama and Go
-    *(r"[a-z]Error: ", r"Exception: ", r"\.exceptions\.\w+: ", r"(?m:[a-z]Error(?:\r?$|\\n))"),  # Python
+    *(r"[a-z]Error: ", r"Exception: ", r"\.exceptions\.\w+: ", r"(?m:[a-z]Error(?:\r?$|\\[rn]))"),  # Python
     r"(?:send|recv) failed \(bytes_",  # both ends of RPC say this, and it ends only the client
 )
 _WORDED_AS_ERROR = re.compile(
@@ -58,10 +64,14 @@ _HARMLESS = re.compile(
 
 
 class TroubleReader:
-    """`settings` describes the load that is being read."""
+    """`settings` and `run` describe the load that is being read."""
 
-    def __init__(self, is_own: bool, settings: Callable[[], Settings]) -> None:
-        self._is_own, self._settings = is_own, settings
+    def __init__(self, is_own: bool, settings: Callable[[], Settings], run: Callable[[], Run]) -> None:
+        self._is_own, self._settings, self._run = is_own, settings, run
+        self._signs: set[Rule] = set()
+        self._ignored: dict[Rule, Finding] = {}
+        """An allocation that failed in this start, and that llama.cpp went on without."""
+        self._times: Counter[tuple[Settings, Rule]] = Counter()
         self._fatal: dict[Rule, Finding] = {}
         self._are_old = False
         self._warnings: dict[Rule, Finding] = {}
@@ -91,10 +101,8 @@ class TroubleReader:
         for finding in findings([rule for rule in suspects if rule not in known], line):
             if finding.rule is SERVER_ERROR:
                 self._note_server_error(line, finding.detail, is_down)
-            elif finding.rule in NO_DEVICE:
-                self.no_device[NO_DEVICE[finding.rule]] = finding
-            elif finding.rule in WARNINGS:
-                self._warnings[finding.rule] = finding
+            elif note := _NOTES.get(finding.rule):
+                note(self, finding)
             elif finding.rule not in (DOWNLOADS if is_loaded else (endings.EXITED,)):
                 if self._are_old:
                     # A load without a file is only the result of the download that failed before it.
@@ -103,6 +111,40 @@ class TroubleReader:
                     self._are_old = False
                 self._fatal[finding.rule], is_new = finding, True
         return is_new
+
+    def _note_sign(self, finding: Finding) -> None:
+        self._signs.add(finding.rule)
+
+    def _note_retry(self, finding: Finding) -> None:
+        self._forget(MEMORY, since=finding.line.number - RETRIES[finding.rule])
+
+    def _note_warning(self, finding: Finding) -> None:
+        self._warnings[finding.rule] = self._advised(finding)
+
+    def _note_no_device(self, finding: Finding) -> None:
+        self.no_device[NO_DEVICE[finding.rule]] = finding
+
+    def _note_unloaded_backend(self, finding: Finding) -> None:
+        if not self._is_own:  # our own run asks the loader
+            self.no_device[finding.detail] = next(findings(starting.HOST, finding.line), finding)
+
+    def _note_projector(self, finding: Finding) -> None:
+        self._note_ignored(finding.rule)
+
+    def _note_ignored(self, rule: Rule) -> None:
+        """The start goes on. A failure of the context would have ended it, so that one is an earlier start's."""
+        failed = None if self._are_old or memory.OF_THE_CONTEXT in self._fatal else self._fatal.get(UNRESERVED)
+        if failed and not self._ignored:
+            self._ignored = {rule: self._advised(replace(failed, rule=rule))}
+            self._fatal |= self._ignored
+
+    def _advised(self, finding: Finding) -> Finding:
+        """Add what the log has shown so far, unless that was done when the finding's own start ended."""
+        if finding.shown:
+            return finding
+        sides = [(each.line.number, _SIDES[rule]) for rule, each in self._fatal.items() if rule in _SIDES]
+        run = self._run()._replace(has_projector=finding.rule is OF_THE_PROJECTOR or finding.rule in REQUESTS)
+        return replace(finding, shown=shown_by(run, self._signs, max(sides)[1] if sides else None))
 
     def _note_server_error(self, line: Line, status: str, is_down: bool) -> None:
         """`status` is that of a line in an access log. Such a line follows the line with its cause."""
@@ -129,13 +171,29 @@ class TroubleReader:
         if not self._are_old and (ending := self._worst(_ENDINGS)) and len(self._tries) < _MOST_STARTS:
             if ending.rule.class_ not in _CRASH_CLASSES:  # it may be the next start's, which logged no load
                 ending = self._worst(_DEATHS) or ending
-            self._tries[self._settings(), ending.rule] = ending
+            key = self._settings(), ending.rule
+            self._tries[key] = self._fatal[ending.rule] = self._advised(ending)
+            self._times[key] += 1
         if self._requests and len(self._earlier_requests) < _MOST_STARTS:
             self._earlier_requests.setdefault(self._settings(), self._requests)
         self._are_old, self._requests, self._bad_requests = True, [], 0
+        self._signs &= {OLLAMA_ASKS_FOR_FLASH}
 
-    def note_recovery(self) -> None:
-        self._fatal, self._requests, self._build = {}, [], build_failures.BuildReader()
+    def note_other_model(self) -> None:
+        """A load begins, and not that of a draft model."""
+        self._ignored = {}
+
+    def note_weights(self) -> None:
+        self._ignored = {}
+        self._recover()
+
+    def note_loaded(self) -> None:
+        self._note_ignored(UNRESERVED)
+        self._recover()
+
+    def _recover(self) -> None:
+        self._fatal, self._requests, self._build = dict(self._ignored), [], build_failures.BuildReader()
+        self._are_old &= not self._ignored
 
     def note_context(self) -> None:
         """The context stands, so an allocation that failed on the way had a fallback."""
@@ -144,17 +202,19 @@ class TroubleReader:
     def note_answer(self) -> None:
         self._forget(REQUESTS)
 
-    def _forget(self, rules: tuple[Rule, ...]) -> None:
+    def _forget(self, rules: tuple[Rule, ...], since: int = 0) -> None:
         if self._fatal:
-            self._fatal = {rule: each for rule, each in self._fatal.items() if rule not in rules}
+            kept = self._fatal.items()
+            self._fatal = {rule: each for rule, each in kept if rule not in rules or each.line.number < since}
 
     def _worst(self, rules: tuple[Rule, ...]) -> Finding | None:
         return next((self._fatal[rule] for rule in rules if rule in self._fatal), None) if self._fatal else None
 
     def failure(self, program: Program) -> Failure | None:
         worst = self._worst(FATAL)
-        related = [each.line for each in self._fatal.values() if worst and each.rule.class_ == worst.rule.class_]
-        of_the_run = worst.failure("run", related[:_MOST_CITED], program) if worst else self._crash_loop(program)
+        related = (each.line for each in self._fatal.values() if worst and each.rule.class_ == worst.rule.class_)
+        cited = list(dict.fromkeys(related))[:_MOST_CITED]
+        of_the_run = self._advised(worst).failure("run", cited, program) if worst else self._crash_loop(program)
         # make also stops when a program that it ran fails.
         return (self._build.failure() if self._build.has_error or not of_the_run else None) or of_the_run
 
@@ -165,7 +225,9 @@ class TroubleReader:
             is_same = earlier == last or (rule in _DEATHS and (earlier < last or last < earlier))
             if earlier and last and is_same and rule.class_ in _CRASH_CLASSES:
                 found = finding.failure("run", (), program)
-                summary = f"an earlier start with the same load failed: {found.summary}"
+                times = self._times[earlier, rule]
+                starts = f"{times} earlier starts" if times > 1 else "an earlier start"
+                summary = f"{starts} with the same load failed: {found.summary}"
                 hint = f"{found.hint} If the cause has been fixed since, give only the log of the starts after the fix."
                 return found.model_copy(update={"summary": summary, "hint": hint})
         return None
@@ -187,6 +249,17 @@ class TroubleReader:
             if each.line.number > (earlier_end if each.rule in warnings.BEFORE_A_LOAD else since)
             and not any(f"[{each.detail}]" in buffer for buffer in load.weights)  # a later try has reached it
         )
+
+
+_NOTES = {
+    **dict.fromkeys(SIGNS, TroubleReader._note_sign),
+    **dict.fromkeys(RETRIES, TroubleReader._note_retry),
+    **dict.fromkeys(WARNINGS, TroubleReader._note_warning),
+    **dict.fromkeys(NO_DEVICE, TroubleReader._note_no_device),
+    UNLOADED_BACKEND: TroubleReader._note_unloaded_backend,
+    OF_THE_PROJECTOR: TroubleReader._note_projector,
+}
+"""How each line is read that does not itself end a run."""
 
 
 def _is_unknown(line: Line) -> bool:

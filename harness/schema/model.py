@@ -11,7 +11,9 @@ Role = Literal["projector", "draft", "adapter", "control vector"]
 PROBES = {
     "contractions": "Hello world, it's a test. DON'T you think they'll've SEEN it?",
     "accents": "Caf\u00e9 cr\u00e8me, na\u00efve \u00c5ngstr\u00f6m, Stra\u00dfe, se\u00f1or, \u0141\u00f3d\u017a",
-    "cjk": "\u4f60\u597d\uff0c\u4e16\u754c\u3002\u3053\u3093\u306b\u3061\u306f \uc548\ub155\ud558\uc138\uc694",
+    "chinese": "\u4f60\u597d\uff0c\u4e16\u754c\u3002",
+    "japanese": "\u3053\u3093\u306b\u3061\u306f",
+    "korean": "\uc548\ub155\ud558\uc138\uc694",
     "scripts": "\u041f\u0440\u0438\u0432\u0435\u0442, \u0645\u0631\u062d\u0628\u0627 \U0001f999\U0001f680!",
     "digits": "7 42 123 1234 1234567, 3.14159 and 2024-01-31 cost $1,000.50 (x2  99)",
     "whitespace": "one  two   three\tfour\n\nfive \n six.\n\n\nSeven\r\neight   ",

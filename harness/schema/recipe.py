@@ -140,7 +140,19 @@ Scaled = Annotated[
     BeforeValidator(as_list, json_schema_input_type=list[str | ScaledSettings] | str | ScaledSettings),
 ]
 NO_PROJECTOR = "none"
-Probe = Literal["contractions", "accents", "cjk", "scripts", "digits", "whitespace", "code", "added-tokens"]
+Probe = Literal[
+    "contractions",
+    "accents",
+    "cjk",
+    "chinese",
+    "japanese",
+    "korean",
+    "scripts",
+    "digits",
+    "whitespace",
+    "code",
+    "added-tokens",
+]
 
 
 class OutputLimits(Frozen):

@@ -13,7 +13,7 @@ from harness.parsers import build_failures
 from harness.parsers.lines import Log, any_of, scan
 from harness.parsers.rules.model import DOWNLOADS
 from harness.parsers.troubles import RUN_RULES
-from harness.parsers.wording import Program, worded
+from harness.parsers.wording import Program, Shown, worded
 from tests.support.failure_lines import NO_DRAFTING, SAMPLES, STOP, WARNING_SAMPLES
 from tests.support.logs import WRAPPINGS, explained, load_log
 
@@ -52,8 +52,10 @@ def test_every_rule_decides_a_sample():
     failures = [explained(line).failure for _, line, _ in SAMPLES]
     failures += [explained(after_a_load(class_, line), expect="full").failure for class_, line in WARNING_SAMPLES]
     for rule in (*RUN_RULES, *build_failures._CAUSES, build_failures._UNKNOWN_CAUSE):
-        start, hints = rule.summary.partition("{}")[0], [worded(rule.hint, each) for each in get_args(Program)]
-        assert any(each.hint in hints and each.summary.startswith(start) for each in failures), rule.summary
+        start = rule.summary.partition("{")[0]
+        hints = [worded(rule.hint, each, Shown(frozenset())) for each in get_args(Program)]
+        given = (each.hint.split(". ") for each in failures if each.summary.startswith(start))
+        assert any(all(part in hint for part in parts) for parts in given for hint in hints), rule.summary
 
 
 def after_a_load(class_, line):
@@ -280,9 +282,9 @@ def test_a_quiet_run_after_a_build_is_told_the_flag():
     assert "-lv 4" in explained(WARNINGS + "srv  llama_server: model loaded\n").doubt
 
 
-def test_a_heading_whose_reason_is_wanted_too_is_read_once():
+def test_a_line_after_a_heading_is_read_once():
     lines = scan(Log("-", ["a\nCMake Error\nCMake Error\nwhy\nb\nlast last"]), any_of(["CMake Error", "last"]))
-    assert [line.number for line in lines if line.text] == [2, 3, 4, 6]
+    assert [line.number for line in lines if line.text] == [2, 3, 4, 5, 6]
 
 
 def test_the_first_real_error_among_thousands_of_warnings():

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.long
 
 SMOLLM2 = "hf:{0.hf}@{0.revision}".format(load_recipe("smollm2").model)
 MODELS = {
-    "embedding": ("sentence-transformers/all-MiniLM-L6-v2", "[cjk]"),
+    "embedding": ("sentence-transformers/all-MiniLM-L6-v2", "[korean]"),
     "rerank": ("cross-encoder/ms-marco-MiniLM-L6-v2", "[cjk]"),
     "completion": ("distilbert/distilgpt2", "[]"),
     "encoder-decoder": ("google/flan-t5-small", "[whitespace, added-tokens]"),

@@ -3,6 +3,7 @@
 LOADING = "llama_model_load: error loading model: "
 CONTEXT = "llama_init_from_model: failed to initialize the context: "
 STOP = "\nninja: build stopped: subcommand failed.\n"
+UNRESERVED = "ggml_gallocr_reserve_n: failed to allocate ROCm0 buffer of size 1024"
 CMAKE = "CMake Error at CMakeLists.txt:9 (find_package):\n  "
 
 # For each class: a line, and words of the summary that it must give.
@@ -15,6 +16,7 @@ RUN_SAMPLES = {
         ("Expected HELLO command, update client", "RPC server"),
         ("llama: libcudart.so.12: cannot open shared object file", "toolkit's library"),
         ("exit status 0xc0000135", "DLL"),
+        (r"load_backend: failed to load C:\llama\ggml-vulkan.dll:", "vulkan backend did not load"),
         ("load_backend: failed to find ggml_backend_init in libggml-cuda.so", "does not fit"),
         ("llama_model_load_from_file_impl: no backends are loaded.", "none was loaded"),
         ("failed to create cache directory: /c", "cannot be stored"),
@@ -29,6 +31,8 @@ RUN_SAMPLES = {
         ("srv  start: couldn't bind HTTP server socket, hostname: localhost, port: 9931", "port is in use"),
     ],
     "usage": [
+        ("error: invalid argument: on", "takes none"),
+        ("llama_init_from_model: SPLIT_MODE_TENSOR requires flash_attn to be enabled", "SPLIT_MODE_TENSOR"),
         ("perplexity: you need at least 1024 tokens to evaluate perplexity with a context of 512", "too short"),
         ("llama_decode: failed to decode, ret = -1", "not valid: failed to decode"),
         ("error loading model: It is not possible to use split mode 'graph' with less than 2 devices", "split mode"),
@@ -121,7 +125,9 @@ RUN_SAMPLES = {
         (CONTEXT + "failed to allocate buffer for kv cache", "KV cache"),
         (LOADING + "unable to allocate Vulkan0 buffer", "weights"),
         (CONTEXT + "failed to allocate compute tg buffers", "compute buffer"),
-        ("CUDA error: out of memory", "memory ran out"),
+        ("CUDA error: out of memory", "device's memory ran out"),
+        (UNRESERVED, "compute buffer"),
+        (f"{UNRESERVED}\nwarmup: flash attention is enabled\n{UNRESERVED}", "projector's"),
         ("  what():  vk::Device::allocateMemory: ErrorOutOfDeviceMemory", "memory ran out"),
         ("ggml_aligned_malloc: insufficient memory (attempted to allocate 900.00 MB)", "memory ran out"),
         ("slurmstepd: error: Detected 1 oom_kill event in StepId=12.batch.", "memory ran out"),
@@ -250,6 +256,8 @@ BUILD_SAMPLES = [
     ("nvcc fatal   : Unsupported gpu architecture 'compute_'", "cannot build for"),
     ('mathcalls.h(79): error: exception specification is incompatible with that of previous function "cospi"', "glibc"),
     ("CMake Error at CMakeLists.txt:9 (project):\n  No CUDA toolset found.", "Visual Studio"),
+    ("ggml-vulkan.cpp:9:1: error: use of undeclared identifier 'spv'", "SPIR-V"),
+    ("CMake Error at scripts/ui-assets.cmake:9 (message):\n  UI: empty file: a.js", "web UI"),
     ("libggml-cuda.so: undefined reference to `cuMemCreate'", "driver library"),
     ("clang: error: cannot find ROCm device library", "ROCm is incomplete"),
     ("a.h:9:1: error: inlining failed in call to 'f': target specific option mismatch", "misjudged"),

@@ -77,6 +77,8 @@ WRAPPINGS = {
     "pasted colours": _each_line(lambda line: _coloured(line, "\ufffd")),
     "progress bar": _prefixed("=" * 2100 + "\r"),
     "CRLF": _each_line(lambda line: line + "\r"),
+    "two terminals": _each_line(lambda line: line + "\r\r\r"),
+    "pip in a Docker build": _prefixed("#7 9.876       "),
     "UTF-8 with BOM": lambda text: text.encode("utf-8-sig"),
     "UTF-16": lambda text: codecs.BOM_UTF16_LE + text.replace("\n", "\r\n").encode("utf-16-le"),
     "UTF-16 big-endian": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),

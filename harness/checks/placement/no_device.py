@@ -27,6 +27,8 @@ def judge_no_device(process: Process, expect: Expectations, backend: str | None,
     # A build with several backends may lack one driver and run on another.
     if backend in str(offload.backend).split("+") if backend else offload.devices:
         return None
+    if not backend and offload.placement == "unknown" and not all(map(device_names.is_host, facts.devices)):
+        return None  # a quiet log does not show whether the device that is left took the weights
     logged = facts.device_failures.get(backend) if backend else next(iter(facts.device_failures.values()), None)
     return failed_with("placement", logged) if logged else None
 

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import unicodedata
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,15 @@ def other_templates(folder: Path) -> list[str]:
     return [each for each in found if isinstance(each, str)]
 
 
+def first_letters(texts: list[str], encoder: Any) -> list[str]:
+    """Return what llama.cpp's WordPiece leaves of each Korean text. Equal ids for the two then prove that fault."""
+    model = getattr(getattr(encoder, "backend_tokenizer", None), "model", None)
+    if type(model).__name__ != "WordPiece" and not hasattr(encoder, "wordpiece_tokenizer"):
+        return []
+    korean = (text for text in texts if all("\uac00" <= each <= "\ud7a3" for each in text))
+    return ["".join(unicodedata.normalize("NFD", each)[0] for each in text) for text in korean]
+
+
 def main(folder: str, texts: str, output: str) -> None:
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
@@ -48,6 +58,7 @@ def main(folder: str, texts: str, output: str) -> None:
     encoder = PreTrainedTokenizerFast(tokenizer_file=str(own)) if own.exists() else tokenizer
     added = sorted(encoder.get_added_vocab(), key=encoder.get_added_vocab().get)
     probes = [*json.loads(texts), *("".join(tokens) for tokens in (added[:20], added[-20:]) if tokens)]
+    probes += first_letters(json.loads(texts), encoder)
     template = tokenizer.chat_template
     found = {
         "ids": {text: encoder.encode(text, add_special_tokens=False) for text in probes},

@@ -1,6 +1,7 @@
 """How shells, wrappers, supervisors and CI runners report a death by signal, and the errors that name no cause."""
 
 from harness.parsers.failure_rule import crash, model_compatibility, model_file, output, timeout, usage
+from harness.parsers.rules.memory import ROOM_ON_THE_HOST
 from harness.schema.results import Reason
 
 _REPORT = "{update}. If it still happens, report it with the log."
@@ -118,7 +119,7 @@ CRASHES = (
         r'(?m:\bKilled(?:: 9|\r?$|\\[rn]|"| {2}))|signal: killed|Received \\?"killed\\?" signal'
         rf"|{_ZSH}killed|{_shell_says('Killed')}|Getötet|Processus arrêté|已杀死|{death_by((9,), 'KILL')}",
         "llama.cpp was killed",
-        "If nobody stopped it, the host most likely ran out of memory: see dmesg, and a container's limit.",
+        "If nobody stopped it, the host most likely ran out of memory: see dmesg. " + " ".join(ROOM_ON_THE_HOST),
         unless=NOT_A_DEATH,
         reason=Reason.KILLED,
     ),

@@ -43,7 +43,8 @@ REQUESTS = (
     crash(
         r"(failed to (?:encode|decode|process) (?:image|audio|mtmd chunk))",
         "the projector could not compute a request: {}",
-        "Memory is the usual cause: use a smaller image (--image-max-tokens), or --no-mmproj-offload.",
+        "Memory is the usual cause: use a smaller image. Or lower {image_tokens}. "
+        "Or keep the projector on the host ({projector_on_host}).",
     ),
     usage(
         r"((?:tools|tool_choice) param requires --jinja|This server does not support (?:embeddings|reranking)"

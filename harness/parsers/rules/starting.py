@@ -59,7 +59,8 @@ HOST = (
     runtime_environment(
         r"version [`'](\S+)' not found|undefined symbol: (\S+)|Symbol not found: (\S+)",
         "a library on this host lacks {}",
-        "Build on this host, or check LD_LIBRARY_PATH for libraries of another build.",
+        "Take all of the ggml libraries from one build, and check LD_LIBRARY_PATH for those of another. If a library "
+        "of the system lacks it, build on this host.",
     ),
     runtime_environment(
         r"failed to (?:find ggml_backend_init in|initialize backend from) ([^\s:\x22]+)",
@@ -97,7 +98,17 @@ HOST = (
     ),
 )
 
+_TURN_FLASH_ON = (
+    "Turn flash attention on ({flash_attention}). "
+    "{if_forced_off}llama.cpp itself turned flash attention off, since this model or device cannot run it."
+)
+
 OPTIONS = (
+    usage(
+        r"error: (?:invalid|unknown) argument: (on|off|auto)\b",
+        "llama.cpp found the value {} after an option that takes none",
+        "In older builds --flash-attn is a switch: write it alone, or leave it out. Or: {update}.",
+    ),
     usage(
         r"error: (?:invalid|unknown) (?:parameter for )?argument: (\S+)",
         "llama.cpp does not know the option {}",
@@ -110,9 +121,14 @@ OPTIONS = (
         unless="device: CPU",
     ),
     usage(
-        r"(V cache quantization requires.*|quantized V cache.*requires.*|SPLIT_MODE_TENSOR requires flash_attn.*)",
+        r"(V cache quantization requires.*|quantized V cache.*requires.*)",
         "llama.cpp rejected the settings: {}",
-        "Turn flash attention on ({flash_attention}). If this device cannot run it, leave the V cache at f16.",
+        _TURN_FLASH_ON + " Without flash attention, leave the V cache at f16 ({cache_type}).",
+    ),
+    usage(
+        r"(SPLIT_MODE_TENSOR requires flash_attn.*)",
+        "llama.cpp rejected the settings: {}",
+        _TURN_FLASH_ON + " Without flash attention, use the split by layers ({by_layers}).",
     ),
     usage(
         r"([KV] cache type \S+ with block size .*|model does not support different K .*|FP8 cache (?:is not|scale) .*)",

@@ -35,7 +35,8 @@ BEFORE_A_LOAD = (
     output(
         r"(flash attention disabled|unified KV cache with n_seq_max > 1); MSA .*running DENSE attention",
         "the model runs with dense attention, not the sparse attention that it was trained with: {}",
-        "Turn flash attention on ({flash_attention}). With a unified KV cache, use one slot.",
+        "Turn flash attention on ({flash_attention}). Sparse attention needs a device that can run flash attention. "
+        "With a unified KV cache, use one slot.",
     ),
 )
 """These may come before the load that they affect. The last is said only once, in the dry run for fitting."""

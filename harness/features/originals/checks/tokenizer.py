@@ -1,6 +1,7 @@
 """Whether llama.cpp cuts text into the tokens that the model was trained on."""
 
 import re
+import unicodedata
 from collections.abc import Collection, Iterable, Iterator
 
 from harness.checks.evidence import Evidence, recipe_of
@@ -18,8 +19,18 @@ _HINT = (
     "fault is in llama.cpp's converter or tokenizer, unless transformers rewrote tokenizer.json when it saved the "
     "model."
 )
+_LOSES_HANGUL = (
+    "llama.cpp's WordPiece tokenizer keeps only the first letter of each Hangul syllable, so the model cannot read "
+    "Korean. Converting again will not help."
+)
 
-_NAMES = {text: name for name, text in PROBES.items()}
+_CJK = ("chinese", "japanese", "korean")
+_KOREAN = PROBES["korean"]
+_FIRST_LETTERS = "".join(unicodedata.normalize("NFD", each)[0] for each in _KOREAN)
+_NAMES = {text: name for name, text in PROBES.items()} | {
+    _FIRST_LETTERS: "korean",
+    "{chinese}{japanese} {korean}".format_map(PROBES): "cjk",  # the one probe of older records
+}
 
 
 def check_tokenizer(evidence: Evidence) -> Iterator[Outcome]:
@@ -54,15 +65,17 @@ def judge_tokenizer(name: str, compared: TokenComparison, accepted: Collection[s
         if compared.found.get(text) != ids
     }
     for text, probe in differing.items():
-        if probe not in accepted:
+        if not _is_accepted(probe, accepted):
             found, wanted = compared.found[text], compared.original[text]
             summary = f"the tokenizer differs from the original's on {text!r:.200}: {found} in place of {wanted}"
             every = ", ".join(dict.fromkeys(each for text, each in differing.items() if text in compared.found))
+            loses_hangul = text == _KOREAN and found == compared.found.get(_FIRST_LETTERS)
+            cause = _LOSES_HANGUL if loses_hangul else _HINT
             return failed(
                 name,
                 "output",
                 summary,
-                f"{_HINT} If your texts are not like that, set model.accept_probes to [{every}].",
+                f"{cause} If your texts are not like that, set model.accept_probes to [{every}].",
             )
     same = f"{len(compared.original) - len(differing)} probes have the original tokenizer's ids"
     if len(differing) == len(compared.original):
@@ -70,6 +83,12 @@ def judge_tokenizer(name: str, compared: TokenComparison, accepted: Collection[s
     return passed(
         name, f"{same}; ACCEPTED as different: {', '.join(dict.fromkeys(differing.values()))}" if differing else same
     )
+
+
+def _is_accepted(probe: str, accepted: Collection[str]) -> bool:
+    """`cjk` stands for its three scripts."""
+    names = {*accepted, *(_CJK if "cjk" in accepted else ())}
+    return names.issuperset(_CJK if probe == "cjk" else [probe])
 
 
 def check_settings(evidence: Evidence) -> Iterator[Outcome]:
