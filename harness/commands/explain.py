@@ -1,8 +1,7 @@
 """Someone else's log, judged by the same code as our own runs."""
 
 from contextlib import ExitStack
-from itertools import chain, groupby
-from operator import itemgetter
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import IO
@@ -17,7 +16,7 @@ from harness.parsers.exports import why_unreadable
 from harness.parsers.lines import Log
 from harness.parsers.llama_log import read_facts
 from harness.parsers.log_facts import LogFacts
-from harness.parsers.router_log import ITSELF, is_of_a_router, owned_lines
+from harness.parsers.router_log import ITSELF, is_of_a_router, owned_runs
 from harness.schema.model import ENCODERS
 from harness.schema.observation import Observation
 from harness.schema.recipe import Expectations
@@ -68,18 +67,16 @@ def _explain_router(log: Log, start: str, expect: Expectations | None, backend: 
 def _split(log: Log, folder: Path) -> dict[str, Path]:
     """Write each owner's lines to a file, with empty lines for the others', so that each keeps its number."""
     with ExitStack() as held:
-        files: dict[str, tuple[IO[str], int]] = {}
+        files: dict[str, tuple[IO[bytes], int]] = {}
         number = 0
-        for owner, run in groupby(owned_lines(log), itemgetter(0)):
+        for owner, run in owned_runs(log):
             if owner not in files:
                 if len(files) > _MOST_MODELS:
                     raise UsageError(f"the log has over {_MOST_MODELS} models", "Explain a part of it.")
-                files[owner] = held.enter_context((folder / str(len(files))).open("w", encoding="utf-8")), 0
+                files[owner] = held.enter_context((folder / str(len(files))).open("wb")), 0
             file, written = files[owner]
-            file.write("\n" * (number - written))
-            for _, line in run:
-                file.write(f"{line}\n")
-                number += 1
+            file.write(b"\n" * (number - written) + run)
+            number += run.count(b"\n")
             files[owner] = file, number
         return {owner: Path(file.name) for owner, (file, _) in files.items()}
 

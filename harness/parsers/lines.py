@@ -176,9 +176,9 @@ def _lines(
     return number + block.count(b"\n", counted)
 
 
-def whole_lines(log: Log) -> Iterator[str]:
-    for block in _blocks(log.pieces):
-        yield from block.decode(errors="replace").removesuffix("\n").split("\n")
+def whole_blocks(log: Log) -> Iterator[bytes]:
+    """Yield a log in UTF-8, in parts that each end with a line's end."""
+    return (block if block.endswith(b"\n") else block + b"\n" for block in _blocks(log.pieces))
 
 
 def _blocks(pieces: Iterable[str]) -> Iterator[bytes]:
@@ -204,7 +204,7 @@ def _plain(block: bytes) -> bytes:
     if b"\xc2" in block:  # a search for one byte is much faster than one for two
         block = block.replace("\N{NO-BREAK SPACE}".encode(), b" ")
     for escape, colour in zip(_ESCAPES, _COLOURS, strict=True):
-        if escape[0] in block:
+        if escape[0] in block and escape in block:
             block = colour.sub(b"", block)
     return block
 

@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 
-from harness.parsers.lines import Log, whole_lines
+from harness.parsers.lines import Log, whole_blocks
 
 ITSELF = ""
 """The owner of the lines that are about no one model."""
 
 _SPAWN = re.compile(r"srv +\w+: spawning server instance with name=(.{1,200}?) on port (\d{1,5})\b")
-_FORWARDED = re.compile(r"\[(?<![^\s\"m]\[) {0,4}(\d{1,5})\] ")
+_FORWARDED = re.compile(rb"\[(?<![^\s\"m]\[) {0,4}(\d{1,5})\] ")
 _ABOUT = re.compile(r"srv +\w+: .{0,200}?\bname=(\S{1,200})")
 _PREFIX_CHARACTERS = 300
 
@@ -20,25 +21,41 @@ def is_of_a_router(start: str) -> bool:
 
 def owned_lines(log: Log) -> Iterator[tuple[str, str]]:
     """Yield each line after the name of the model that it is about."""
-    names: dict[str, str] = {}
-    owner, tag, column = ITSELF, "\n", 0
-    for line in whole_lines(log):
-        if line.startswith(tag, column):  # most lines go on from the same model
-            yield owner, line
-        elif "] " in line and (port := _known_port(line, names)):
-            owner, tag, column = names[port[1]], port[0], port.start()
-            yield owner, line
-        elif "name=" not in line:
-            yield ITSELF, line
-        elif spawn := _SPAWN.search(line):
-            names[spawn[2]], tag = spawn[1], "\n"  # a port may be used again
-            yield spawn[1], line
-        else:
-            about = _ABOUT.search(line)
-            yield about[1] if about and about[1] in names.values() else ITSELF, line
+    return ((owner, line) for owner, run in owned_runs(log) for line in run[:-1].decode(errors="replace").split("\n"))
 
 
-def _known_port(line: str, names: dict[str, str]) -> re.Match[str] | None:
+def owned_runs(log: Log) -> Iterator[tuple[str, bytes]]:
+    """As `owned_lines`, with one or more whole lines at a time. Each keeps its line end."""
+    names: dict[bytes, str] = {}
+    for block in whole_blocks(log):
+        start = 0
+        while end := block.find(b"\n", start) + 1:
+            line = block[start:end]
+            if b"] " in line and (port := _known_port(line, names)):
+                owner, more = names[port[1]], _run_of(port[0], port.start()).match(block, end)
+                end = more.end() if more else end
+            else:
+                owner = _named_in(line.decode(errors="replace"), names) if b"name=" in line else ITSELF
+            yield owner, block[start:end]
+            start = end
+
+
+@lru_cache(maxsize=4096)
+def _run_of(tag: bytes, column: int) -> re.Pattern[bytes]:
+    """Return a pattern for the lines that go on from the same model."""
+    return re.compile(rb"(?:.{%d}%b.*\n)++" % (column, re.escape(tag)))
+
+
+def _named_in(line: str, names: dict[bytes, str]) -> str:
+    """Return the model that a line of the router's own is about, and note the port of a new one."""
+    if spawn := _SPAWN.search(line):
+        names[spawn[2].encode()] = spawn[1]
+        return spawn[1]
+    about = _ABOUT.search(line)
+    return about[1] if about and about[1] in names.values() else ITSELF
+
+
+def _known_port(line: bytes, names: dict[bytes, str]) -> re.Match[bytes] | None:
     port = _FORWARDED.search(line, 0, _PREFIX_CHARACTERS)
     while port and port[1] not in names:
         port = _FORWARDED.search(line, port.end(), _PREFIX_CHARACTERS)
