@@ -9,14 +9,14 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import NoReturn
 
 _INTERRUPTED = threading.Event()
 _LOCK = threading.Lock()
+_MAIN_THREAD_DEFERS = threading.Event()
 
 
 class _Interrupt(KeyboardInterrupt):
@@ -34,9 +34,25 @@ def is_interrupt(error: BaseException) -> bool:
     return isinstance(error, KeyboardInterrupt) or _INTERRUPTED.is_set()
 
 
-def _raise(*_: object) -> NoReturn:
+def _raise(*_: object) -> None:
     _INTERRUPTED.set()
-    raise _Interrupt
+    if not _MAIN_THREAD_DEFERS.is_set():
+        raise _Interrupt
+
+
+@contextmanager
+def deferred() -> Iterator[None]:
+    """Let a short block finish before an interrupt is raised. A signal mask would not do: any thread may take one."""
+    if threading.current_thread() is not threading.main_thread() or _INTERRUPTED.is_set():
+        yield
+        return
+    _MAIN_THREAD_DEFERS.set()
+    try:
+        yield
+    finally:
+        _MAIN_THREAD_DEFERS.clear()
+    if _INTERRUPTED.is_set():
+        raise _Interrupt
 
 
 def start_guardian() -> None:

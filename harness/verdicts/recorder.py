@@ -61,26 +61,27 @@ class Recorder:
             fingerprint, machine = fingerprint_of(recipe) if recipe else None, host.describe()
             # The gate goes by a folder's name when its record is damaged.
             name = f"self-test-{self_test}" if self_test else recipe.name if recipe else kind
-            root = store.new_folder(logs, name, started)
-            self.record = Record(
-                format=FORMAT,
-                evidence_format=EVIDENCE_FORMAT,
-                id=root.name,
-                kind=kind,
-                harness=__version__,
-                judge=store.judge_hash(),
-                cell=cell,
-                self_test=self_test,
-                subject=subject,
-                artifact=artifact,
-                fingerprint=fingerprint,
-                started=started,
-                recipe=recipe,
-                host=machine,
-            )
-            self.folder = RunFolder(root, self.record, hidden)
-            self._update()
-            self.checkpoint()
+            with interrupts.deferred():
+                root = store.new_folder(logs, name, started)
+                self.record = Record(
+                    format=FORMAT,
+                    evidence_format=EVIDENCE_FORMAT,
+                    id=root.name,
+                    kind=kind,
+                    harness=__version__,
+                    judge=store.judge_hash(),
+                    cell=cell,
+                    self_test=self_test,
+                    subject=subject,
+                    artifact=artifact,
+                    fingerprint=fingerprint,
+                    started=started,
+                    recipe=recipe,
+                    host=machine,
+                )
+                self.folder = RunFolder(root, self.record, hidden)
+                self._update()
+                self.checkpoint()
         except OSError as error:
             raise host_error(error) from None
 
