@@ -25,6 +25,9 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"  # numpy's idle threads would spin
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 
+# Seconds for one test with its fixtures, which may have to build llama.cpp. pyproject.toml has the quick tests' limit.
+TIME_LIMITS = {"long": 4 * 3600, "real": 3600}
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -39,6 +42,13 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.labelled_logs = read_corpus(config.getoption("--log-corpus"))
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        limits = [seconds for marker, seconds in TIME_LIMITS.items() if item.get_closest_marker(marker)]
+        if limits and not item.get_closest_marker("timeout"):
+            item.add_marker(pytest.mark.timeout(max(limits)))
 
 
 def pytest_generate_tests(metafunc):
