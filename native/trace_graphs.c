@@ -8,6 +8,7 @@
 #include <string.h>
 
 enum { RECENT = 32, MOST_GROUPS = 1024, MOST_NAMES = 64, MOST_REPORTED = 1 << 15, MOST_OPERATIONS = 512 };
+enum { NODES_AHEAD = 16 };
 enum kind { UNSEEN, VIEW, READS_TOKENS, OTHER };
 
 struct graph {
@@ -63,11 +64,19 @@ static bool is_computed(const struct graph *graph, const struct tensor *node) {
            node->ne[0] && node->ne[1] && node->ne[2] && node->ne[3];
 }
 
+// Computing a graph pushes its nodes out of the CPU's caches, and waiting for each in turn is most of a pass.
+static void prefetch(const struct tensor *node) {
+    __builtin_prefetch(&node->buffer);
+    __builtin_prefetch(&node->op);
+    __builtin_prefetch(&node->src[0]);
+}
+
 // Also finds the number of tokens, which is the width of the first lookup or product.
 static uint64_t quick_hash(struct graph *graph) {
     uint64_t hash = weights_version();
     for (int index = 0; index < graph->count; index++) {
         struct tensor *node = graph->nodes[index];
+        if (index + NODES_AHEAD < graph->count) prefetch(graph->nodes[index + NODES_AHEAD]);
         if (!is_computed(graph, node)) continue;
         if (!graph->tokens && kind_of(graph->api, node->op) == READS_TOKENS) graph->tokens = node->ne[1];
         uintptr_t backend = (uintptr_t)graph->api->ggml_backend_sched_get_tensor_backend(graph->scheduler, node);
