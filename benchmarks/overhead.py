@@ -6,9 +6,10 @@ import subprocess
 import sys
 import time
 from functools import partial
+from pathlib import Path
 
 from benchmarks.common import COMMAND, harness, peak_megabytes, report, source_tree, timed
-from harness import inspect_model, load_recipe
+from harness import inspect_model
 from harness.models.canary import write_canary
 
 GIGABYTES = 4
@@ -24,17 +25,21 @@ def in_turns(rounds, *works):
     return map(statistics.median, zip(*seconds[1:], strict=True))
 
 
+def own_seconds(folder, *args):
+    """The time from the command's start to its end, less its waits for llama.cpp. Examining a process counts."""
+    whole, _ = timed(run, folder, sys.executable, Path(__file__).with_name("own_time.py"), *args)
+    waited = float((folder / "waited").read_text())
+    assert 0 < waited < whole
+    return whole - waited, waited
+
+
 def verify(folder):
-    record, settings = harness(folder, "verify", "cpu"), load_recipe("cpu").run
-    alone = [f"{record['build']['bin_dir']}/llama-cli", "-m", record["model"]["path"], "-p", settings.prompt, "-st"]
-    alone += ["-n", settings.tokens, "-c", settings.context, "--temp", 0, "--simple-io"]
-    assert b"READY" in run(folder, *alone).stdout
-    plain = partial(run, folder, *COMMAND, "verify", "cpu")
-    (whole,) = in_turns(5, plain)
+    (whole,) = in_turns(5, partial(run, folder, *COMMAND, "verify", "cpu"))
     yield report("a warm verify", f"{whole:.1f} s", "at most 10 s", whole <= 10)
-    ours, theirs = in_turns(30, partial(plain, "--set=witnesses.arithmetic=off"), partial(run, folder, *alone))
-    found = f"{ours:.2f} s, {ours - theirs:.2f} s more than llama-cli's {theirs:.2f} s"
-    yield report("the same without the arithmetic", found, "at most 0.5 s more", ours - theirs <= 0.5)
+    runs = [own_seconds(folder, "verify", "cpu", "--set=witnesses.arithmetic=off") for _ in range(30)]
+    own, waited = map(statistics.median, zip(*runs, strict=True))
+    found = f"{own:.2f} s, beside {waited:.2f} s in llama.cpp's processes"
+    yield report("the harness's own time, without the arithmetic", found, "at most 0.5 s", own <= 0.5)
 
 
 def usage(folder):

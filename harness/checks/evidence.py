@@ -30,6 +30,9 @@ class Evidence(Protocol):
     def parse(self, filename: str, parser: Callable[..., T], *args: Hashable) -> T:
         """Return `parser(log, *args)`, which is computed once. A missing file is an empty log."""
 
+    def reuse(self, function: Callable[..., T], *args: object) -> T:
+        """Return `function(*args)`, which is computed once for equal arguments. Nobody may change them or it."""
+
 
 class Process(NamedTuple):
     """One start of a llama.cpp program."""

@@ -48,6 +48,9 @@ class Scope:
     def parse(self, filename: str, parser: Callable[..., T], *args: Hashable) -> T:
         return self._evidence.parse(filename, parser, *args)
 
+    def reuse(self, function: Callable[..., T], *args: object) -> T:
+        return self._evidence.reuse(function, *args)
+
     def once(self, judge: Callable[["Scope"], T]) -> T:
         """Return `judge(self)`, which several rows share."""
         if judge not in self._results:

@@ -3,9 +3,10 @@
 import errno
 import io
 import json
+import os
 import select
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, TextIO
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from harness.schema.record import Record
 
 _COLOURS = dict.fromkeys(("PASS", "BUILT", "READY", "FOUND", "SOUND"), "green") | {"ALTERED": "red", "FAIL": "red"}
+_FORCE_COLOUR = {"FORCE_COLOR", "TTY_COMPATIBLE"}
 # Nobody reads the stream: the reader has left, or the descriptor is not open for writing.
 _UNREAD = (errno.EPIPE, errno.ECONNRESET, errno.EBADF)
 
@@ -69,23 +71,31 @@ def print_json(data: object) -> None:
 
 
 def print_screen(screen: Screen, to_stderr: bool) -> None:
+    stream, pieces = sys.stderr if to_stderr else sys.stdout, list(_styled(screen))
+    if not (stream.isatty() or os.environ.keys() & _FORCE_COLOUR):  # rich is slow to import
+        print("".join(text for text, _ in pieces).expandtabs(), end="", file=stream, flush=True)
+        return
     from rich.console import Console
     from rich.text import Text
 
     console = Console(stderr=to_stderr, soft_wrap=True, highlight=False)
     console.begin_capture()
-    word = f"{screen.word}  " if screen.word else ""
-    colour = _COLOURS.get(screen.word, "yellow")
-    console.print(Text.assemble((word, f"bold {colour}"), (inert(screen.headline), "bold")))
+    console.print(Text.assemble(*pieces), end="")
+    print(console.end_capture(), end="", file=stream, flush=True)
+
+
+def _styled(screen: Screen) -> Iterator[tuple[str, str]]:
+    """Yield the pieces of a screen's text, each with its style."""
+    yield f"{screen.word}  " if screen.word else "", f"bold {_COLOURS.get(screen.word, 'yellow')}"
+    yield f"{inert(screen.headline)}\n", "bold"
     width = max((len(label) for label, _ in screen.rows), default=0)
     for label, value in screen.rows:
-        console.print(Text.assemble((f"  {label:{width}}  ", "dim"), inert(value)))
+        yield f"  {label:{width}}  ", "dim"
+        yield f"{inert(value)}\n", ""
     if screen.table:
         head, *lines = aligned(screen.table)
-        console.print(Text(f"\n  {head}", "dim"))
-        for line in lines:
-            console.print(Text(f"  {line}"))
-    print(console.end_capture(), end="", file=console.file, flush=True)
+        yield f"\n  {head}\n", "dim"
+        yield from ((f"  {line}\n", "") for line in lines)
 
 
 def print_error(error: HarnessError) -> None:

@@ -27,6 +27,7 @@ class StoredEvidence:
     def __init__(self, root: Path, record: Record) -> None:
         self.root, self.record = root, record
         self._results: dict[Hashable, Any] = {}
+        self._calls: list[tuple[tuple[object, ...], Any]] = []
 
     def read(self, name: str, kind: type[Observed]) -> Observed | None:
         path = self.root / observed(name)
@@ -38,6 +39,15 @@ class StoredEvidence:
         version = self._version(filename)
         log = logfile.from_file(self.root / filename) if version else Log(filename, [])
         return self._once((filename, version, parser, args), lambda: parser(log, *args))
+
+    def reuse(self, function: Callable[..., T], *args: object) -> T:
+        """A run is judged after each step. What `read` and `parse` return stays the same object, and compares fast."""
+        call = (function, *args)
+        for earlier, result in reversed(self._calls):
+            if earlier == call:
+                return cast("T", result)
+        self._calls.append((call, result := function(*args)))
+        return cast("T", result)
 
     def _version(self, filename: str) -> Hashable:
         """Return a value that changes with the file's content, or None if there is no such file."""

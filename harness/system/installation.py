@@ -5,8 +5,7 @@ import json
 import shlex
 import sys
 from pathlib import Path
-from urllib.parse import urlsplit
-from urllib.request import url2pathname
+from urllib.parse import unquote, urlsplit
 
 from harness.backends import BACKENDS
 from harness.redaction import hide_logins
@@ -29,7 +28,7 @@ def origin() -> str:
     if vcs := note.get("vcs_info"):
         url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
     elif url.startswith("file:"):
-        path = Path(url2pathname(urlsplit(url).path))
+        path = Path(unquote(urlsplit(url).path))
         url = f"./{path.relative_to(Path.cwd())}" if path.is_relative_to(Path.cwd()) else str(path)
     return url if hide_logins(url) == url else ""
 

@@ -19,5 +19,8 @@ class InMemory:
     def read(self, name, kind):
         return self.observations.get(name)
 
+    def reuse(self, function, *args):
+        return function(*args)
+
     def parse(self, filename, parser, *args):
         return parser(Log(filename, [self.logs.get(filename, "")]), *args)

@@ -38,7 +38,8 @@ def chosen(evidence: Evidence) -> list[str]:
 def idle_backends(evidence: Evidence) -> list[str]:
     run, build = process_of(evidence, RUN), evidence.record.build
     files = (name for name in (build.files if build else ()) if is_gpu_backend(name) or name.startswith("libggml-rpc"))
-    return sorted({re.split(r"[-.]", name)[1] for name in files} - {offload_of(run).backend}) if run else []
+    shipped_backends = {re.split(r"[-.]", name)[1] for name in files}
+    return sorted(shipped_backends - {offload_of(run).backend}) if run and shipped_backends else []
 
 
 def check_variants(evidence: Evidence) -> Iterator[Outcome]:

@@ -28,7 +28,8 @@ def check_run(evidence: Evidence, name: str = RUN, recipe: Recipe | None = None)
         return []
     recipe, workload = recipe or recipe_of(evidence), evidence.record.workload or Workload.CHAT
     vouched = splits_of(process) if recipe.witnesses.operations != "off" else 0  # by the second run
-    found = judge_process(process, Wanted.by(recipe, "main", evidence.record)._replace(vouched_splits=vouched))
+    wanted = Wanted.by(recipe, "main", evidence.record)._replace(vouched_splits=vouched)
+    found = evidence.reuse(judge_process, process, wanted)
     if "placement" not in found:
         return [*found.values()]
     reply = check_reply(process, recipe, workload)

@@ -90,8 +90,8 @@ def check_served(evidence: Evidence) -> Iterable[Outcome]:
 def check_canary_run(evidence: Evidence, name: str, recipe: Recipe, when: str) -> Outcome | None:
     if (process := process_of(evidence, name)) is None:
         return None
-    found = judge_process(process, Wanted.by(recipe, "canary", evidence.record))
+    found = evidence.reuse(judge_process, process, Wanted.by(recipe, "canary", evidence.record))
     if (against := worst([*found.values(), check_reply(process, recipe, Workload.CHAT)])) is None:
-        return passed(name, f"it said {CANARY_REPLY}, with placement {offload_of(process).placement}")
+        return passed(name, f"it said {CANARY_REPLY}, with placement {evidence.reuse(offload_of, process).placement}")
     failure = against.about(when).failure
     return failed_with(name, failure) if failure else against.named(name)
