@@ -32,9 +32,7 @@ def write_records(folder, cells):
 
 def gate(folder):
     for number in range(MAX_CELLS):
-        (folder / f"r{number}.yaml").write_text(
-            f"source: default\nbackend: cpu\nrun: {{seed: {number}, flash_attention: on}}"
-        )
+        (folder / f"r{number}.yaml").write_text(f"source: default\nbackend: cpu\nrun: {{seed: {number}}}")
     (folder / "m.yaml").write_text(f"recipes: [{', '.join(f'r{number}.yaml' for number in range(MAX_CELLS))}]")
     write_records(folder, cells_of(read_matrix(str(folder / "m.yaml")), {}))
     before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])

@@ -1,6 +1,7 @@
 """YAML read as mappings, lists and text. The schema, not YAML's type guessing, decides what is a number."""
 
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -47,8 +48,7 @@ def read_file(path: Path) -> Document:
 def parse(text: bytes | str, origin: str) -> Document:
     document = Document()
     try:
-        _check_size(text)
-        node = yaml.compose(text, yaml.BaseLoader)
+        node = _compose(text)
         document.data = _plain(node, (), document) if node else None
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
@@ -58,6 +58,14 @@ def parse(text: bytes | str, origin: str) -> Document:
     except (ValueError, OverflowError) as error:
         raise UsageError(f"{origin}: {error}", "Write the values out, with fewer aliases and levels.") from None
     return document
+
+
+@lru_cache(maxsize=16)
+def _compose(text: bytes | str) -> yaml.Node | None:
+    """The cells of a matrix read the same pins and recipes, and parsing is slow. Nothing changes the nodes."""
+    _check_size(text)
+    node: yaml.Node | None = yaml.compose(text, yaml.BaseLoader)
+    return node
 
 
 def _advice(error: yaml.MarkedYAMLError, text: bytes | str) -> str:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
+from pydantic_core import from_json
 
 from harness.errors import UsageError
 from harness.redaction import Secrets
@@ -29,6 +30,7 @@ _ONLY_IN_A_RUN = (RECORD, "help.log")
 MAX_BYTES = 16 << 20
 MAX_VALUES, MAX_OBJECTS = 500_000, 50_000
 _MOST_MISTAKES = 10_000
+_SORTED = json.JSONEncoder(sort_keys=True, check_circular=False)
 _HINT = f"Give a run's folder or its {RECORD}."
 _JUDGING = (
     *("*.py", "schema/*.py", "parsers/**/*.py", "checks/**/*.py", "features/*/checks.py", "features/*/checks/*.py"),
@@ -67,7 +69,7 @@ def write(record: Record, folder: Path, secrets: Secrets) -> Any:
 
 def seal_of(data: dict[str, Any]) -> str:
     rest = {key: value for key, value in data.items() if key != "seal"}
-    return hashlib.sha256(json.dumps(rest, sort_keys=True).encode()).hexdigest()
+    return hashlib.sha256(_SORTED.encode(rest).encode()).hexdigest()
 
 
 @cache
@@ -108,11 +110,19 @@ def _read_json(file: Path) -> tuple[bytes, Any]:
         raw = file.read_bytes() if file.is_file() else b""
         if raw.count(b",") > MAX_VALUES or raw.count(b"{") > MAX_OBJECTS:
             raise UsageError(f"{file}: over {MAX_VALUES:,} values or {MAX_OBJECTS:,} objects", _HINT)
-        return raw, json.loads(raw)
+        return raw, _loads(raw)
     except OSError as error:
         raise UsageError(f"{file}: {error.strerror}", _HINT) from None
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{file}: not JSON: {error}", _HINT) from None
+
+
+def _loads(raw: bytes) -> Any:
+    """pydantic's parser is faster, and shares equal strings. Python's also reads a path that is not text."""
+    try:
+        return from_json(raw)
+    except ValueError:
+        return json.loads(raw)
 
 
 def _refusal(file: Path, error: ValidationError) -> UsageError:

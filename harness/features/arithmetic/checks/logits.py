@@ -101,7 +101,8 @@ def limits_of(evidence: Evidence) -> Limits:
 
 
 def _features(log: Log) -> frozenset[str]:
-    return frozenset(name for piece in log.pieces for name in _FEATURE.findall(piece))
+    pieces = (piece for piece in log.pieces if "NATIVE_FP" in piece)  # much faster than the pattern
+    return frozenset(name for piece in pieces for name in _FEATURE.findall(piece))
 
 
 def check_arithmetic(evidence: Evidence) -> Iterator[Outcome]:
