@@ -1,6 +1,7 @@
 import os
 import shutil
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from tests.support.command import Harness
 from tests.support.corpus import read_corpus
 from tests.support.project import Project
 from tests.support.stand_ins import StandIns, ask_for_no_arithmetic
+from tests.support.warm_start import WarmStarts
 
 settings.register_profile(
     "seeded", derandomize=True, max_examples=150, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -29,7 +31,12 @@ sys.dont_write_bytecode = False
 TIME_LIMITS = {"long": 4 * 3600, "real": 3600}
 
 
+def is_quick(test):
+    return not any(map(test.get_closest_marker, TIME_LIMITS))
+
+
 def pytest_addoption(parser):
+    parser.addoption("--cold-starts", action="store_true", help="start Python anew for each run of the command")
     parser.addoption(
         "--log-corpus",
         action="append",
@@ -68,7 +75,7 @@ def common_tmp_path(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def own_cache(request, tmp_path, monkeypatch, common_tmp_path):
     """Quick tests get a cache of their own and none of the user's settings. Real tests share the user's cache."""
-    if not (request.node.get_closest_marker("real") or request.node.get_closest_marker("long")):
+    if is_quick(request.node):
         monkeypatch.setenv("LLAMA_HARNESS_CACHE", str(tmp_path / "cache"))
         monkeypatch.setenv("LLAMA_HARNESS_LOCK", str(tmp_path.parent / "lock"))
         (home := common_tmp_path / "home").mkdir(exist_ok=True)
@@ -89,9 +96,18 @@ def cached_canary(tmp_path_factory):
     return folder / "canary"
 
 
+@pytest.fixture(scope="session")
+def warm_starts(request):
+    if sys.platform != "linux" or request.config.getoption("--cold-starts"):
+        yield None
+        return
+    with closing(WarmStarts()) as starts:
+        yield starts
+
+
 @pytest.fixture
-def harness(tmp_path):
-    return Harness(tmp_path)
+def harness(request, tmp_path, warm_starts):
+    return Harness(tmp_path, warm_starts=warm_starts if is_quick(request.node) else None)
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from harness.records import store
 from harness.schema.upgrade import OF_A_SERVER
 from harness.verdicts.audit import audit
 from harness.verdicts.judge import CHECKS
-from tests.support.command import ONE_SPEED_TEST, Harness
+from tests.support.command import ONE_SPEED_TEST
 from tests.support.records import captured, read, unpack_samples, write
 
 _RUN = ["run.log", "run.observed.json"]
@@ -155,8 +155,8 @@ def assert_an_edited_speed_is_found(folder):
 
 
 @pytest.mark.parametrize("command", RUNS)
-def test_a_new_record(tmp_path, stand_ins, canary, command):
-    record = RUNS[command](Harness(tmp_path), stand_ins, shutil.copy(canary, tmp_path / "model.gguf")).json
+def test_a_new_record(harness, tmp_path, stand_ins, canary, command):
+    record = RUNS[command](harness, stand_ins, shutil.copy(canary, tmp_path / "model.gguf")).json
     folder, names = tmp_path / "logs" / record["id"], {check["name"] for check in record["checks"]}
     assert set(audit(store.read(folder)).derived) == names
     assert_each_loss_is_found(folder, {file for name in names - {"build"} for file in EVIDENCE[name]})

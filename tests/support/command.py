@@ -17,6 +17,7 @@ import pytest
 
 from harness.records import store
 from harness.verdicts.audit import audit
+from tests.support.warm_start import WarmStarts
 
 ROOT = Path(__file__).resolve().parents[2]
 FIXTURES = ROOT / "tests/fixtures"
@@ -49,19 +50,18 @@ class Result:
 class Harness:
     cwd: Path
     command: tuple = tuple(COMMAND)
+    warm_starts: WarmStarts | None = None
 
     def __call__(self, *args, env=None, code=None, stdin=None, memory=None):
         if memory:
             need_linux("only Linux enforces a limit on the address space")
-        done = subprocess.run(
-            [*self.command, *map(str, args)],
-            cwd=self.cwd,
-            env={**os.environ, **(env or {})},
-            input=stdin or b"",
-            capture_output=True,
-            check=False,
-            preexec_fn=memory and (lambda: resource.setrlimit(resource.RLIMIT_AS, (memory, memory))),
-        )
+        args, env, stdin = [*map(str, args)], {**os.environ, **(env or {})}, stdin or b""
+        if self.warm_starts and not memory and self.command == tuple(COMMAND) and self.warm_starts.can_run(env):
+            done = self.warm_starts.run(args, self.cwd, {name: os.fsdecode(env[name]) for name in env}, stdin)
+        else:
+            limit = memory and (lambda: resource.setrlimit(resource.RLIMIT_AS, (memory, memory)))
+            options = {"cwd": self.cwd, "env": env, "input": stdin, "preexec_fn": limit}
+            done = subprocess.run([*self.command, *args], capture_output=True, check=False, **options)
         result = Result(done.returncode, done.stdout.decode(), done.stderr.decode())
         assert "Traceback" not in result.stderr, result.stderr
         assert code is None or result.code == code, result.stderr + result.stdout[-2000:]
