@@ -46,8 +46,8 @@ class StoredEvidence:
         for earlier, result in reversed(self._calls):
             if earlier == call:
                 return cast("T", result)
-        self._calls.append((call, result := function(*args)))
-        return cast("T", result)
+        self._calls.append((call, computed := function(*args)))
+        return computed
 
     def _version(self, filename: str) -> Hashable:
         """Return a value that changes with the file's content, or None if there is no such file."""

@@ -17,9 +17,11 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 _READ_AT_START = ("LD_", "PYTHON", "LANG", "LC_", "TZ", "MALLOC_", "GLIBC_")
 _LIBRARIES = ("gguf", "httpx", "httpcore", "elftools.elf.elffile", "scikit_build_core.file_api.reply", "pynvml")
+_LOG = Path(__file__).parents[1] / "fixtures/logs/lavapipe-ffn-on-cpu.log"
 _SCRIPTS = re.compile(r"\.scripts\.|\.(guardian|agent|launcher)$")  # run by another Python
 
 
@@ -82,11 +84,14 @@ def _write(descriptor, data):
 
 def _import_all():
     import harness
+    from harness.parsers.lines import Log
+    from harness.parsers.llama_log import read_facts
 
     names = (each.name for each in pkgutil.walk_packages(harness.__path__, "harness."))
     for name in (*_LIBRARIES, *(each for each in names if each.count(".") > 1)):
         if not _SCRIPTS.search(name):
             importlib.import_module(name)
+    read_facts(Log(_LOG.name, [_LOG.read_text()]))  # RE2 builds its automaton during the first search
     gc.freeze()
 
 
