@@ -53,7 +53,7 @@ def _fault(recital: Recital, reasoning_format: str) -> str | None:
 
 
 def _judge(scope: Scope) -> Iterator[Outcome]:
-    if seen := scope.read(OBSERVED, Recitals):
+    if (seen := scope.read(OBSERVED, Recitals)) and (seen.recitals or seen.why_none or seen.error):
         yield judge_parser(seen)
 
 
