@@ -109,6 +109,8 @@ class Server:
     def complete(self, request):
         prompt, limit = request["prompt"], request.get("n_predict", 16)
         prompt = tokenize(prompt, add_special=True) if isinstance(prompt, str) else prompt
+        if any(isinstance(each, list) for each in prompt):  # after a dropped connection, the harness would wait
+            raise HttpError(501, "A stand-in computes no logits")
         self.prompts.append(prompt)
         if len(self.prompts) >= float(os.environ.get("STAND_IN_MIX_UP", "inf")):
             prompt = self.prompts[0]
