@@ -130,7 +130,7 @@ class _Parts:
             data["compare"]["against"]["from"] = [self._add_source(recipe.compare.against)]
         if recipe.artifact and models != "as it is":
             self.progress.notice(
-                f"{name}: the artefact is left out. {_ADD if is_cell else 'Name it on the target, as with --bin-dir.'}"
+                f"{name}: the artifact is left out. {_ADD if is_cell else 'Name it on the target, as with --bin-dir.'}"
             )
         if models == "converted" and (recipe.model.path != CANARY or any(by_key(recipe.model))):
             data["model"] = self._add_model(name, recipe)

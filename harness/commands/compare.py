@@ -156,7 +156,7 @@ def _compare_speeds(recorder: Recorder, a: Side, b: Side, settings: CompareSetti
     if ratios := measured_ratios(folder):
         of_a, of_b = ([row for row in recorder.rows if row.varied["side"] == side] for side in "AB")
         differing = differences((_conditions(a, x), _conditions(b, y)) for x, y in zip(of_a, of_b, strict=True))
-        # An artefact does not tell how it was built, and an option that one commit lacks is no choice of the user's.
+        # An artifact does not tell how it was built, and an option that one commit lacks is no choice of the user's.
         known = {key: pair for key, pair in differing.items() if None not in pair or not key.startswith(_OF_A_BUILD)}
         recorder.add(comparison.model_copy(update={"differences": known}))
         files.write_text(folder.path("compare.csv"), csv_files.of_ratios(ratios))

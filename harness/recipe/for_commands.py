@@ -97,7 +97,7 @@ def load_recipe_for_server(
     recipe = load_recipe(base, model=model, pin=pin, overrides=overrides)
     expect = recipe.expect
     if recipe.artifact is None and any(set(key) & set(PORTABILITY_KEYS) for key in keys):
-        raise UsageError("limits on what the binaries need apply only to an artefact", "Add --bin-dir or --wheel.")
+        raise UsageError("limits on what the binaries need apply only to an artifact", "Add --bin-dir or --wheel.")
     if name is None:
         recipe = recipe.model_copy(update={"name": "check-server", "backend": "cpu"})
         offload = expect.offload if ("expect", "offload") in keys else None

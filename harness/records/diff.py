@@ -51,7 +51,7 @@ def _outcome(record: Record) -> Facts:
 def _subject(record: Record) -> Facts:
     yield from ((f"patch {each.name}", each.sha256) for each in (record.source.patches if record.source else ()))
     if artifact := record.artifact:
-        yield "artefact", artifact.label
+        yield "artifact", artifact.label
         yield from ((f"declared {name}", value) for name, value in artifact.declared)
         if artifact.image and artifact.kind != "image":
             yield "run in", f"{artifact.image.name} ({artifact.image.id[:12]})"

@@ -94,7 +94,7 @@ def commit_of(record: Record) -> str | None:
 
 
 def version_of(record: Record) -> str | None:
-    """Return what reports list a record under: its commit, with any patches, or else its artefact."""
+    """Return what reports list a record under: its commit, with any patches, or else its artifact."""
     if (commit := commit_of(record)) is None:
         return record.artifact.label if record.artifact else None
     if patches := record.source.patches if record.source else ():

@@ -20,7 +20,7 @@ from harness.schema.recipe import CANARY, Recipe
 IMMATERIAL = (
     *("name", "format", "source.commit", "source.tag", "source.from", "compare.against.tag", "compare.against.from"),
     *("build.jobs", "build.timeout", "build.probe", "run.timeout", "server.port"),
-    # An artefact is compared by its hash.
+    # An artifact is compared by its hash.
     *("artifact.bin_dir", "artifact.wheel", "artifact.python", "artifact.sha256"),
 )
 ARTIFACT = "artifact"
@@ -78,7 +78,7 @@ class Settings:
     digests: Mapping[str, str]
     """For a record, `fingerprint.secrets`."""
     artifact: str | None = None
-    """The hash of the artefact that was verified, or that a cell names."""
+    """The hash of the artifact that was verified, or that a cell names."""
 
     @classmethod
     def of_recipe(cls, recipe: Recipe, artifact: str | None = None) -> "Settings":
@@ -146,9 +146,9 @@ def is_same(key: str, found: Settings, wanted: Settings, *, is_pass: bool) -> bo
 def describe_difference(key: str, found: Settings, wanted: Settings) -> str:
     has, wants = (each.shown.get(key, "unset") for each in (found, wanted))
     if key == ARTIFACT and not wanted.artifact:
-        return "the cell's artefact is not on this host, and the recipe has no artifact.sha256 to compare with"
+        return "the cell's artifact is not on this host, and the recipe has no artifact.sha256 to compare with"
     if key == ARTIFACT:
-        verified = f"another artefact, with the hash {found.artifact[:12]}" if found.artifact else "no artefact"
+        verified = f"another artifact, with the hash {found.artifact[:12]}" if found.artifact else "no artifact"
         return f"it verified {verified}, and the cell's has {(wanted.artifact or '')[:12]}"
     if key == "run.emulate" and wanted.recipe.run.emulate is None:
         return f"it ran on an emulated {has}, which does not stand for hardware"
@@ -174,7 +174,7 @@ def _as_data(recipe: Recipe) -> dict[str, Any]:
             extra["path"] = PurePath(extra["path"]).name
     if recipe.expect.libraries is not None:  # an empty list is a limit too
         data["expect"]["libraries"] = ", ".join(sorted(recipe.expect.libraries)) or "none"
-    if recipe.artifact and not recipe.artifact.bin_dir:  # the image is then the artefact itself
+    if recipe.artifact and not recipe.artifact.bin_dir:  # the image is then the artifact itself
         data["artifact"]["image"] = None
     return data
 

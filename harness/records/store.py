@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
-from pydantic_core import from_json
 
 from harness.errors import UsageError
 from harness.redaction import Secrets
@@ -110,19 +109,11 @@ def _read_json(file: Path) -> tuple[bytes, Any]:
         raw = file.read_bytes() if file.is_file() else b""
         if raw.count(b",") > MAX_VALUES or raw.count(b"{") > MAX_OBJECTS:
             raise UsageError(f"{file}: over {MAX_VALUES:,} values or {MAX_OBJECTS:,} objects", _HINT)
-        return raw, _loads(raw)
+        return raw, json.loads(raw)
     except OSError as error:
         raise UsageError(f"{file}: {error.strerror}", _HINT) from None
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{file}: not JSON: {error}", _HINT) from None
-
-
-def _loads(raw: bytes) -> Any:
-    """pydantic's parser is faster, and shares equal strings. Python's also reads a path that is not text."""
-    try:
-        return from_json(raw)
-    except ValueError:
-        return json.loads(raw)
 
 
 def _refusal(file: Path, error: ValidationError) -> UsageError:

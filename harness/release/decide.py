@@ -33,7 +33,7 @@ class Policy:
     audit: Callable[[Stored], Audit]
     hash_of: HashOf
     hash_of_artifact: Callable[[Recipe], str | None] = lambda recipe: None
-    """Returns the hash of the artefact that a recipe names, if that is on this host."""
+    """Returns the hash of the artifact that a recipe names, if that is on this host."""
     checks_signatures: bool = False
 
 
@@ -118,7 +118,7 @@ class CellDecider:
         """The newest run decides. If it is inconclusive or altered, an older pass does not replace it."""
         history, inputs = self._histories[cell.id], LocalInputs(cell.recipe, self._policy.hash_of)
         if (here := self._here.get(cell.id)) and here != history.settings.artifact:
-            reason = f"the artefact on this host has the hash {here[:12]}, not artifact.sha256"
+            reason = f"the artifact on this host has the hash {here[:12]}, not artifact.sha256"
             return result_of(cell, "missing", reason)
         objection = cache(lambda entry: next(self._objections(entry, cell.recipe, inputs), None))
         # What an edited record says of itself cannot excuse it.
@@ -126,7 +126,7 @@ class CellDecider:
         if newest is None:
             entry = history.entries[0] if history.entries else self._most_similar(cell)
             if entry is None:
-                subject = "artefact" if cell.recipe.artifact else "commit"
+                subject = "artifact" if cell.recipe.artifact else "commit"
                 return result_of(cell, "missing", f"no record of this {subject} and recipe")
             why = self._why_not_assigned(entry, history) or objection(entry)
             return result_of(cell, "missing", f"the newest record does not count: {why}", entry.record.id)

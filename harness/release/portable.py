@@ -16,7 +16,7 @@ from harness.system.progress import Progress
 def parts_of(
     cells: Sequence[Cell], progress: Progress, with_sources: bool, with_models: bool, may_hold_secrets: bool = False
 ) -> Iterator[dict[str, Path]]:
-    """Models and artefacts go as they are. A model that was converted first would be another cell's."""
+    """Models and artifacts go as they are. A model that was converted first would be another cell's."""
     with collecting(progress, may_hold_secrets) as parts:
         include = []
         for cell in cells:

@@ -34,7 +34,7 @@ def of_cells(cells: Sequence[Cell]) -> Screen:
     table = [
         {
             "cell": cell.id,
-            "commit": "an artefact" if cell.recipe.artifact else cell.recipe.source.commit[:12],
+            "commit": "an artifact" if cell.recipe.artifact else cell.recipe.source.commit[:12],
             "needed": "required" if cell.traits.required else "optional",
             "runner": ", ".join(cell.traits.labels) or f"hosted{', builds only' * cell.needs_gpu}",
         }

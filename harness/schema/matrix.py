@@ -119,7 +119,7 @@ class CellResult(Frozen):
     id: str
     commit: str
     artifact: str | None = None
-    """For a cell that names an artefact, its hash. Empty if that is not known."""
+    """For a cell that names an artifact, its hash. Empty if that is not known."""
     required: bool
     status: Status
     reason: str = ""

@@ -29,7 +29,7 @@ class Audit(Frozen):
     artifact: Literal["passed", "not passed", "another", "no hash"] | None = None
     """With --artifact: whether this run verified that very file, and passed."""
     verified_with: tuple[str, ...] = ()
-    """The archives that make one artefact with that file."""
+    """The archives that make one artifact with that file."""
 
 
 class Audits(Frozen):

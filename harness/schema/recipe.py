@@ -111,7 +111,7 @@ class ArtifactSettings(Frozen):
     python: Text | None = None
     """A Python that has llama-cpp-python. Beside `wheel`, the Python that the wheel is run with."""
     sha256: Sha256 | None = None
-    """The hash that the artefact must have. For an image, its id."""
+    """The hash that the artifact must have. For an image, its id."""
     image_options: tuple[Scalar, ...] = ()
     """Further options for `podman run` or `docker run`."""
 

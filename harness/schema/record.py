@@ -110,7 +110,7 @@ class Record(Frozen):
     self_test: str | None = None
     """Set for a run of `self-test`: `recipe`, or the control's name. Such a record counts for no cell."""
     subject: SubjectKind | None = None
-    """What was verified: a build of the recipe's commit, a kind of artefact, or a running server."""
+    """What was verified: a build of the recipe's commit, a kind of artifact, or a running server."""
     fingerprint: Fingerprint | None = None
     repeats: Repeat | None = None
     started: AwareDatetime

@@ -87,7 +87,7 @@ def test_the_gate_goes_by_the_hash(harness, archive):
     assert found["cpu@own+llama.zip"][0] == "pass"
     assert found["cpu@own"][0] == "missing"
     archive(note="2")
-    assert "another artefact" in statuses(harness, 1)["cpu@own+llama.zip"][1]
+    assert "another artifact" in statuses(harness, 1)["cpu@own+llama.zip"][1]
     harness("matrix", "m.yaml", "--only", "*llama.zip", code=0)
     digest = sha256("llama.zip")
     Path("llama.zip").unlink()
@@ -125,7 +125,7 @@ def test_audit_attest_diff_and_report_name_the_file(harness, archive, canary):
     assert "not the file" in harness("audit", runs[0], "--artifact", "b.zip", code=1).stdout
     built = harness.folder(harness("build", "cpu", "--bin-dir", "a.zip", "--json", code=0))
     harness("audit", built, "--artifact", "a.zip", code=1)
-    assert "artefact" in [each["topic"] for each in harness("diff", *runs, "--json", code=0).json["differences"]]
+    assert "artifact" in [each["topic"] for each in harness("diff", *runs, "--json", code=0).json["differences"]]
     report = harness("report", code=0).stdout
     assert all(f"{name} ({sha256(name)[:12]})" in report for name in ("a.zip", "b.zip"))
     subprocess.run([need("openssl"), "genpkey", "-algorithm", "ed25519", "-out", "key.pem"], check=True)
@@ -141,7 +141,7 @@ def test_tune_writes_a_recipe_for_what_it_tuned(harness, archive):
     assert harness.verify("tuned.yaml", code=0).json["subject"] == "archive"
 
 
-def test_repeating_a_record_of_an_artefact_needs_trust(harness, archive):
+def test_repeating_a_record_of_an_artifact_needs_trust(harness, archive):
     folder = harness.folder(harness.verify("--bin-dir", archive(), code=0))
     assert "artifact.bin_dir" in harness("verify", folder, code=2).stderr
     harness("verify", folder, "--trust-record", code=0)

@@ -38,7 +38,7 @@ def on_stand_ins(harness, stand_ins):
     return run
 
 
-def test_an_artefacts_server_must_answer_the_canary(on_stand_ins):
+def test_an_artifacts_server_must_answer_the_canary(on_stand_ins):
     assert on_stand_ins(code=0).check("canary.server")["status"] == "pass"
     failure = on_stand_ins("run.env.STAND_IN_SERVER=load", code=1).failure
     assert (failure["class"], failure["summary"].startswith("through llama-server")) == ("crash", True)

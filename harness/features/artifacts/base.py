@@ -1,4 +1,4 @@
-"""What is verified: a build from source, or an artefact. A subject supplies the programs."""
+"""What is verified: a build from source, or an artifact. A subject supplies the programs."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -17,7 +17,7 @@ class Installation(NamedTuple):
     built_by: Record | None = None
     """The record of the build, if the binaries came in a pack."""
     artifact: Artifact | None = None
-    """The artefact, if it is known better now than before the subject was opened."""
+    """The artifact, if it is known better now than before the subject was opened."""
 
 
 class Request(NamedTuple):
@@ -36,7 +36,7 @@ class Subject(Protocol):
 
     @property
     def artifact(self) -> Artifact | None:
-        """The artefact with its hash, as it was when the subject was chosen. None for a build from source."""
+        """The artifact with its hash, as it was when the subject was chosen. None for a build from source."""
 
     def open(self, request: Request, progress: Progress) -> AbstractContextManager[Installation]:
         """Supply the programs. `clean` leaves them alone until the block ends."""

@@ -46,7 +46,7 @@ class SourceBuild:
 
 
 def subject_for(recipe: Recipe) -> Subject:
-    """Find and hash the artefact. Raises `UsageError`, so that a mistake on the command line leaves no record."""
+    """Find and hash the artifact. Raises `UsageError`, so that a mistake on the command line leaves no record."""
     if (named := recipe.artifact) is None:
         return SourceBuild()
     if named.image:
@@ -64,7 +64,7 @@ def subject_for(recipe: Recipe) -> Subject:
 
 
 def hash_on_this_host(recipe: Recipe) -> str | None:
-    """Return the hash of the artefact that a recipe names, or None if it is not here. A damaged file has one too."""
+    """Return the hash of the artifact that a recipe names, or None if it is not here. A damaged file has one too."""
     named = recipe.artifact
     paths = [Path(each) for each in named.paths] if named else []
     hashes = [digest for path in paths if not starts_with(path, *_EXECUTABLE) and (digest := hash_file(path))]
@@ -89,7 +89,7 @@ def _at_paths(paths: list[Path]) -> Subject:
         return Archive.of(paths)
     path = others[0]
     if len(paths) > 1:
-        raise UsageError(f"{path} is not a tar or zip archive", "Only archives can be combined into one artefact.")
+        raise UsageError(f"{path} is not a tar or zip archive", "Only archives can be combined into one artifact.")
     if starts_with(path, *_EXECUTABLE):
         programs = _beside_executable(path)
     elif path.is_file():

@@ -140,7 +140,7 @@ def _facts(record: Record) -> Iterator[tuple[str, str | None]]:
         yield row.title, f"{row.tokens_per_second:,.1f} tokens/s" if row.tokens_per_second else row.detail
     yield "Commit", record.source.commit if record.source else None
     if artifact := record.artifact:
-        yield "Artefact", f"{artifact.name}, sha256 {artifact.sha256}"
+        yield "Artifact", f"{artifact.name}, sha256 {artifact.sha256}"
     if model := record.model:
         yield "Model", f"{model.filename}, {model.quantization}, sha256 {model.sha256}"
         yield "Tokenizer", model.tokenizer.sha256 and f"sha256 {model.tokenizer.sha256}"

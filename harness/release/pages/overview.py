@@ -227,7 +227,7 @@ def summarize(stored: Stored) -> RunSummary:
 
 
 def short(version: str, digits: int = 12) -> str:
-    """Shorten the commit that a version starts with. An artefact's label stays whole."""
+    """Shorten the commit that a version starts with. An artifact's label stays whole."""
     return re.sub("^[0-9a-f]{40}", version[:digits], version) if re.match("[0-9a-f]{40}", version) else version
 
 

@@ -70,7 +70,7 @@ def problems_of(overview: Overview) -> list[Problem]:
 
 
 def _outside(overview: Overview) -> list[RunSummary]:
-    """Return the runs that did not pass and decide no cell. Other recipes count at the gate's commits and artefacts."""
+    """Return the runs that did not pass and decide no cell. Other recipes count at the gate's commits and artifacts."""
     cells = overview.gate.cells if overview.gate else ()
     versions = {cell.artifact or cell.commit for cell in cells}
     decided = {name for cell in cells for name in (cell.id, cell.record) if name}

@@ -72,7 +72,7 @@ def _judges_operations(scope: Scope) -> bool:
 
 
 def _has_an_idle_server(scope: Scope) -> bool:
-    """A pass is for the whole artefact, so its server must answer too."""
+    """A pass is for the whole artifact, so its server must answer too."""
     record, run = scope.record, scope.read(RUN, Observation)
     has_one = scope.verifies and record.artifact and record.build and {SERVER, APP} & record.build.files.keys()
     return bool(has_one and not scope.serves and run and run.program not in (SERVER, BINDING))
