@@ -87,7 +87,7 @@ def _import_all():
     from harness.parsers.lines import Log
     from harness.parsers.llama_log import read_facts
 
-    names = (each.name for each in pkgutil.walk_packages(harness.__path__, "harness."))
+    names = (each.name for each in pkgutil.walk_packages([str(Path(harness.__file__).parent)], "harness."))
     for name in (*_LIBRARIES, *(each for each in names if each.count(".") > 1)):
         if not _SCRIPTS.search(name):
             importlib.import_module(name)
