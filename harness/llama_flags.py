@@ -33,6 +33,8 @@ class Flag(NamedTuple):
     """How llama-bench takes it, where no setting does. Its values follow."""
     advice: str = ""
     """For a flag that is refused: by the harness if it is reserved, and otherwise by a newer llama.cpp."""
+    reserved_advice: str = ""
+    """For a reserved flag that a newer llama.cpp refuses."""
 
     @property
     def name(self) -> str:
@@ -64,6 +66,11 @@ def _gone(spellings: str, effect: Effect, instead: str) -> Flag:
     return Flag(spellings, effect, advice=f"Newer builds have dropped it. {instead}.")
 
 
+def _needs_value(name: str) -> str:
+    return f"Newer builds need a value, as in `{name} on`: on, off or auto."
+
+
+_WHOLE_LOG = "the harness needs the whole log"
 _HASHED = "the model must be the one that was hashed; use `model`"
 DEVICE = Flag("--device -dev", "places", "devices")
 TENSOR_SPLIT = Flag("--tensor-split -ts", "places", "tensor_split")
@@ -75,7 +82,7 @@ FLASH_ATTENTION = Flag(
     "tunes",
     "flash_attention",
     means={"flash_attention": "on"},
-    advice="Newer builds need a value, as in `--flash-attn on`: on, off or auto.",
+    advice=_needs_value("--flash-attn"),
 )
 LOAD_MODE = Flag("--load-mode -lm", "tunes", in_bench="--load-mode")
 PROJECTOR = Flag("--mmproj -mm", "adds a model")
@@ -140,6 +147,7 @@ FLAGS = (
     _now("--mmap", "`--load-mode mmap`"),
     _now("--direct-io -dio", "`--load-mode dio`"),
     _now("--no-direct-io -ndio", "`--load-mode auto`, which is the default"),
+    Flag("--color -co", "tunes", advice=_needs_value("--color")),
     _now("--n-parallel", "`--parallel`"),
     _now("-mmp", "`--load-mode mmap`, or `--load-mode none`"),
     _gone("--defrag-thold -dt", "tunes", "Leave it out: the KV cache needs no defragmenting"),
@@ -172,10 +180,8 @@ FLAGS = (
     PREFIX,
     _reserved("--reuse-port", HOST.advice),
     _reserved("--prompt -p --file -f --binary-file -bf", "use run.prompt"),
-    _reserved(
-        "--verbosity -lv --log-verbosity --log-disable --log-file --log-jsonl --no-log-jsonl --log-colors",
-        "the harness needs the whole log",
-    ),
+    _reserved("--verbosity -lv --log-verbosity --log-disable --log-file --log-jsonl --no-log-jsonl", _WHOLE_LOG),
+    Flag("--log-colors", "reserved", advice=_WHOLE_LOG, reserved_advice=_needs_value("--log-colors")),
     _reserved(
         "--single-turn -st --no-conversation -no-cnv --output -o --output-file --simple-io --multiline-input -mli",
         "the harness drives llama-cli's terminal",

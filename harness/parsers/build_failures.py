@@ -149,7 +149,7 @@ _CAUSES = (
         "Install newer headers (the Vulkan SDK, or conda-forge's libvulkan-headers), and set VULKAN_SDK.",
     ),
     build_environment(
-        r"error: .spv. (?:has not been|was not) declared|undeclared identifier .spv.|.spv.: is not a class or namespace"
+        r"error: \S+spv\S+ (?:has not been|was not) declared|undeclared identifier .spv.|.spv.: is not a class or"
         r"|error.*spirv\.hpp.{0,3}(?: No such file| file not found)|provided by .SPIRV-Headers",
         "the SPIR-V headers are missing",
         "Install spirv-headers (spirv-headers-devel on Fedora), or the Vulkan SDK, and set VULKAN_SDK.",
@@ -214,6 +214,7 @@ class BuildReader:
         self._stopped: Line | None = None
         self._causes: dict[Rule, Finding] = {}
         self._paragraph = _Paragraph()
+        self._in_warning = False
         self._quoted_error: Finding | None = None
         """The first error of a compiler that CMake's message quotes."""
 
@@ -226,8 +227,9 @@ class BuildReader:
             self._heading = None
         elif self._heading and line.text and line.number > self._heading.number:
             self._reason = line
+        self._in_warning = "CMake Warning" in line.text or (self._in_warning and "CMake Error" not in line.text)
         self._read_alone(line)
-        if self._error:
+        if self._error or self._stopped:  # uv says first that the build failed
             self._read_joined(line, self._paragraph.add(line))
 
     def _read_joined(self, line: Line, text: str) -> None:
@@ -261,7 +263,8 @@ class BuildReader:
             reason = self._reason
             return bool(reason and reason.text.endswith(":") and finding.line.number < reason.number + 3)
         # CMake says the same words in a warning about a package that it can do without.
-        return finding.rule is not _NO_PACKAGE or bool(self._error and self._error.detail == "CMake Error")
+        in_error = bool(self._error and self._error.detail == "CMake Error") and not self._in_warning
+        return finding.rule is not _NO_PACKAGE or in_error
 
     def failure(self) -> Failure | None:
         first = self._error.line if self._error else self._stopped

@@ -54,7 +54,7 @@ class Finding:
     def failure(self, stage: Stage, also: Iterable[Line] = (), program: Program = "harness") -> Failure:
         shown, named = self.shown or NOTHING_SHOWN, _FLAG.match(self.detail)
         flag = flag_named(named[1]) if named and self.rule.class_ == "usage" else None
-        replacement = flag.advice if flag and flag.effect != "reserved" else ""
+        replacement = flag and (flag.reserved_advice if flag.effect == "reserved" else flag.advice)
         return Failure(
             class_=self.rule.class_,
             stage=stage,

@@ -11,14 +11,32 @@ from harness.parsers.wording import Shown
 Side = Literal["host", "device"]
 
 _FORCED_OFF = usage(
-    r"flash_attn .{0,80}forcing off|Flash Attention (?:was auto|not supported), set to disabled", "", ""
+    r"flash_attn .{0,80}forcing off|Flash Attention (?:was auto|not supported), set to disabled"
+    r"|V cache was requested, but this requires",  # said only once `auto` has failed
+    "",
+    "",
 )
-_FLASH_IS_ON = usage(r"enabling flash_attn since", "", "")
-OLLAMA_ASKS_FOR_FLASH = usage(r"\x22(?:enabling flash attention|flash attention enabled but not supported)", "", "")
-"""It comes before the load, and holds for the whole server."""
-_SMALL_CACHE = usage(r"MiB, V \((?:i?q\d|f8)|(?:V cache quantization|quantized V cache).* requires", "", "")
-_NO_PROMPT_CACHE = usage(r"prompt cache (?:is )?disabled", "", "")
-SIGNS = (_FORCED_OFF, _FLASH_IS_ON, OLLAMA_ASKS_FOR_FLASH, _SMALL_CACHE, _NO_PROMPT_CACHE)
+
+
+def _signs(**patterns: str) -> dict[Rule, str]:
+    return {usage(pattern, "", ""): setting for setting, pattern in patterns.items()}
+
+
+ASKED_FOR = _signs(
+    flash_attention=r"\x22(?:enabling flash attention|flash attention enabled but not supported)"
+    r"|(?:FlashAttention|FLASH_ATTENTION):(?:true|Enabled)| (?:-fa|--flash-attn) (?:on\b|--)",
+    small_cache=r"(?:KvCacheType:|KV_CACHE_TYPE:| (?:-ctv|--cache-type-v|--kv-cache-type) )i?q\d",
+    prompt_cache=r" (?:-cram|--cache-ram) 0\b",
+    projector_on_host=r" --no-mmproj-offload\b",
+)
+"""A command line, or Ollama's settings. They come before the load, and hold for the whole server."""
+_IS_SO = ASKED_FOR | _signs(
+    flash_attention=r"enabling flash_attn since|: Flash Attention (?:was auto, set to )?enabled",
+    small_cache=r"MiB, V \((?:i?q\d|f8)|type_v = 'i?q\d|(?:V cache quantization|quantized V cache).* requires",
+    prompt_cache=r"prompt cache (?:is )?disabled",
+    checkpoints=r"context checkpoints disabled",
+)
+SIGNS = (_FORCED_OFF, *_IS_SO)
 """Lines that show a setting, and are no failure."""
 
 
@@ -50,15 +68,11 @@ def shown_by(run: Run, signs: Collection[Rule], side: Side | None) -> Shown:
         "layers": none_offloaded,
         "more_layers": not (has_gpu and (none_offloaded or (claimed or 0) < (load.total or 0))),
         # `auto` has turned it on wherever it can run.
-        "flash_attention": is_forced_off
-        or _FLASH_IS_ON in signs
-        or OLLAMA_ASKS_FOR_FLASH in signs
-        or load.shape.get("flash_attn") in ("1", "enabled", "auto"),
-        "small_cache": is_forced_off or _SMALL_CACHE in signs,
-        "prompt_cache": is_loading or _NO_PROMPT_CACHE in signs,
+        "flash_attention": is_forced_off or load.shape.get("flash_attn") in ("1", "enabled", "auto"),
+        "small_cache": is_forced_off,
+        "prompt_cache": is_loading,
         "checkpoints": is_loading,
         "projector_on_host": is_host(run.projector[0].name) if run.projector else not run.has_projector,
     }
-    return Shown(
-        frozenset(name for name, is_so in is_moot.items() if is_so), f"the {side}'s memory" if side else "memory"
-    )
+    moot = {name for name, is_so in is_moot.items() if is_so} | {_IS_SO[sign] for sign in signs if sign in _IS_SO}
+    return Shown(frozenset(moot), f"the {side}'s memory" if side else "memory")

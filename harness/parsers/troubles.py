@@ -16,7 +16,7 @@ from harness.parsers.rules.devices import COMPUTING, NO_DEVICE, UNLOADED_BACKEND
 from harness.parsers.rules.memory import MEMORY, OF_THE_PROJECTOR, RETRIES, UNRESERVED
 from harness.parsers.rules.model import DOWNLOADS
 from harness.parsers.rules.requests import BAD_REQUEST, REQUESTS, SERVER_ERROR
-from harness.parsers.settings_shown import OLLAMA_ASKS_FOR_FLASH, SIGNS, Run, Side, shown_by
+from harness.parsers.settings_shown import ASKED_FOR, SIGNS, Run, Side, shown_by
 from harness.parsers.wording import Program
 from harness.schema.results import Failure
 
@@ -129,11 +129,11 @@ class TroubleReader:
             self.no_device[finding.detail] = next(findings(starting.HOST, finding.line), finding)
 
     def _note_projector(self, finding: Finding) -> None:
-        self._note_ignored(finding.rule)
+        self._note_ignored(finding.rule, (UNRESERVED, *_SIDES))
 
-    def _note_ignored(self, rule: Rule) -> None:
+    def _note_ignored(self, rule: Rule, causes: tuple[Rule, ...]) -> None:
         """The start goes on. A failure of the context would have ended it, so that one is an earlier start's."""
-        failed = None if self._are_old or memory.OF_THE_CONTEXT in self._fatal else self._fatal.get(UNRESERVED)
+        failed = None if self._are_old or memory.OF_THE_CONTEXT in self._fatal else self._worst(causes)
         if failed and not self._ignored:
             self._ignored = {rule: self._advised(replace(failed, rule=rule))}
             self._fatal |= self._ignored
@@ -143,7 +143,10 @@ class TroubleReader:
         if finding.shown:
             return finding
         sides = [(each.line.number, _SIDES[rule]) for rule, each in self._fatal.items() if rule in _SIDES]
-        run = self._run()._replace(has_projector=finding.rule is OF_THE_PROJECTOR or finding.rule in REQUESTS)
+        run = self._run()
+        if finding.rule is UNRESERVED and run.projector and not run.is_serving:  # a context would have said more
+            finding = replace(finding, rule=OF_THE_PROJECTOR)
+        run = run._replace(has_projector=finding.rule is OF_THE_PROJECTOR or finding.rule in REQUESTS)
         return replace(finding, shown=shown_by(run, self._signs, max(sides)[1] if sides else None))
 
     def _note_server_error(self, line: Line, status: str, is_down: bool) -> None:
@@ -177,7 +180,7 @@ class TroubleReader:
         if self._requests and len(self._earlier_requests) < _MOST_STARTS:
             self._earlier_requests.setdefault(self._settings(), self._requests)
         self._are_old, self._requests, self._bad_requests = True, [], 0
-        self._signs &= {OLLAMA_ASKS_FOR_FLASH}
+        self._signs &= set(ASKED_FOR)
 
     def note_other_model(self) -> None:
         """A load begins, and not that of a draft model."""
@@ -188,7 +191,7 @@ class TroubleReader:
         self._recover()
 
     def note_loaded(self) -> None:
-        self._note_ignored(UNRESERVED)
+        self._note_ignored(UNRESERVED, (UNRESERVED,))
         self._recover()
 
     def _recover(self) -> None:
@@ -263,4 +266,6 @@ _NOTES = {
 
 
 def _is_unknown(line: Line) -> bool:
-    return not (_HARMLESS.search(line.text) or _RULES.sift(line.text) or build_failures.CHATTER.search(line.text))
+    if _HARMLESS.search(line.text) or build_failures.CHATTER.search(line.text):
+        return False
+    return all(rule in SIGNS for rule in _RULES.sift(line.text))  # an error may quote a command line

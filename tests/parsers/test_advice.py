@@ -43,6 +43,14 @@ def advice(log):
         "ggml_vulkan: vk::Device::allocateMemory: ErrorOutOfHostMemory\n" + NO_GRAPH,
         unreserved("CUDA_Host") + NO_GRAPH,
         "llama-1 exited with code 137\n",
+        "llama_model_load: error loading model: failed to allocate a 4096-byte staging buffer\n",
+        "ggml_backend_amx_buffer_type_alloc_buffer: failed to allocate buffer of size 9\n",
+        "failed to allocate HBM buffer of size 9\n",
+        "output_reserve: failed to allocate output buffer of size 9.00 MiB\n",
+        "numpy.core._exceptions._ArrayMemoryError: Unable to allocate 62.6 GiB for an array\n",
+        "MemoryError\n",
+        'earlyoom[1]: sending SIGTERM to process 7 uid 1 "llama-server": badness 900\n',
+        "kernel: oom-kill:constraint=CONSTRAINT_MEMCG,task=llama-server,pid=7\n",
     ],
 )
 def test_a_host_without_memory_is_never_told_to_offload_less(lines):
@@ -76,7 +84,7 @@ def test_a_device_without_memory_is_never_told_to_take_more(lines):
         (OLLAMA.format("flash attention enabled but not supported by gpu") + FULL, NO_GRAPH, "flash attention on"),
         (
             "resolve_fused_ops: Flash Attention not supported, set to disabled\n",
-            "llama_init_from_model: quantized V cache was requested, but this requires Flash Attention\n",
+            "llama_init_from_model: quantized V cache requires flash_attn to be enabled\n",
             "flash attention on",
         ),
         (
@@ -87,6 +95,15 @@ def test_a_device_without_memory_is_never_told_to_take_more(lines):
         ("llama_kv_cache: size = 8.00 MiB, K (q8_0): 4.00 MiB, V (q8_0): 4.00 MiB\n", NO_CACHE, "quantize"),
         ("srv load_model: prompt cache is disabled - use `--cache-ram N` to enable it\n", LOADED + KILLED, "cache-ram"),
         (OLLAMA.format("llama runner started"), LOADED + KILLED, "cache-ram"),
+        ("resolve_fused_ops: Flash Attention enabled\n", NO_GRAPH, "flash attention on"),
+        ("llama_context: Flash Attention was auto, set to enabled\n", NO_GRAPH, "flash attention on"),
+        ("llama_kv_cache_init: kv_size = 8, type_k = 'q8_0', type_v = 'q8_0', n_layer = 2\n", NO_CACHE, "quantize"),
+        ("srv load_model: context checkpoints disabled\n", LOADED + KILLED, "checkpoints"),
+        (OLLAMA.format("{Operation:commit FlashAttention:Enabled}") + FULL, NO_GRAPH, "flash attention on"),
+        (OLLAMA.format("{Operation:commit KvCacheType:q8_0}") + FULL, NO_CACHE, "quantize"),
+        (OLLAMA.format("ollama runner --flash-attn --kv-cache-type q4_0") + FULL, NO_CACHE, "quantize"),
+        ("+ llama-server -fa on -m m.gguf\n" + FULL, NO_GRAPH, "flash attention on"),
+        ("+ llama-server --cache-ram 0\n" + FULL, LOADED + KILLED, "cache-ram"),
         ("clip_ctx: CLIP using CPU backend\n", "srv process_chun: failed to encode image\n", "no-mmproj-offload"),
         (load_log([("CPU", 100)], claim="0/5"), unreserved("CUDA0") + NO_GRAPH, "fewer layers"),
     ],
@@ -94,6 +111,28 @@ def test_a_device_without_memory_is_never_told_to_take_more(lines):
 def test_a_setting_that_is_so_already_or_cannot_be_is_not_advised(shown, failure, words):
     assert words in advice(loading(FULL) + failure)
     assert words not in advice(loading(FULL) + shown + failure)
+
+
+def test_a_refusal_that_only_follows_auto_does_not_ask_for_flash_attention():
+    said = advice("llama_init_from_model: quantized V cache was requested, but this requires Flash Attention\n")
+    assert "itself turned flash attention off" in said
+    assert "Turn flash" not in said
+
+
+def test_an_error_that_quotes_a_setting_is_still_an_error():
+    assert explained(FULL + LOADED + "RuntimeError: llama-server -fa on went away\n").verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        unreserved("CUDA0") + "main: loading model: m.gguf\n",
+        unreserved("CUDA0") + OLLAMA.format("llama runner started in 3 seconds"),
+        "cudaMalloc failed: out of memory\nsrv    load_model: loaded multimodal model, 'p.gguf'\n" + LOADED,
+    ],
+)
+def test_a_projector_without_room_is_named_in_any_program(lines):
+    assert "the projector's compute buffer" in advice(FULL + "clip_ctx: CLIP using CUDA0 backend\n" + lines)
 
 
 def test_an_earlier_start_is_advised_by_its_own_settings():
@@ -126,6 +165,7 @@ def test_a_buffer_that_nothing_retried_stays_a_failure(load, after):
         unreserved("CUDA0") + OLLAMA.format("model layout did not fit, applying backoff"),
         "ggml_vulkan: Device memory allocation of size 9 failed.\nggml_vulkan: Failed to allocate pinned memory (x)\n",
         "cudaMalloc failed: out of memory\ninit: failed to allocate the layer input device buffer, using host copies\n",
+        "f: async_malloc of 9 bytes failed: backend failed with error: 39 (UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY)\n",
         "srv alloc: failed to allocate memory for prompt cache state: std::bad_alloc\n",
         "ggml_backend_sched_alloc_splits: failed to allocate graph, reserving (backend_ids_changed = 1)\n",
     ],
@@ -184,12 +224,22 @@ def test_an_error_is_found_wherever_cmake_has_wrapped_it(error, words):
 def test_joining_lines_does_not_blame_an_optional_package():
     log = "CMake Error at a.cmake:1 (message):\n  no flux\n-- Found Git\n-- Could NOT find CURL\n-- Could NOT find X\n"
     assert "no flux" in advice(log)
+    assert "no flux" in advice(log + "CMake Warning at b.txt:2 (message):\n  Could NOT find OpenSSL\n")
+
+
+@pytest.mark.parametrize("gap", [":\n      error: {} has", ": error: {}\n      has"])
+@pytest.mark.parametrize("name", ["'spv'", "\u2018spv\u2019", "\u2018spv\u2019".encode().decode("cp1252")])
+def test_an_error_is_found_wherever_uv_has_wrapped_it(gap, name):
+    log = f"Failed to build `llama-cpp-python==0.3`\n      /a/b.cpp:2:4{gap.format(name)} not been declared\n"
+    assert "spirv-headers" in advice(log)
 
 
 @pytest.mark.parametrize(
     ("line", "words"),
     [
         ('level=INFO stderr="error: invalid argument: --mlock"', "--load-mode mmap+mlock"),
+        ('error while handling argument "--log-colors": expected value for argument', "--log-colors on"),
+        ("error while handling argument \"-co\": error: unknown value for --color: '-c'", "--color on"),
         ("error: invalid argument: -dio", "--load-mode dio"),
         ("error: invalid parameter for argument: -mmp", "--load-mode"),
         ("error: invalid argument: --defrag-thold", "Leave it out"),

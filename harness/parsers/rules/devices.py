@@ -58,7 +58,7 @@ COMPUTING = (
         r"|rocBLAS error: (.+)|ggml_(?:opencl|vulkan): (.*error \S+ at .*)|context: (failed to initialize \S+ backend)",
         "the device failed: {}",
         "Check the driver's version and the kernel's log (dmesg), and try `llama-harness self-test`.",
-        unless="ErrorOutOf",  # for MEMORY, which knows when it is harmless
+        unless="ErrorOutOf|async_malloc of",  # for MEMORY, which knows when it is harmless
     ),
 )
 

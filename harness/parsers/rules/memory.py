@@ -19,17 +19,19 @@ _ANY_BUFFER = f"Use a smaller context ({{context}}). {_ROOM}"
 _SMALLER_GRAPH = (
     "Use a smaller micro-batch ({micro_batch}) or context ({context}). Or turn flash attention on ({flash_attention})."
 )
-_HOST_BUFFER = r"(?:CPU\w*|AMX|BLAS|\w+_Host) buffer"
-_HARMLESS = r"pinned|OOMKilled\W+false|for prompt cache state"  # the server then shrinks that cache
+_HOST_BUFFER = r"(?:CPU\w*|AMX|HBM|BLAS|\w+_Host|output|a \S+ staging) buffer"
+# The server shrinks its prompt cache, and SYCL does without a buffer for reordering.
+_HARMLESS = r"pinned|OOMKilled\W+false|for prompt cache state|async_malloc of"
 
 OF_THE_HOST = allocation(
-    rf"(?:failed|unable) to allocate {_HOST_BUFFER}|cpu_buffer_type_alloc_buffer: failed to allocate"
+    rf"(?:failed|unable) to allocate {_HOST_BUFFER}|(?:cpu|amx)_buffer_type_alloc_buffer: failed to allocate"
     r"|std::bad_alloc|: bad allocation|insufficient memory \(attempted|ggml_[mc]alloc: failed to allocate"
     r"|ErrorOutOfHostMemory|_OUT_OF_HOST_MEMORY|runtime: out of memory|runtime: cannot allocate memory"
     r"|error loading model: (?:mmap failed|MapViewOfFile failed|CreateFileMappingA failed)"
     r"|[Oo]ut of memory: Kill(?:ed)? process|killed by the OOM killer|result 'oom-kill'|systemd-oomd killed"
     r"|Detected \d+ oom[-_]kill|task \d+: Out Of Memory|OOMKilled|OutOfMemoryError: Container killed"
-    r"|[Ee]xceeded (?:job )?memory limit|node was low on resource: memory",
+    r"|[Ee]xceeded (?:job )?memory limit|node was low on resource: memory|oom-kill:constraint="
+    r"|earlyoom\S* sending SIG|\b(?:_Array)?MemoryError(?:: |\\[rn]|(?m:\r?$))",
     "the host's memory ran out",
     " ".join((*ROOM_ON_THE_HOST, "Or use a smaller context ({context}).")),
     unless=_HARMLESS,
@@ -63,7 +65,7 @@ OF_THE_PROJECTOR = allocation(
     "Leave room for it with a smaller context ({context}). {if_device}Or raise {free_margin}. Or lower {image_tokens}. "
     + _ROOM,
 )
-"""These lines end a projector's warm-up. They are a failure only after `UNRESERVED`."""
+"""These lines end a projector's warm-up. They are a failure only after an allocation has failed."""
 
 MEMORY = (
     allocation(
