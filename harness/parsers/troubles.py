@@ -38,6 +38,7 @@ _SIDES: dict[Rule, Side] = {memory.OF_THE_HOST: "host", memory.OF_A_DEVICE: "dev
 _CRASH_CLASSES = ("crash", "allocation", "device")
 _DEATHS = tuple(rule for rule in (*COMPUTING, *endings.CRASHES) if rule.class_ in _CRASH_CLASSES)
 _ENDINGS = tuple(rule for rule in FATAL if rule not in DOWNLOADS)  # a good start tries optional files
+_FINAL = re.compile(r"(?i:kill|earlyoom)|(?:CUDA|ROCm|MUSA) error")  # it ends the process, so no retry answers it
 _MOST_CITED, _MOST_STARTS = 3, 1000
 _search_for = cache(any_of)  # only a foreign log needs these searches
 _LOGGED_AS_ERROR = (
@@ -80,6 +81,7 @@ class TroubleReader:
         self._requests: list[Line] = []
         self._earlier_requests: dict[Settings, list[Line]] = {}
         self._bad_requests = 0
+        self._harmless_line = 0
         self.no_device: dict[str, Finding] = {}
         self.logged_error: Line | None = None
         """The last line that llama.cpp logged as an error, and that no rule knows."""
@@ -95,6 +97,8 @@ class TroubleReader:
         if not self._is_own:
             self._build.read(line)
         suspects = _RULES.sift(line.text)
+        if line.number == self._harmless_line and "ggml_vulkan: " in line.text:
+            suspects = [rule for rule in suspects if rule not in MEMORY]
         if not suspects or (not self._is_own and build_failures.CHATTER.search(line.text)):
             return False
         known, is_new = () if self._are_old else self._fatal, False  # only a rule's first line is kept
@@ -116,7 +120,10 @@ class TroubleReader:
         self._signs.add(finding.rule)
 
     def _note_retry(self, finding: Finding) -> None:
-        self._forget(MEMORY, since=finding.line.number - RETRIES[finding.rule])
+        retried = (rule for rule, each in self._fatal.items() if rule in MEMORY and not _FINAL.search(each.line.text))
+        self._forget(tuple(retried), since=finding.line.number - RETRIES[finding.rule])
+        if finding.rule is memory.UNPINNED and finding.detail:
+            self._harmless_line = finding.line.number + 1
 
     def _note_warning(self, finding: Finding) -> None:
         self._warnings[finding.rule] = self._advised(finding)

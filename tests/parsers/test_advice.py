@@ -135,6 +135,11 @@ def test_a_projector_without_room_is_named_in_any_program(lines):
     assert "the projector's compute buffer" in advice(FULL + "clip_ctx: CLIP using CUDA0 backend\n" + lines)
 
 
+def test_ollama_fails_when_it_has_no_layout_left_to_try():
+    tried = unreserved("CUDA0") + OLLAMA.format("model layout did not fit, applying backoff")
+    assert explained(tried + OLLAMA.format("memory layout cannot be allocated")).failure.class_ == "allocation"
+
+
 def test_an_earlier_start_is_advised_by_its_own_settings():
     found = explained(loading(PARTIAL) + KILLED + FULL)
     assert (found.verdict, "more layers" in found.failed_tries[0].hint) == ("pass", True)
@@ -166,6 +171,7 @@ def test_a_buffer_that_nothing_retried_stays_a_failure(load, after):
         "ggml_vulkan: Device memory allocation of size 9 failed.\nggml_vulkan: Failed to allocate pinned memory (x)\n",
         "cudaMalloc failed: out of memory\ninit: failed to allocate the layer input device buffer, using host copies\n",
         "f: async_malloc of 9 bytes failed: backend failed with error: 39 (UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY)\n",
+        "ggml_vulkan: Failed to allocate pinned memory.\nggml_vulkan: allocateMemory: ErrorOutOfHostMemory\n",
         "srv alloc: failed to allocate memory for prompt cache state: std::bad_alloc\n",
         "ggml_backend_sched_alloc_splits: failed to allocate graph, reserving (backend_ids_changed = 1)\n",
     ],
@@ -175,6 +181,7 @@ def test_an_allocation_with_another_way_fails_only_if_that_way_does(lines):
     assert explained(FULL + LOADED + lines, expect="full").verdict == "pass"
     assert explained(lines + unreserved("CUDA0") + NO_GRAPH).failure.class_ == "allocation"
     assert explained(FULL + LOADED + "CUDA error: out of memory\n" + "\n" * 30 + lines).verdict == "fail"
+    assert explained(FULL + LOADED + KILLED + lines).verdict == "fail"
 
 
 @pytest.mark.parametrize(

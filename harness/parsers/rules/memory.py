@@ -108,16 +108,18 @@ MEMORY = (
     allocation(
         r"error: vm_allocate failed|failed to allocate (?:\S+ )?buffer(?: of|,) size|failed to allocate Metal buffer of"
         r"|not enough space in the (?:context's memory pool|scratch memory)|insufficient system resources"
-        r"|ErrorOutOf\w*Memory",
+        r"|ErrorOutOf\w*Memory|memory layout cannot be allocated|insufficient memory - required allocations",
         "{memory} ran out, and the log does not say for which buffer",
         _ANY_BUFFER,
         unless=_HARMLESS,
     ),
 )
 
+UNPINNED = allocation(r"Failed to allocate pinned memory(\.)?", "", "")
+"""With a full stop, as in older builds, the next line gives the reason."""
 RETRIES = {
     allocation(r"retrying without pipeline parallelism|model layout did not fit, applying backoff", "", ""): 20,
     allocation(r"device buffer, using host copies", "", ""): 3,
-    allocation(r"Failed to allocate pinned memory", "", ""): 2,
+    UNPINNED: 2,
 }
 """Lines that answer a failure up to this many lines before them. If the other way fails too, llama.cpp says so."""
