@@ -16,7 +16,7 @@ from harness.parsers.rules.devices import COMPUTING, NO_DEVICE, UNLOADED_BACKEND
 from harness.parsers.rules.memory import MEMORY, OF_THE_PROJECTOR, RETRIES, UNRESERVED
 from harness.parsers.rules.model import DOWNLOADS
 from harness.parsers.rules.requests import BAD_REQUEST, REQUESTS, SERVER_ERROR
-from harness.parsers.settings_shown import OLLAMA_ASKS_FOR_FLASH, SIGNS, Run, Side, shown_by
+from harness.parsers.settings_shown import ASKED_FOR, SIGNS, Run, Side, shown_by
 from harness.parsers.wording import Program
 from harness.schema.results import Failure
 
@@ -38,6 +38,7 @@ _SIDES: dict[Rule, Side] = {memory.OF_THE_HOST: "host", memory.OF_A_DEVICE: "dev
 _CRASH_CLASSES = ("crash", "allocation", "device")
 _DEATHS = tuple(rule for rule in (*COMPUTING, *endings.CRASHES) if rule.class_ in _CRASH_CLASSES)
 _ENDINGS = tuple(rule for rule in FATAL if rule not in DOWNLOADS)  # a good start tries optional files
+_FINAL = re.compile(r"(?i:kill|earlyoom)|(?:CUDA|ROCm|MUSA) error")  # it ends the process, so no retry answers it
 _MOST_CITED, _MOST_STARTS = 3, 1000
 _search_for = cache(any_of)  # only a foreign log needs these searches
 _LOGGED_AS_ERROR = (
@@ -80,6 +81,7 @@ class TroubleReader:
         self._requests: list[Line] = []
         self._earlier_requests: dict[Settings, list[Line]] = {}
         self._bad_requests = 0
+        self._harmless_line = 0
         self.no_device: dict[str, Finding] = {}
         self.logged_error: Line | None = None
         """The last line that llama.cpp logged as an error, and that no rule knows."""
@@ -95,6 +97,8 @@ class TroubleReader:
         if not self._is_own:
             self._build.read(line)
         suspects = _RULES.sift(line.text)
+        if line.number == self._harmless_line and "ggml_vulkan: " in line.text:
+            suspects = [rule for rule in suspects if rule not in MEMORY]
         if not suspects or (not self._is_own and build_failures.CHATTER.search(line.text)):
             return False
         known, is_new = () if self._are_old else self._fatal, False  # only a rule's first line is kept
@@ -116,7 +120,10 @@ class TroubleReader:
         self._signs.add(finding.rule)
 
     def _note_retry(self, finding: Finding) -> None:
-        self._forget(MEMORY, since=finding.line.number - RETRIES[finding.rule])
+        retried = (rule for rule, each in self._fatal.items() if rule in MEMORY and not _FINAL.search(each.line.text))
+        self._forget(tuple(retried), since=finding.line.number - RETRIES[finding.rule])
+        if finding.rule is memory.UNPINNED and finding.detail:
+            self._harmless_line = finding.line.number + 1
 
     def _note_warning(self, finding: Finding) -> None:
         self._warnings[finding.rule] = self._advised(finding)
@@ -129,11 +136,11 @@ class TroubleReader:
             self.no_device[finding.detail] = next(findings(starting.HOST, finding.line), finding)
 
     def _note_projector(self, finding: Finding) -> None:
-        self._note_ignored(finding.rule)
+        self._note_ignored(finding.rule, (UNRESERVED, *_SIDES))
 
-    def _note_ignored(self, rule: Rule) -> None:
+    def _note_ignored(self, rule: Rule, causes: tuple[Rule, ...]) -> None:
         """The start goes on. A failure of the context would have ended it, so that one is an earlier start's."""
-        failed = None if self._are_old or memory.OF_THE_CONTEXT in self._fatal else self._fatal.get(UNRESERVED)
+        failed = None if self._are_old or memory.OF_THE_CONTEXT in self._fatal else self._worst(causes)
         if failed and not self._ignored:
             self._ignored = {rule: self._advised(replace(failed, rule=rule))}
             self._fatal |= self._ignored
@@ -143,7 +150,10 @@ class TroubleReader:
         if finding.shown:
             return finding
         sides = [(each.line.number, _SIDES[rule]) for rule, each in self._fatal.items() if rule in _SIDES]
-        run = self._run()._replace(has_projector=finding.rule is OF_THE_PROJECTOR or finding.rule in REQUESTS)
+        run = self._run()
+        if finding.rule is UNRESERVED and run.projector and not run.is_serving:  # a context would have said more
+            finding = replace(finding, rule=OF_THE_PROJECTOR)
+        run = run._replace(has_projector=finding.rule is OF_THE_PROJECTOR or finding.rule in REQUESTS)
         return replace(finding, shown=shown_by(run, self._signs, max(sides)[1] if sides else None))
 
     def _note_server_error(self, line: Line, status: str, is_down: bool) -> None:
@@ -177,7 +187,7 @@ class TroubleReader:
         if self._requests and len(self._earlier_requests) < _MOST_STARTS:
             self._earlier_requests.setdefault(self._settings(), self._requests)
         self._are_old, self._requests, self._bad_requests = True, [], 0
-        self._signs &= {OLLAMA_ASKS_FOR_FLASH}
+        self._signs &= set(ASKED_FOR)
 
     def note_other_model(self) -> None:
         """A load begins, and not that of a draft model."""
@@ -188,7 +198,7 @@ class TroubleReader:
         self._recover()
 
     def note_loaded(self) -> None:
-        self._note_ignored(UNRESERVED)
+        self._note_ignored(UNRESERVED, (UNRESERVED,))
         self._recover()
 
     def _recover(self) -> None:
@@ -263,4 +273,6 @@ _NOTES = {
 
 
 def _is_unknown(line: Line) -> bool:
-    return not (_HARMLESS.search(line.text) or _RULES.sift(line.text) or build_failures.CHATTER.search(line.text))
+    if _HARMLESS.search(line.text) or build_failures.CHATTER.search(line.text):
+        return False
+    return all(rule in SIGNS for rule in _RULES.sift(line.text))  # an error may quote a command line
