@@ -42,10 +42,10 @@ test: $(DEV) ## The quick tests, which build no llama.cpp: [ARGS='--log-corpus=D
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 tests $(ARGS)
 
 test-real: $(DEV) converter ## Tests against real CPU and Vulkan builds
-	$(BIN)/pytest -m 'real and not long'
+	$(BIN)/pytest -m 'real and not long' $(ARGS)
 
 test-long: $(DEV) converter ## Real tests that need more builds, downloads or time; then fuzz
-	$(BIN)/pytest -m long
+	$(BIN)/pytest -m long $(ARGS)
 	$(MAKE) fuzz
 
 fuzz: $(DEV) ## Fuzz each parser for ten minutes: [ONLY='gguf log'] [ARGS='--seconds 60']

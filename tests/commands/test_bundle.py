@@ -18,8 +18,8 @@ from harness.bundles.wheels import read_installed
         (["cpu"], "same name"),
     ],
 )
-def test_bad_input_writes_nothing(harness, tmp_path, args, said):
-    assert said in harness("bundle", "cpu", "--output", "b.pyz", *args, code=2).stderr
+def test_bad_input_writes_nothing(harness, project, tmp_path, args, said):
+    assert said in harness("bundle", "cpu", *args, "--output", "b.pyz", *project.flags, code=2).stderr
     assert not list(tmp_path.glob("*.pyz"))
 
 

@@ -97,6 +97,14 @@ def test_a_draft_an_adapter_and_a_control_vector_are_hashed_and_placed(harness, 
     assert harness.audit(result) == ("sound", "pass")
 
 
+def test_an_adapter_is_known_by_a_link_too(harness, cpu_build, tmp_path):
+    (link := tmp_path / "link.gguf").symlink_to(model_kinds.adapter(tmp_path / "lora.gguf"))
+    result = harness.verify("cpu", settings=[f"model.adapters=[{link}]"], code=0)
+    assert [(each["role"], each["offload"]["placement"]) for each in result.json["extra_models"]] == [
+        ("adapter", "none")
+    ]
+
+
 def test_a_draft_on_the_cpu_fails_a_full_expectation(harness, vulkan_build, beside):
     harness.verify("vulkan-software", settings=beside, code=0)
     failure = harness.verify("vulkan-software", settings=[*beside, "run.args=[-devd, none]"], code=1).failure
