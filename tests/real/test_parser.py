@@ -52,7 +52,7 @@ def compare(url, model, folder, *args):
         session = SimpleNamespace(
             recipe=recipe, endpoint=endpoint, inputs=inputs, original=None, model=open_unhashed(model)
         )
-        return template._compare(session)
+        return template.compare_prompts(session)
 
 
 def tried(build, text, folder, *args):
