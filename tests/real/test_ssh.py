@@ -1,6 +1,7 @@
 """A matrix on hosts that are reached by a real ssh. They build the tiny project, and start with a bare Python."""
 
 import json
+import re
 import shutil
 import signal
 import subprocess
@@ -85,7 +86,7 @@ def test_cells_run_on_their_hosts_and_pass_the_gate(harness, write, lab, tmp_pat
     assert not list(lab.folder.glob("*/.cache/*-ssh/jobs/*"))
 
     again = harness("matrix", "lab.yaml", "--ssh", env={"LAB_KEY": SECRET}, code=0)
-    assert ("Sending" in first.stderr, "Sending" in again.stderr) == (True, False)
+    assert [bool(re.search(r"Sending \d+ files", each.stderr)) for each in (first, again)] == [True, False]
 
 
 def test_a_host_out_of_reach_leaves_the_others_at_work(harness, write):
