@@ -220,6 +220,7 @@ def test_the_oneapi_environment_is_loaded_once(path, tmp_path, monkeypatch):
     write(tmp_path / "oneapi/setvars.sh", SETVARS)
     icx, icpx = (program(tmp_path / "oneapi/compiler/bin" / name) for name in ("icx", "icpx"))
     monkeypatch.setenv("CXX", "c++")
+    monkeypatch.delenv("OLDPWD", raising=False)  # bash drops it if that folder is gone
     found = toolchain("sycl")
     assert found.options == {"CMAKE_C_COMPILER": str(icx), "CMAKE_CXX_COMPILER": str(icpx)}
     assert found.identity["$DNNLROOT"] == f"{tmp_path}/oneapi/dnnl"
