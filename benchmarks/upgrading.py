@@ -7,10 +7,9 @@ from harness.schema.upgrade import OF_A_SERVER
 
 PARTS = f"--parts={','.join(OF_A_SERVER)}"
 BUILDS = {"native": ["cpu"], "AVX2": ["cpu", "--set=build.options.GGML_NATIVE=OFF"], "portable": ["portable"]}
-# The build and the threads of A, and those of B. The first is a build against itself.
-PAIRS = [(("native", 2), (other, threads)) for threads, other in itertools.product((2, 1, 3, 4), BUILDS)] + [
-    ((other, threads), ("native", 2)) for threads, other in itertools.product((2, 1, 3, 4), ("AVX2", "portable"))
-]
+# A build and its threads. `portable` has no OpenMP: with more threads than cores it spins, and a run takes minutes.
+SIDES = [*itertools.product(("native", "AVX2"), (2, 1, 3, 4)), ("portable", 2), ("portable", 1)]
+PAIRS = list(itertools.product((("native", 2), ("AVX2", 1)), SIDES))
 
 
 def upgrade(folder):
