@@ -4,12 +4,12 @@ One patch puts all bugs of the code into one build, and the variable PLANTED_BUG
 changing bytes in a copy of the library.
 """
 
-import difflib
 import shutil
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+
+from tests.support.planting import write_edits
 
 FOLDER = "ggml/src/ggml-cpu"
 _SWITCH = """
@@ -98,19 +98,11 @@ BUGS = {bug.name: bug for bug in (
 
 
 def write_patch(tree, path):
-    old = {bug.file: (tree / FOLDER / bug.file).read_text() for bug in BUGS.values() if bug.file}
-    new = dict(old)
+    edits = []
     for bug in (each for each in BUGS.values() if each.file):
-        text = new[bug.file]
-        start = text.index(bug.right, text.index(bug.after))
         wrong = bug.wrong.replace("{}", bug.right).replace("@", f'BUG("{bug.name}")')
-        new[bug.file] = text[:start] + wrong + text[start + len(bug.right) :]
-    lines = []
-    for name, text in new.items():
-        sides = (each.splitlines(keepends=True) for each in (old[name], _SWITCH + text))
-        lines += difflib.unified_diff(*sides, f"a/{FOLDER}/{name}", f"b/{FOLDER}/{name}")
-    Path(path).write_text("".join(lines))
-    return path
+        edits.append((f"{FOLDER}/{bug.file}", bug.after, bug.right, wrong))
+    return write_edits(tree, path, _SWITCH, edits)
 
 
 def build_settings(tree, folder):

@@ -4,9 +4,9 @@ One patch puts them all into one build, and the variable PLANTED_CHANGE turns on
 given the variable, so that they do not differ on purpose, and only the patched one reads it.
 """
 
-import difflib
-from pathlib import Path
 from typing import NamedTuple
+
+from tests.support.planting import write_edits
 
 VARIABLE = "PLANTED_CHANGE"
 _SWITCH = f"""#include <cstdlib>
@@ -80,16 +80,8 @@ EDITS = (
 
 
 def write_patch(tree, path):
-    old = {edit.file: (tree / edit.file).read_text() for edit in EDITS}
-    new = dict(old)
-    for edit in EDITS:
-        text = new[edit.file]
-        start = text.index(edit.old, text.index(edit.after))
-        changed = edit.new.replace("{}", edit.old).replace("@", f'PLANTED("{edit.name}")')
-        new[edit.file] = text[:start] + changed + text[start + len(edit.old) :]
-    lines = []
-    for name, text in new.items():
-        sides = (each.splitlines(keepends=True) for each in (old[name], _SWITCH + text))
-        lines += difflib.unified_diff(*sides, f"a/{name}", f"b/{name}")
-    Path(path).write_text("".join(lines))
-    return path
+    edits = [
+        (edit.file, edit.after, edit.old, edit.new.replace("{}", edit.old).replace("@", f'PLANTED("{edit.name}")'))
+        for edit in EDITS
+    ]
+    return write_edits(tree, path, _SWITCH, edits)
