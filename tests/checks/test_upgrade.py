@@ -212,3 +212,16 @@ def test_a_stream_has_the_fields_of_its_events(event, noise):
     assert fields_of(f"data: {text}\n\ndata: {text}\n\ndata: [DONE]") == fields_of(text)
     assert set(event) <= set(fields_of(text))
     assert all(fields_of(noise).values())
+
+
+@pytest.mark.parametrize(
+    ("part", "answers"),
+    [
+        ("memory", {"host_bytes": None}),
+        ("logits", {"likely": {2: {1: 0.6}}}),
+        ("held_out", {"replies": {"line 0": {"question": "another", "text": "-", "right": False}}}),
+    ],
+)
+def test_a_part_with_nothing_to_compare_is_not_called_unchanged(compare, part, answers):
+    for b, status in ((side(), "pass"), (side(**answers), "unavailable")):
+        assert [each.status for each in compare(b).checks if each.name == f"compare.{part}"] == [status]

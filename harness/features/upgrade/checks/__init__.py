@@ -114,8 +114,15 @@ def _doubts(part: Part, a: Side, b: Side) -> Iterator[str]:
 
 
 def _gaps(part: Part, a: Side, b: Side) -> Iterator[str]:
-    if part == "logits" and a.answers and a.answers.sequence and not a.answers.likely:
+    old, new = (side.answers or Answers() for side in (a, b))
+    if part == "logits" and old.sequence and not old.likely:
         yield "A's server gave no probabilities"
+    if part == "logits" and old.likely and not old.likely.keys() & new.likely.keys():
+        yield "A and B gave probabilities at no common place"
+    if part == "held_out" and old.replies and not outputs.paired_replies(old, new):
+        yield "A and B have no row in common"
+    if part == "memory" and not (old.host_bytes and new.host_bytes):
+        yield "the host memory of a server could not be measured"
     failing = [{each.name for each in side.checks if each.status == "fail"} for side in (a, b)]
     for name in sorted(failing[0] & failing[1]) if part == "api" else ():
         yield f"both sides fail {name}, so the server's later checks did not run"

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from statistics import fmean
 
 from harness.checks.retrieval import cosine
-from harness.schema.upgrade import Answers, Change, Side, Tokenized
+from harness.schema.upgrade import Answers, Change, Reply, Side, Tokenized
 
 # Quantized weights round their activations too, each kernel in its own way.
 _MOST_DIVERGENCE, _MOST_UNQUANTIZED = 0.03, 0.002
@@ -107,9 +107,13 @@ def vector_changes(a: Side, b: Side) -> Iterator[Change]:
         )
 
 
+def paired_replies(a: Answers, b: Answers) -> dict[str, tuple[Reply, Reply]]:
+    old, new = a.replies, b.replies
+    return {name: (old[name], new[name]) for name in old if name in new and old[name].question == new[name].question}
+
+
 def reply_changes(a: Side, b: Side) -> Iterator[Change]:
-    old, new = (each.replies for each in _answers(a, b))
-    pairs = {name: (old[name], new[name]) for name in old if name in new and old[name].question == new[name].question}
+    pairs = paired_replies(*_answers(a, b))
     lost, won = (sum((x.right, y.right) == way for x, y in pairs.values()) for way in ((True, False), (False, True)))
     if lost or won:
         # McNemar's exact test: if B is as good as A, each row that changed is as likely to be won as lost.
