@@ -56,13 +56,14 @@ def serve(
 
     Raises `HarnessError` unless every check passes.
     """
+    from harness.checks.other_run import outcome_of_run
     from harness.system.process import stopped_afterwards
 
     record = _verify(recipe, bin_dir, logs, keep=True)
     server = record.server
     with stopped_afterwards(server.pid) if server and server.pid else nullcontext():
         if not (server and record.verdict == "pass"):
-            doubts = "; ".join(each.detail for each in record.checks if each.status == "inconclusive")
+            doubts = outcome_of_run(record).doubt or ""
             why, hint = (record.failure.summary, f"{record.failure.hint} ") if record.failure else (doubts, "")
             error = HarnessError(f"the server was not verified: {why}", f"{hint}See {Path(logs, record.id)}.")
             error.exit_code = record.exit_code or error.exit_code

@@ -80,7 +80,7 @@ class Monitor:
         mark = re.search(r"^VmHWM:\s*(\d+) kB", read_fact(Path(f"/proc/{child.pid}/status")), re.MULTILINE)
         found: dict[str, int | None] = {"peak_memory_bytes": int(mark[1]) << 10 if mark else child.memory_info().rss}
         if self._on_gpu and (reading := read_driver(child.pid, self._env)).nodes:
-            found["gpu_memory_bytes"] = (reading.nvidia_bytes or 0) + sum(reading.drm_bytes.values()) or None
+            found["gpu_memory_bytes"] = reading.device_bytes
             found["gpu_utilisation"] = utilisation()
         return found
 

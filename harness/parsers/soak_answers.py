@@ -1,4 +1,4 @@
-"""The answers that a soak reads: the slots, a chat's tokens, and vectors. They are untrusted."""
+"""The answers that a soak reads: a chat's tokens, and vectors. They are untrusted."""
 
 import json
 import math
@@ -10,7 +10,7 @@ from pydantic import FiniteFloat, TypeAdapter
 from harness.parsers.server_answers import CHAT, read_completion, shape_of
 from harness.schema.server import Choice, Continuation
 
-SLOTS, EMBEDDINGS, RERANK = "/slots", "/embeddings", "/v1/rerank"
+EMBEDDINGS, RERANK = "/embeddings", "/v1/rerank"
 
 
 def read_chat(text: str, stream: bool) -> Continuation:

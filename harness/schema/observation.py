@@ -26,6 +26,10 @@ class DriverReading(Frozen):
     gaps: tuple[str, ...] = ()
     """Why some of its GPU memory may be missing from these figures."""
 
+    @property
+    def device_bytes(self) -> int | None:
+        return (self.nvidia_bytes or 0) + sum(self.drm_bytes.values()) or None
+
 
 class TensorTable(Frozen):
     """What the model's header says that llama.cpp has to place."""

@@ -136,7 +136,7 @@ def _memory(live: LiveServer) -> Iterator[tuple[str, int | None]]:
     process = live.running.process()
     held = host.ask(lambda: held_memory(process.pid), None) if process else None
     yield "host_bytes", held and max(1, held - int(copied))
-    yield "device_bytes", ((driver.nvidia_bytes or 0) + sum(driver.drm_bytes.values()) or None) if driver else None
+    yield "device_bytes", driver.device_bytes if driver else None
 
 
 def _requests(workload: Workload) -> Iterator[tuple[str, Mapping[str, object] | None]]:

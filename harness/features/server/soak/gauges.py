@@ -39,10 +39,10 @@ class Gauges:
         except psutil.Error:
             return {}
         driver = read_driver(process.pid, self._env)
-        on_device = (driver.nvidia_bytes or 0) + sum(driver.drm_bytes.values())
-        self.device_gaps = driver.gaps or ("the driver gives no figure",) * bool(driver.nodes and not on_device)
+        is_silent = bool(driver.nodes and not driver.device_bytes)
+        self.device_gaps = driver.gaps or ("the driver gives no figure",) * is_silent
         load = max(0.0, round((self._load[1] - before) / (self._load[0] - then), 2))
-        return {"host_bytes": held, "device_bytes": on_device or None, "other_load": load}
+        return {"host_bytes": held, "device_bytes": driver.device_bytes, "other_load": load}
 
     def _others_seconds(self) -> float:
         return others_seconds() - (sum(self._process.cpu_times()[:2]) if self._process else 0)

@@ -8,8 +8,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from harness.features.server.soak.traffic import MOST_TOKENS
-from harness.parsers.server_answers import RequestError, read_slots
-from harness.parsers.soak_answers import SLOTS
+from harness.parsers.server_answers import SLOTS, RequestError, read_slots
 from harness.programs.endpoint import Endpoint
 from harness.schema.server import Slot
 from harness.schema.soak_evidence import Stall
