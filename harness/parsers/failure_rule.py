@@ -12,6 +12,7 @@ from harness.schema.results import Failure, FailureClass, Reason, Stage
 
 _FLAG = re.compile(r"""[\\"']*([\w-]+)(?:[\\"':=,]|$)""")
 """The flag or variable that a message is about, among the quotes that a wrapper has added."""
+_OF_THE_FLAG = re.compile(r"the argument has|value for")
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +56,8 @@ class Finding:
         shown, named = self.shown or NOTHING_SHOWN, _FLAG.match(self.detail)
         flag = flag_named(named[1]) if named and self.rule.class_ == "usage" else None
         replacement = flag and (flag.reserved_advice if flag.effect == "reserved" else flag.advice)
+        if "while handling" in self.line.text and not _OF_THE_FLAG.search(self.line.text):
+            replacement = None  # this build has the flag, and refuses only its value
         return Failure(
             class_=self.rule.class_,
             stage=stage,

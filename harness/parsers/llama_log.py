@@ -178,6 +178,7 @@ class _Reader:
         if self._counts() and self.load.weights:
             self.previous = self.load
         if self.load.is_real and not is_draft:  # another process, whose projector and draft model are its own
+            self.troubles.note_other_start()
             self.earlier_end, self.may_be_a_draft = self.load.last_weights_line, False
             self.extras, self.draft_reader = ExtraReader(), None
         self.in_draft = self.in_draft and not self.load.is_real
@@ -197,8 +198,8 @@ class _Reader:
         self.devices = self.device_reader.devices
         self._next_load(line).path = match[1]
         self.in_draft = self.in_draft and "loaded meta data" in match[0]
-        if not self.in_draft:
-            self.troubles.note_other_model()
+        if not self.in_draft and (self.ran or "load_model:" in match[0]):
+            self.troubles.note_other_start()
 
     @_on("loading draft", r"\w+: loading draft model")
     def draft(self, match: Match, line: Line) -> None:

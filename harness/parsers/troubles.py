@@ -13,7 +13,7 @@ from harness.parsers.lines import Line, Search, Sieve, any_of
 from harness.parsers.log_facts import Load
 from harness.parsers.rules import endings, memory, model, starting, warnings
 from harness.parsers.rules.devices import COMPUTING, NO_DEVICE, UNLOADED_BACKEND
-from harness.parsers.rules.memory import MEMORY, OF_THE_PROJECTOR, RETRIES, UNRESERVED
+from harness.parsers.rules.memory import MEMORY, OF_ANOTHER_PROGRAM, OF_THE_PROJECTOR, RETRIES, UNRESERVED
 from harness.parsers.rules.model import DOWNLOADS
 from harness.parsers.rules.requests import BAD_REQUEST, REQUESTS, SERVER_ERROR
 from harness.parsers.settings_shown import ASKED_FOR, SIGNS, Run, Side, shown_by
@@ -34,7 +34,7 @@ _ALL_RULES = (*SIGNS, *RETRIES, *RUN_RULES, SERVER_ERROR)
 RUN_PATTERNS = tuple(rule.pattern for rule in _ALL_RULES)
 
 _RULES = Sieve((rule.pattern, rule) for rule in _ALL_RULES)
-_SIDES: dict[Rule, Side] = {memory.OF_THE_HOST: "host", memory.OF_A_DEVICE: "device"}
+_SIDES: dict[Rule, Side] = {memory.OF_THE_HOST: "host", OF_ANOTHER_PROGRAM: "host", memory.OF_A_DEVICE: "device"}
 _CRASH_CLASSES = ("crash", "allocation", "device")
 _DEATHS = tuple(rule for rule in (*COMPUTING, *endings.CRASHES) if rule.class_ in _CRASH_CLASSES)
 _ENDINGS = tuple(rule for rule in FATAL if rule not in DOWNLOADS)  # a good start tries optional files
@@ -189,12 +189,11 @@ class TroubleReader:
         self._are_old, self._requests, self._bad_requests = True, [], 0
         self._signs &= set(ASKED_FOR)
 
-    def note_other_model(self) -> None:
-        """A load begins, and not that of a draft model."""
+    def note_other_start(self) -> None:
+        """Another process begins. A projector may be loaded before its model, so a load alone does not show that."""
         self._ignored = {}
 
     def note_weights(self) -> None:
-        self._ignored = {}
         self._recover()
 
     def note_loaded(self) -> None:
@@ -210,7 +209,7 @@ class TroubleReader:
         self._forget(MEMORY)
 
     def note_answer(self) -> None:
-        self._forget(REQUESTS)
+        self._forget((*REQUESTS, OF_ANOTHER_PROGRAM))
 
     def _forget(self, rules: tuple[Rule, ...], since: int = 0) -> None:
         if self._fatal:

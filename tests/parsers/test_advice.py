@@ -10,6 +10,7 @@ FULL = load_log([("CPU_Mapped", 30), ("CUDA0", 70)])
 PARTIAL = load_log([("CPU_Mapped", 60), ("CUDA0", 40)], claim="2/5")
 ON_THE_CPU = "load_tensors:   CPU_Mapped model buffer size =   100.00 MiB\n"
 LOADED = "srv  llama_server: model loaded\n"
+ANSWER = "       eval time =     100.00 ms /    10 tokens\n"
 KILLED = "kernel: Memory cgroup out of memory: Killed process 7 (llama-server)\n"
 NO_GRAPH = "llama_init_from_model: failed to initialize the context: failed to allocate compute pp buffers\n"
 NO_CACHE = "llama_init_from_model: failed to initialize the context: failed to allocate buffer for kv cache\n"
@@ -152,7 +153,7 @@ def test_an_earlier_start_is_advised_by_its_own_settings():
         "srv    load_model: loaded multimodal model, 'p.gguf'\n" + LOADED,
         "reserve_compute_meta: graph splits = 1, nodes = 9\nsched_reserve: graph splits = 2\n",
         "warmup: flash attention is enabled\nsrv load_model: loading draft model 'd.gguf'\n" + FULL + LOADED,
-        LOADED + "       eval time =     100.00 ms /    10 tokens\n",
+        LOADED + ANSWER,
     ],
     ids=["server", "tool", "draft", "answer"],
 )
@@ -263,6 +264,37 @@ def test_a_flag_gets_its_replacement(line, words):
 def test_a_line_may_end_in_several_carriage_returns(line):
     for log in (f"{line}\r\r\r\n", WRAPPINGS["Docker JSON"](f"{line}\r\r\n")):
         assert explained(FULL.encode() + (log if isinstance(log, bytes) else log.encode())).verdict != "pass"
+
+
+def test_a_bad_value_is_not_blamed_on_a_newer_build():
+    assert explained('error while handling argument "--draft-max": stoi\n').failure.hint.startswith("Check the value")
+
+
+@pytest.mark.parametrize(
+    "kill",
+    [
+        "kernel: Out of memory: Killed process 7 ({}) total-vm:9kB\n",
+        "kernel: oom-kill:constraint=CONSTRAINT_NONE,task_memcg=/user.slice,task={},pid=7\n",
+        'earlyoom[1]: sending SIGTERM to process 7 uid 1 "{}": badness 900\n',
+    ],
+)
+def test_the_kill_of_another_program_is_no_failure_of_a_server_that_goes_on(kill):
+    other, own = kill.format("firefox"), kill.format("llama-server")
+    assert explained(FULL + LOADED + other + ANSWER).verdict == "pass"
+    for lines in (other, ANSWER + other, own + ANSWER, other + own + ANSWER):
+        assert "host's memory ran out" in advice(FULL + LOADED + lines)
+
+
+@pytest.mark.parametrize("line", ["failed to allocate compute buffer", "failed to allocate KV buffer of size 9"])
+def test_an_allocation_without_an_owner_is_not_called_the_devices(line):
+    assert "device" not in explained(f"{FULL}init: {line}\n").failure.summary
+
+
+def test_a_projector_that_is_loaded_before_its_model_is_not_mended_by_that_load():
+    projector = "clip_ctx: CLIP using CUDA0 backend\n" + unreserved("CUDA0") + "warmup: flash attention is enabled\n"
+    assert "the projector's compute buffer" in advice(projector + FULL + LOADED)
+    assert explained(projector + FULL + LOADED + FULL + LOADED).verdict == "pass"
+    assert explained(projector + LOADED + FULL + LOADED).verdict == "pass"
 
 
 def test_a_crash_loop_is_counted():

@@ -1,5 +1,7 @@
 """What did not fit in memory, and whose memory it was. What relieves a device burdens the host."""
 
+from dataclasses import replace
+
 from harness.parsers.failure_rule import allocation
 from harness.parsers.wording import only
 
@@ -22,24 +24,28 @@ _SMALLER_GRAPH = (
 _HOST_BUFFER = r"(?:CPU\w*|AMX|HBM|BLAS|\w+_Host|output|a \S+ staging) buffer"
 # The server shrinks its prompt cache, and SYCL does without a buffer for reordering.
 _HARMLESS = r"pinned|OOMKilled\W+false|for prompt cache state|async_malloc of"
+_KILL_OF = r"(?:[Oo]ut of memory: Kill(?:ed)? process|oom-kill:constraint=|earlyoom\S* sending SIG)"
+_RUNS_A_MODEL = r'(?:\(|task=|")(?i:o?llama|kobold|python|main|server)'
 
 OF_THE_HOST = allocation(
     rf"(?:failed|unable) to allocate {_HOST_BUFFER}|(?:cpu|amx)_buffer_type_alloc_buffer: failed to allocate"
     r"|std::bad_alloc|: bad allocation|insufficient memory \(attempted|ggml_[mc]alloc: failed to allocate"
     r"|ErrorOutOfHostMemory|_OUT_OF_HOST_MEMORY|runtime: out of memory|runtime: cannot allocate memory"
     r"|error loading model: (?:mmap failed|MapViewOfFile failed|CreateFileMappingA failed)"
-    r"|[Oo]ut of memory: Kill(?:ed)? process|killed by the OOM killer|result 'oom-kill'|systemd-oomd killed"
+    rf"|{_KILL_OF}.*{_RUNS_A_MODEL}|killed by the OOM killer|result 'oom-kill'|systemd-oomd killed"
     r"|Detected \d+ oom[-_]kill|task \d+: Out Of Memory|OOMKilled|OutOfMemoryError: Container killed"
-    r"|[Ee]xceeded (?:job )?memory limit|node was low on resource: memory|oom-kill:constraint="
-    r"|earlyoom\S* sending SIG|\b(?:_Array)?MemoryError(?:: |\\[rn]|(?m:\r?$))",
+    r"|[Ee]xceeded (?:job )?memory limit|node was low on resource: memory"
+    r"|\b(?:_Array)?MemoryError(?:: |\\[rn]|(?m:\r?$))",
     "the host's memory ran out",
     " ".join((*ROOM_ON_THE_HOST, "Or use a smaller context ({context}).")),
     unless=_HARMLESS,
 )
+OF_ANOTHER_PROGRAM = replace(OF_THE_HOST, pattern=_KILL_OF, unless=_RUNS_A_MODEL)
+"""The killed program may be this one under another name, until this one answers again."""
 OF_A_DEVICE = allocation(
     r"(?:cuda|aclrt)Malloc failed|(?:CUDA|ROCm|MUSA) error.*out of memory|CUBLAS_STATUS_ALLOC_FAILED"
     r"|Device memory allocation of size \d+ failed|failed to allocate [\d.]+ MiB \(err|ErrorOutOfDeviceMemory"
-    r"|(?:failed|unable) to allocate \S+ buffer(?: of size|\s*(?m:$))|SYCL\d+: cannot allocate \d+ MiB"
+    r"|(?:failed|unable) to allocate [A-Z]\S{2,} buffer(?: of size|\s*(?m:$))|SYCL\d+: cannot allocate \d+ MiB"
     r"|(?:CUDA|ROCm) error: the resource allocation failed|can't allocate \d+ Bytes"
     r"|_OUT_OF_(?:DEVICE_MEMORY|RESOURCES)",
     "the device's memory ran out",
@@ -104,9 +110,11 @@ MEMORY = (
     ),
     UNRESERVED,
     OF_THE_HOST,
+    OF_ANOTHER_PROGRAM,
     OF_A_DEVICE,
     allocation(
         r"error: vm_allocate failed|failed to allocate (?:\S+ )?buffer(?: of|,) size|failed to allocate Metal buffer of"
+        r"|failed to allocate \S+ buffer\s*(?m:$)"
         r"|not enough space in the (?:context's memory pool|scratch memory)|insufficient system resources"
         r"|ErrorOutOf\w*Memory|memory layout cannot be allocated|insufficient memory - required allocations",
         "{memory} ran out, and the log does not say for which buffer",
