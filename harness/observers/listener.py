@@ -15,6 +15,7 @@ from harness.observers.live_process import mapped_names
 from harness.schema.settings import WILDCARDS, is_loopback
 from harness.system import files
 
+_CLOCK_BOOTTIME = 7  # some builds of Python, such as conda's 3.11, lack this constant of Linux
 _CLOCK_TICK = 0.011
 """The kernel rounds the start of a process down to 10 ms, so a file that was written just before can seem newer."""
 
@@ -179,5 +180,5 @@ def _is_llama(pid: int | None) -> bool:
 def _start_of(server: psutil.Process) -> float:
     started = server.create_time()
     if sys.platform == "linux":  # where psutil counts from a time of boot in whole seconds
-        started += time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) - psutil.boot_time()
+        started += time.time() - time.clock_gettime(_CLOCK_BOOTTIME) - psutil.boot_time()
     return started
