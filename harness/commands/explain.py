@@ -38,16 +38,16 @@ def explain_log(log: Log, expect: Expectations | None = None, backend: str | Non
     start, log = _peek(log)
     if doubt := why_unreadable(start):
         return Explanation(offload=Offload(summary=doubt), failure=None, verdict="inconclusive", doubt=doubt)
-    return (_explain_router if is_of_a_router(start) else _explain_one)(log, start, expect, backend)
+    if is_of_a_router(start):
+        return _explain_router(log, start, expect, backend)
+    return _explain_one(read_facts(log), start, expect, backend)
 
 
 def _explain_router(log: Log, start: str, expect: Expectations | None, backend: str | None) -> Explanation:
     with TemporaryDirectory(prefix="llama-harness-") as folder:
         parts = _split(log, Path(folder))
-        found = {
-            owner: _explain_one(Log(log.name, logfile.from_file(path).pieces), start, expect, backend)
-            for owner, path in parts.items()
-        }
+        facts = {owner: read_facts(Log(log.name, logfile.from_file(path).pieces)) for owner, path in parts.items()}
+    found = {owner: _explain_one(each, start, expect, backend) for owner, each in facts.items()}
     own = found.pop(ITSELF, None)
     if not found and own:
         return own
@@ -61,6 +61,8 @@ def _explain_router(log: Log, start: str, expect: Expectations | None, backend: 
         )
     elif own and own.failure:
         chosen = chosen.model_copy(update={"failure": own.failure, "verdict": "fail", "doubt": None})
+    elif own and facts[ITSELF].failed_requests and chosen.verdict == "pass":
+        name, chosen = "the router", chosen.model_copy(update={"verdict": "inconclusive", "doubt": own.doubt})
     return chosen.model_copy(update={"models": found, "doubt": chosen.doubt and f"{name}: {chosen.doubt}"})
 
 
@@ -81,8 +83,7 @@ def _split(log: Log, folder: Path) -> dict[str, Path]:
         return {owner: Path(file.name) for owner, (file, _) in files.items()}
 
 
-def _explain_one(log: Log, start: str, expect: Expectations | None, backend: str | None) -> Explanation:
-    facts = read_facts(log)
+def _explain_one(facts: LogFacts, start: str, expect: Expectations | None, backend: str | None) -> Explanation:
     process = Process(Observation(log_format="foreign"), facts)
     wanted = Wanted("log", expect or ANY_PLACEMENT, backend, uses_template=facts.load.shape.get("arch") not in ENCODERS)
     found, offload = judge_process(process, wanted), offload_of(process)
@@ -97,7 +98,7 @@ def _explain_one(log: Log, start: str, expect: Expectations | None, backend: str
     doubt = against.check.detail
     if offload.placement == "unknown":
         if against.check.name != RUN:
-            is_build = not _shows_a_run(facts) and is_of_a_build(Log(log.name, [start]))
+            is_build = not _shows_a_run(facts) and is_of_a_build(Log("", [start]))
             doubt = _ONLY_A_BUILD if is_build else f"{doubt}. {ask_for_more(facts)}"
         offload = offload.model_copy(update={"summary": doubt})
     return Explanation(offload=offload, failure=None, verdict="inconclusive", doubt=doubt)

@@ -11,7 +11,7 @@ ITSELF = ""
 
 _SPAWN = re.compile(r"srv +\w+: spawning server instance with name=(.{1,200}?) on port (\d{1,5})\b")
 _FORWARDED = re.compile(rb"\[(?<![^\s\"m]\[) {0,4}(\d{1,5})\] ")
-_ABOUT = re.compile(r"srv +\w+: .{0,200}?\bname=(\S{1,200})")
+_ABOUT = re.compile(r"srv +\w+: .{0,200}?\bname=(.{1,201})")
 _PREFIX_CHARACTERS = 300
 
 
@@ -43,7 +43,8 @@ def owned_runs(log: Log) -> Iterator[tuple[str, bytes]]:
 @lru_cache(maxsize=4096)
 def _run_of(tag: bytes, column: int) -> re.Pattern[bytes]:
     """Return a pattern for the lines that go on from the same model."""
-    return re.compile(rb"(?:.{%d}%b.*\n)++" % (column, re.escape(tag)))
+    # Not `++`, which Python 3.11.2 gets wrong after a group.
+    return re.compile(rb"(?>(?:.{%d}%b.*\n)+)" % (column, re.escape(tag)))
 
 
 def _named_in(line: str, names: dict[bytes, str]) -> str:
@@ -51,8 +52,8 @@ def _named_in(line: str, names: dict[bytes, str]) -> str:
     if spawn := _SPAWN.search(line):
         names[spawn[2].encode()] = spawn[1]
         return spawn[1]
-    about = _ABOUT.search(line)
-    return about[1] if about and about[1] in names.values() else ITSELF
+    rest = f"{about[1].rstrip()} " if (about := _ABOUT.search(line)) else ""
+    return max((name for name in names.values() if rest.startswith(f"{name} ")), key=len, default=ITSELF)
 
 
 def _known_port(line: bytes, names: dict[bytes, str]) -> re.Match[bytes] | None:

@@ -36,7 +36,8 @@ _IS_SO = ASKED_FOR | _signs(
     prompt_cache=r"prompt cache (?:is )?disabled",
     checkpoints=r"context checkpoints disabled",
 )
-SIGNS = (_FORCED_OFF, *_IS_SO)
+ROUTING = usage(r"srv +\w+: (?:starting .{0,20}router|instance name=)", "", "")
+SIGNS = (_FORCED_OFF, ROUTING, *_IS_SO)
 """Lines that show a setting, and are no failure."""
 
 

@@ -16,7 +16,7 @@ from harness.parsers.rules.devices import COMPUTING, NO_DEVICE, UNLOADED_BACKEND
 from harness.parsers.rules.memory import MEMORY, OF_ANOTHER_PROGRAM, OF_THE_PROJECTOR, RETRIES, UNRESERVED
 from harness.parsers.rules.model import DOWNLOADS
 from harness.parsers.rules.requests import BAD_REQUEST, REQUESTS, SERVER_ERROR
-from harness.parsers.settings_shown import ASKED_FOR, SIGNS, Run, Side, shown_by
+from harness.parsers.settings_shown import ASKED_FOR, ROUTING, SIGNS, Run, Side, shown_by
 from harness.parsers.wording import Program
 from harness.schema.results import Failure
 
@@ -107,7 +107,7 @@ class TroubleReader:
                 self._note_server_error(line, finding.detail, is_down)
             elif note := _NOTES.get(finding.rule):
                 note(self, finding)
-            elif finding.rule not in (DOWNLOADS if is_loaded else (endings.EXITED,)):
+            elif finding.rule not in (DOWNLOADS if is_loaded else () if ROUTING in self._signs else (endings.EXITED,)):
                 if self._are_old:
                     # A load without a file is only the result of the download that failed before it.
                     causes = DOWNLOADS if finding.rule in DOWNLOADS else ()

@@ -4,6 +4,8 @@ import textwrap
 
 import pytest
 
+from harness.parsers.lines import Log
+from harness.parsers.router_log import owned_runs
 from tests.support.logs import WRAPPINGS, explained, load_log
 
 FULL = load_log([("CPU_Mapped", 30), ("CUDA0", 70)])
@@ -301,12 +303,38 @@ def test_a_crash_loop_is_counted():
     assert "3 earlier starts" in advice((FULL + "Segmentation fault\n") * 3 + FULL)
 
 
-def test_a_routers_lines_keep_their_model_and_number_when_a_port_is_used_again():
-    def model(name, log):
-        lines = (f"host router[1]: [ 4001] {line}" for line in log.splitlines(keepends=True))
-        return f"srv  load: spawning server instance with name={name} on port 4001\n" + "".join(lines)
+def routed(name, log, port=4001):
+    lines = (f"host router[1]: [{port:5}] {line}" for line in log.splitlines(keepends=True))
+    return f"srv  load: spawning server instance with name={name} on port {port}\n" + "".join(lines)
 
-    log = model("a", FULL) + model("b", FULL + "Segmentation fault\n")
+
+def test_a_routers_lines_keep_their_model_and_number_when_a_port_is_used_again():
+    log = routed("a", FULL) + routed("b", FULL + "Segmentation fault\n")
     found = explained(log)
     assert {name: each.verdict for name, each in found.models.items()} == {"a": "pass", "b": "fail"}
     assert found.failure.evidence[0].line == log.count("\n")
+
+
+def test_a_routers_log_is_split_between_whole_lines():
+    log = routed("a", "") + routed("b", "", 4002) + "p: [ 4001] x\np: [ 4001] y\np: [ 4002] z\n"
+    assert list(owned_runs(Log("", [log])))[2:] == [("a", b"p: [ 4001] x\np: [ 4001] y\n"), ("b", b"p: [ 4002] z\n")]
+
+
+@pytest.mark.parametrize(
+    ("line", "verdict"),
+    [
+        ("srv  run: instance name=my model exited with status 0", "pass"),
+        ("srv  run: instance name=my model exited with status 1", "fail"),
+        ("srv  run: instance name=started earlier exited with status 1", "fail"),
+        ("systemd[1]: router.service: Main process exited, code=exited, status=1/FAILURE", "fail"),
+        ("srv  log_server_r: done request: POST /v1/chat/completions 127.0.0.1 500", "inconclusive"),
+    ],
+)
+def test_a_routers_own_lines_count(line, verdict):
+    start = "an earlier step ended with exit code 1\nsrv  main: starting server in router mode\n"
+    found = explained(start + routed("my", FULL + LOADED) + routed("my model", FULL + LOADED, 4002) + line + "\n")
+    assert (found.verdict, found.models["my"].verdict) == (verdict, "pass")
+
+
+def test_a_models_exit_counts_in_a_routers_rotated_log():
+    assert explained("srv  run: instance name=b exited with status 1\n" + routed("a", FULL + LOADED)).verdict == "fail"

@@ -202,4 +202,4 @@ EXITED = crash(
     # SIGINT and SIGTERM stop a program on purpose. The two long numbers are Ctrl-C on Windows.
     unless=r"(?:code|status|Exited|Error)\W+(?:0|-2|15|130|143|3221225786|1073741510)\b",
 )
-"""It counts only after a load. Before that, the line is more likely about a build or another program."""
+"""It counts only after a load, or in a router. Otherwise it is more likely about a build or another program."""
