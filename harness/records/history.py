@@ -7,11 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
-from pathlib import PurePath
 
 from harness.errors import Exit
 from harness.records.settings import Settings
-from harness.records.store import RECORD, RUN_FOLDER, Gathered, Stored, folder_name
+from harness.records.store import Gathered, Stored, folder_name, run_named_by
 from harness.schema.matrix import Damaged
 from harness.schema.record import Record
 
@@ -155,8 +154,7 @@ class Doubts:
         self._now = now
         self._by_name: dict[str | None, list[tuple[str, Damaged]]] = defaultdict(list)
         for each in problems:
-            path = PurePath(each.path)
-            if named := RUN_FOLDER.fullmatch((path.parent if path.name == RECORD else path).name):
+            if named := run_named_by(each):
                 self._by_name[named["name"]].append((named["started"], each))
             elif each.may_hide_a_run:
                 self._by_name[None].append(("", each))

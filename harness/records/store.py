@@ -159,8 +159,22 @@ def gather(folders: Iterable[Path]) -> Gathered:
             if _is_of_another_run(stored):
                 damaged.append(Damaged(path=str(path), problem=f"it is the record of {stored.record.id}"))
             elif not _is_of_a_self_test(stored):
-                records.setdefault((stored.record.id, stored.sha256), stored)  # a copy is not a second run
+                key = stored.record.id, stored.sha256  # a copy is not a second run
+                if key not in records or _lacks_files(records[key]):
+                    records[key] = stored
+    finished = {each.record.id for each in records.values() if each.is_sealed and each.record.finished}
+    damaged = [each for each in damaged if not ((run := run_named_by(each)) and run[0] in finished)]
     return Gathered(sorted(records.values(), key=lambda each: each.record.started, reverse=True), damaged)
+
+
+def run_named_by(damaged: Damaged) -> re.Match[str] | None:
+    """The folder of a copy may have more after the run's name, such as ` (1)`."""
+    path = Path(damaged.path)
+    return RUN_FOLDER.match((path.parent if path.name == RECORD else path).name)
+
+
+def _lacks_files(stored: Stored) -> bool:
+    return not all(os.path.isfile(stored.path.parent / name) for name in stored.record.files)  # noqa: PTH113
 
 
 def _is_of_a_self_test(stored: Stored) -> bool:

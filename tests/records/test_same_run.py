@@ -1,6 +1,7 @@
 """The fingerprint, and the cell that each record counts for. The gate, --failed and the report must agree."""
 
 import hashlib
+import shutil
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -322,6 +323,28 @@ def test_failed_selects_a_cell_whose_only_record_is_gone(recipe, run, decider):
 def test_a_record_that_was_copied_over_a_failure_does_not_hide_it(recipe, run, agreed):
     passed = run(own := recipe(), 9)
     (run(own, 5, **failing()) / "record.json").write_bytes((passed / "record.json").read_bytes())
+    assert agreed() == "inconclusive"
+
+
+def test_a_cut_copy_of_a_pass_does_not_spoil_it(recipe, run, agreed):
+    passed = run(recipe(), 5)
+    (shutil.copytree(passed, passed.parent / "again" / passed.name) / "record.json").write_text("{")
+    assert agreed() == "pass"
+
+
+@pytest.mark.parametrize(("whole", "partial"), ["ab", "ba"])
+def test_of_two_copies_the_whole_one_counts(tmp_path, whole, partial):
+    sample = min(unpack_samples(tmp_path / "samples", 5).glob("**/run.log")).parent
+    kept, cut = (shutil.copytree(sample, tmp_path / place / sample.name) for place in (whole, partial))
+    (cut / "run.log").unlink()
+    assert [each.path.parent for each in gather([kept.parent, cut.parent]).records] == [kept]
+
+
+def test_a_cut_record_in_a_renamed_folder_may_be_a_later_failure(recipe, run, agreed):
+    run(own := recipe(), 9)
+    shutil.rmtree(later := run(own, 5, **failing()))
+    (copy := later.with_name(f"{later.name} (1)")).mkdir()
+    (copy / "record.json").write_text("{")
     assert agreed() == "inconclusive"
 
 
