@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.backends import BACKENDS
+from harness.errors import UsageError
 from harness.release.cells import Cell
 
 _HOSTED = {"metal": "macos-latest"}
@@ -16,6 +17,19 @@ _PYTHON_IMAGE = "python:3.12"
 _PACKAGES = ("build-essential", "ca-certificates", "ccache", "git", "python3", "python3-venv")
 _MINUTES_TO_RUN = 120
 _GITHUB_HOSTED_MINUTES, _GITHUB_MINUTES = 6 * 60, 5 * 24 * 60
+_PRIVATE_KEY = "LLAMA_HARNESS_SIGNING_KEY"
+_SIGN, _TRUST = (
+    f""" ${{{name}:+{flag} <(printf '%s\\n' "${name}")}}"""
+    for flag, name in (("--key", _PRIVATE_KEY), ("--trust", "LLAMA_HARNESS_PUBLIC_KEY"))
+)
+
+
+def check_runners(cells: Sequence[Cell]) -> None:
+    """A job claims to be its cell's machine, which a hosted runner is not."""
+    for cell in cells:
+        if cell.name and not cell.traits.labels:
+            hint = "Give it the `labels` of that machine's runner."
+            raise UsageError(f"{cell.id} stands for one machine, but would go to any hosted runner", hint)
 
 
 def _builds_only(cell: Cell) -> bool:
@@ -82,23 +96,24 @@ def for_gitlab(cells: Sequence[Cell], args: Sequence[str], gating: bool, package
     """Return a child pipeline. `args` name the matrix and fix its commits."""
     install = _script("install", package=package)
     report = ["llama-harness", "report", *(args if gating else ())]
-    reports = [shlex.join([*report, f"--output=report.{suffix}"]) for suffix in ("html", "xml")]
+    sign, trust = (_SIGN, _TRUST) if gating else ("", "")
+    reports = [shlex.join([*report, f"--output=report.{suffix}"]) + trust for suffix in ("html", "xml")]
     return {
         "workflow": {"rules": [{"when": "always"}]},
         "stages": ["cells", "report"],
-        **{_title(cell): _gitlab_job(cell, args, install) for cell in cells},
+        **{_title(cell): _gitlab_job(cell, args, install, sign) for cell in cells},
         "gate" if gating else "report": {
             "stage": "report",
             "when": "always",
             "image": _PYTHON_IMAGE,
             "before_script": [install],
-            "script": [*reports, *([shlex.join(["llama-harness", "gate", *args])] if gating else ())],
+            "script": [*reports, *([shlex.join(["llama-harness", "gate", *args]) + trust] if gating else ())],
             "artifacts": {"when": "always", "paths": ["logs", "report.html"], "reports": {"junit": "report.xml"}},
         },
     }
 
 
-def _gitlab_job(cell: Cell, args: Sequence[str], install: str) -> dict[str, Any]:
+def _gitlab_job(cell: Cell, args: Sequence[str], install: str, sign: str) -> dict[str, Any]:
     backend, labels = cell.recipe.backend, list(cell.traits.labels)
     flags = ["--only", cell.id, *(["--build-only"] if _builds_only(cell) else ())]
     job = {
@@ -110,7 +125,7 @@ def _gitlab_job(cell: Cell, args: Sequence[str], install: str) -> dict[str, Any]
         "timeout": f"{_minutes(cell)} minutes",
         "allow_failure": not cell.traits.required,
         "before_script": list(filter(None, [_system_packages(cell), install])),
-        "script": [shlex.join(["llama-harness", "matrix", *args, *flags])],
+        "script": [shlex.join(["env", "-u", _PRIVATE_KEY, "llama-harness", "matrix", *args, *flags]) + sign],
         "artifacts": {"when": "always", "paths": ["logs"]},
     }
     if _is_disposable(cell):  # otherwise the machine keeps its own caches

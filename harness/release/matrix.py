@@ -26,7 +26,7 @@ from harness.recipe.inputs import model_bytes
 from harness.records.store import gather, read
 from harness.redaction import hide_logins
 from harness.release import ci_jobs
-from harness.release.cells import Cell, MatrixFile, cells_of, is_claimed, select
+from harness.release.cells import Cell, MatrixFile, cells_of, is_claimed, is_named, read_matrix, select
 from harness.release.decide import CellDecider, mark_of, result_of
 from harness.release.gate import MatrixChoice, as_at_flag, open_matrix, policy_for, resolve_branches
 from harness.release.results import JobOutput, record_lost_job, result_from
@@ -74,6 +74,10 @@ def emit_jobs(choice: MatrixChoice, options: MatrixOptions, system: str, progres
     if any(hide_logins(word) != word for word in choice.arguments({})):
         raise UsageError("--source holds a login, which would be written into the pipeline", "Use a credential helper.")
     cells, commits = list_cells(choice, options, progress)
+    if choice.pin:  # a release must not wait for a machine that is away, nor fail on a cell that the gate waives
+        waivers = [each for each in read_matrix(choice.file).matrix.waivers if each.until >= datetime.now(UTC).date()]
+        cells = [cell for cell in cells if not any(is_named(cell, each.cell) for each in waivers)] or cells
+    ci_jobs.check_runners(cells)
     if system == "github":
         return ci_jobs.for_github(cells, as_at_flag(commits), installation.origin())
     # Only a release names its pin.

@@ -9,6 +9,7 @@ from harness.errors import UsageError
 from harness.recipe import shipped
 from harness.redaction import hide_logins
 from harness.release.cells import cells_of, read_matrix
+from harness.release.ci_jobs import check_runners
 from harness.system import installation
 
 _PACKAGE_HINT = "Give --package a git URL of llama-harness, or its wheel in this repository."
@@ -16,6 +17,10 @@ _PACKAGE_HINT = "Give --package a git URL of llama-harness, or its wheel in this
 
 def workflow_for(system: str, matrix: str | None, package: str | None) -> str:
     """Return one file for `github` or `gitlab`. It lists the cells when it runs, so it outlasts edits of the matrix."""
+    here = Path.cwd()
+    if (top := next((each for each in (here, *here.parents) if (each / ".git").exists()), here)) != here:
+        summary = "the jobs run at the top of the repository, where a name may mean another recipe or pin"
+        raise UsageError(summary, f"Run this in {top}.")
     fill_in = _for_github if system == "github" else _for_gitlab
     return fill_in(_as_yaml(_matrix_on_runner(matrix)), _as_yaml(_package_on_runner(package or installation.origin())))
 
@@ -64,7 +69,8 @@ def _as_yaml(text: str) -> str:
 
 def _matrix_on_runner(name: str | None) -> str:
     file = read_matrix(name)
-    cells_of(file, dict.fromkeys(file.branches, "0" * 40))  # a mistake shows now, and no branch is looked up
+    # A mistake shows now, and no branch is looked up.
+    check_runners(cells_of(file, dict.fromkeys(file.branches, "0" * 40)))
     if file.path.resolve() == shipped.RECIPES / "matrices/default.yaml":
         return ""
     return _in_repository(file.path, "Move the matrix there, or run this in the repository that has it.")
@@ -75,14 +81,15 @@ def _package_on_runner(package: str) -> str:
         raise UsageError("it is not known where the runners can get llama-harness", _PACKAGE_HINT)
     if "file:/" in package:
         raise UsageError(f"{hide_logins(package)} is only on this machine", _PACKAGE_HINT)
+    if re.match(r"(https?|ssh)://", package) and not re.search(r"\.(whl|zip|t?gz)\b", package):
+        return f"git+{package}"  # pip would take it for an archive
     is_path = "://" not in package and ("/" in package or package.startswith(".") or package.endswith((".whl", ".gz")))
     return _in_repository(Path(package), _PACKAGE_HINT) if is_path else package
 
 
 def _in_repository(path: Path, hint: str) -> str:
     """Return the path as a job sees it, from the top of the checkout."""
-    here, found = Path.cwd(), path.resolve()
-    top = next((folder for folder in (here, *here.parents) if (folder / ".git").exists()), here)
+    top, found = Path.cwd(), path.resolve()
     if not (found.exists() and found.is_relative_to(top)):
         raise UsageError(f"the runners would not find {path}: it is not in {top}", hint)
     return "." if found == top else f"./{found.relative_to(top)}"

@@ -18,7 +18,8 @@ def users_repository(tmp_path, monkeypatch):
     for name in ("outside.yaml", "repo/ci/m.yaml", "repo/ci/${{ github.token }}.yaml", "repo/ci/h.whl"):
         (tmp_path / name).write_text("recipes: [cpu]\nbranches: [master]")
     (tmp_path / "repo/ci/wrong.yaml").write_text("recipes: [no-such-recipe]")
-    monkeypatch.chdir(tmp_path / "repo/ci")
+    (tmp_path / "repo/ci/named.yaml").write_text("include: [{recipe: cpu, name: graviton}]")
+    monkeypatch.chdir(tmp_path / "repo")
 
 
 def own(name):
@@ -40,11 +41,11 @@ def test_the_projects_own_files_are_what_is_emitted(monkeypatch):
 
 @pytest.mark.parametrize(("system", "key"), [("github", "env"), ("gitlab", "variables")])
 @pytest.mark.parametrize("name", ["m.yaml", 'inputs.gate PACKAGE: "." #\\1 é😀.yaml'])
-@pytest.mark.parametrize(("package", "written"), [("h.whl", "./ci/h.whl"), (URL, URL), (None, URL)])
+@pytest.mark.parametrize(("package", "written"), [("ci/h.whl", "./ci/h.whl"), (URL, URL), (URL[4:], URL), (None, URL)])
 def test_the_matrix_and_package_are_text_as_a_job_sees_it(tmp_path, monkeypatch, system, key, name, package, written):
     monkeypatch.setattr(installation, "origin", lambda: URL)
     (tmp_path / "repo/ci" / name).write_text("recipes: [cpu]")
-    found = yaml.safe_load(workflow_for(system, name, package))[key]
+    found = yaml.safe_load(workflow_for(system, f"ci/{name}", package))[key]
     assert (found["MATRIX"], found["LLAMA_HARNESS_PACKAGE"]) == (f"./ci/{name}", written)
 
 
@@ -53,6 +54,7 @@ def test_the_matrix_and_package_are_text_as_a_job_sees_it(tmp_path, monkeypatch,
     [
         ("../../outside.yaml", URL, "would not find"),
         ("wrong.yaml", URL, "no-such-recipe"),
+        ("named.yaml", URL, "stands for one machine"),
         ("${{ github.token }}.yaml", URL, "plain text"),
         ("m.yaml", "a\nb", "plain text"),
         ("m.yaml", "--pre", "plain text"),
@@ -65,7 +67,7 @@ def test_the_matrix_and_package_are_text_as_a_job_sees_it(tmp_path, monkeypatch,
 def test_what_cannot_work_on_a_runner_is_refused(monkeypatch, matrix, package, said):
     monkeypatch.setattr(installation, "origin", lambda: "")
     with pytest.raises(UsageError, match=said) as caught:
-        workflow_for("github", matrix, package)
+        workflow_for("github", f"ci/{matrix}", package)
     assert "hunter2" not in str(caught.value)
 
 
@@ -79,3 +81,21 @@ def test_no_file_is_overwritten_and_no_flag_is_ignored(harness, tmp_path):
     for flag in ("--pin=default", "--only=cpu"):
         assert "takes only" in harness(*emit, flag, code=2).stderr
     assert "are for a workflow" in harness("matrix", "--list", "--output=x.yml", code=2).stderr
+
+
+def test_a_workflow_is_not_emitted_where_names_mean_other_recipes(monkeypatch):
+    monkeypatch.chdir("ci")
+    with pytest.raises(UsageError, match="top of the repository"):
+        workflow_for("github", "m.yaml", URL)
+
+
+def test_a_hosted_runner_does_not_stand_in_for_a_named_machine(harness):
+    assert "cpu@own+graviton" in harness("matrix", "repo/ci/named.yaml", "--emit=gitlab", code=2).stderr
+
+
+def test_a_release_has_no_job_for_a_cell_that_is_waived(harness, tmp_path):
+    waivers = "[{cell: sycl, reason: away, until: 2999-01-01}, {cell: cuda, reason: back, until: 2020-01-01}]"
+    (tmp_path / "m.yaml").write_text(f"recipes: [cuda, sycl]\nwaivers: {waivers}")
+    for flags, backends in (([], ["cuda", "sycl"]), (["--pin=default"], ["cuda"])):
+        jobs = harness("matrix", "m.yaml", "--emit=github", *flags, code=0).json["include"]
+        assert [job["backend"] for job in jobs] == backends

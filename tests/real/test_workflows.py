@@ -106,10 +106,14 @@ def shell(tmp_path, cpu_build):
     return run
 
 
+def key_pair():
+    key = subprocess.check_output([need("openssl"), "genpkey", "-algorithm", "ed25519"], text=True)
+    return key, subprocess.check_output(["openssl", "pkey", "-pubout"], input=key, text=True)
+
+
 def test_the_github_steps_from_plan_to_gate(shell, tmp_path):
     script = {name: step.get("run") for name, step in steps().items()}
-    key = subprocess.check_output([need("openssl"), "genpkey", "-algorithm", "ed25519"], text=True)
-    public = subprocess.check_output(["openssl", "pkey", "-pubout"], input=key, text=True)
+    key, public = key_pair()
     assert shell(script["Resolve the cells"]) == 0
     (job,) = yaml.safe_load((tmp_path / "GITHUB_OUTPUT").read_text().removeprefix("jobs="))["include"]
     assert shell(script["Run the cell"], CELL=job["id"], BUILD_ONLY="--build-only") == 0
@@ -127,6 +131,8 @@ def test_the_gitlab_jobs_from_plan_to_gate(shell, tmp_path):
     statuses = [shell("\n".join(pipeline[job]["script"])) for job in ("gate", "cpu@default", "gate")]
     assert statuses == [1, 0, 0]
     assert (tmp_path / "report.xml").exists()
+    keys = dict(zip(("LLAMA_HARNESS_SIGNING_KEY", "LLAMA_HARNESS_PUBLIC_KEY"), key_pair(), strict=True))
+    assert [shell("\n".join(pipeline[job]["script"]), **keys) for job in ("gate", "cpu@default", "gate")] == [1, 0, 0]
 
 
 def test_a_gpu_job_gets_its_gpus_its_time_and_no_foreign_image(harness, tmp_path):

@@ -124,10 +124,11 @@ def not_ready(file: MatrixFile, cells: Sequence[Cell], found: Mapping[str, Diagn
             reasons[cell.id] = f"no host has the labels {', '.join(sorted(labels_of(cell)))}"
         elif isinstance(told := found[chosen[cell.id]], str):
             reasons[cell.id] = f"{chosen[cell.id]} did not answer"
-        elif not all(
-            (each.can_build or cell.recipe.artifact) and each.can_run is not False
-            for each in told.recipes
-            if each.recipe == cell.recipe.name
-        ):
+        elif not _is_ready(told, cell):
             reasons[cell.id] = f"{chosen[cell.id]} is not ready for {cell.recipe.name}"
     return reasons
+
+
+def _is_ready(told: Diagnosis, cell: Cell) -> bool:
+    own = [each for each in told.recipes if each.recipe == cell.recipe.name]
+    return bool(own) and all((each.can_build or cell.recipe.artifact) and each.can_run is not False for each in own)
