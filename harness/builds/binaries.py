@@ -92,7 +92,7 @@ def hash_binaries(paths: dict[str, Path], progress: Progress) -> dict[str, str]:
     real = sorted({path.resolve() for path in paths.values()})
     hashes = {}
     with progress.step("Hashing the binaries") as advance:
-        for done, path in enumerate(real):
-            advance(done, len(real))
-            hashes[path] = files.sha256(path)
+        for path, digest in zip(real, files.sha256_of_each(real), strict=True):
+            hashes[path] = digest
+            advance(len(hashes), len(real))
     return {name: hashes[path.resolve()] for name, path in paths.items()}

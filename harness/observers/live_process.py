@@ -28,9 +28,9 @@ def loaded_files(live: Live, env: Mapping[str, str]) -> dict[str, str] | None:
         ours = {path for path in mapped if is_llama_library(Path(path).name)} | _injected(mapped, env, live.root)
         if live.executable is not None:
             ours.add(os.path.realpath(live.executable) if live.executable else psutil.Process(live.pid).exe())
-        here = {path: Path(live.root + path) for path in ours}
-        hashes = {name: files.sha256(path) if path.exists() else _GONE for name, path in here.items()}
-        return dict(sorted(hashes.items())) if mapped else None
+        here = {name: path for name in ours if (path := Path(live.root + name)).exists()}
+        hashes = dict(zip(here, files.sha256_of_each(here.values()), strict=True))
+        return {name: hashes.get(name, _GONE) for name in sorted(ours)} if mapped else None
     return None
 
 

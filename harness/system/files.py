@@ -5,12 +5,13 @@ import hashlib
 import mmap
 import os
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _CHUNK = 1 << 20
+_HASHED_AT_ONCE = 4
 _LEAST_FREE_BYTES = 1 << 20
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -27,6 +28,12 @@ def sha256(path: Path, on_bytes: Callable[[int], None] = lambda count: None) -> 
             on_bytes(file.tell())
         digest.update(chunk)
     return digest.hexdigest()
+
+
+def sha256_of_each(paths: Iterable[Path]) -> Iterator[str]:
+    """Hash several files side by side."""
+    with ThreadPoolExecutor(_HASHED_AT_ONCE) as pool:
+        yield from pool.map(sha256, paths)
 
 
 def signature(path: Path) -> tuple[int, ...] | None:
