@@ -1,5 +1,6 @@
 """The flags of llama.cpp that the harness must understand. Any other flag is passed on, and never looked at."""
 
+import re
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
@@ -202,3 +203,9 @@ def has_effect(word: str, *effects: Effect) -> bool:
 def as_flag(word: str) -> str:
     """llama.cpp reads underscores in flags as hyphens, and names a variable after its flag."""
     return (f"--{word.removeprefix(VARIABLE).lower()}" if word.startswith(VARIABLE) else word).replace("_", "-")
+
+
+def default_in(entry: str) -> str | None:
+    """Return the default that an entry of --help names."""
+    found = re.search(r"default:\s*('[^']*'|[^\s,)]*)", entry)
+    return found[1].strip("'") if found else None

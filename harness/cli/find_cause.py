@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from harness.cli import options
-from harness.cli.options import LOOKS, RUN_HELP, RecipeFlags, Rounds, Threshold
+from harness.cli.options import RUN_HELP, RecipeFlags, Rounds, Threshold
 from harness.cli.output import conclude, finish, print_result
 from harness.errors import VERDICT_EXITS
 
@@ -76,7 +76,7 @@ def bisect(
     Example: llama-harness bisect vulkan --good v0.7.0 --bad master --on placement --source ~/src/llama.cpp
     """
     from harness.commands.bisect import bisect
-    from harness.commands.compare import CompareSettings
+    from harness.commands.compare import LOOKS, CompareSettings
     from harness.recipe.for_commands import BRIEF
 
     flags = RecipeFlags(model, source=source, overrides=overrides).with_line(line)

@@ -10,7 +10,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from harness.cli import options
-from harness.cli.options import LOOKS, RecipeFlags, Rounds, Threshold
+from harness.cli.options import RecipeFlags, Rounds, Threshold
 from harness.cli.output import conclude
 from harness.errors import UsageError
 
@@ -108,7 +108,7 @@ def compare(
 
     Example: llama-harness compare v0.7.0 default --recipe cuda --output upgrade.html -- llama-server -m model.gguf
     """
-    from harness.commands.compare import CompareSettings, compare
+    from harness.commands.compare import LOOKS, CompareSettings, compare
     from harness.recipe.for_commands import BRIEF, names_a_pin
     from harness.recipe.load import artifact_overrides
     from harness.reports.pages import HTML, MARKDOWN

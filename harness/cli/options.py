@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from harness.schema.recipe import Recipe
 
 RUN_HELP = "A run's folder, or its record.json."
-LOOKS = (10, 30, 100)
 
 
 def _recipe_names() -> list[str]:

@@ -37,13 +37,14 @@ from harness.system import files, locks
 from harness.system.progress import Progress
 from harness.verdicts.recorder import Recorder
 
+LOOKS = (10, 30, 100)
 _OF_A_BUILD = ("option.", "compiler.")
 _CERTAIN_LOOKS, _MOST_SECONDS = 2, 1200
 
 
 @dataclass(frozen=True)
 class CompareSettings:
-    looks: tuple[int, ...] = (10, 30, 100)
+    looks: tuple[int, ...] = LOOKS
     """The rounds after which it is judged. A later look is taken only while the result is inconclusive."""
     threshold: float = 0.05
 

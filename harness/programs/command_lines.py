@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from harness.backends import BACKENDS
-from harness.llama_flags import DOWNLOAD, HOST, KEPT_OUT, MODEL, PORT, PREFIX, has_effect
+from harness.llama_flags import DOWNLOAD, HOST, KEPT_OUT, MODEL, PORT, PREFIX, default_in, has_effect
 from harness.parsers.command_line import parted
 from harness.programs.flags import ALL_LAYERS, Flags, setting_arguments, slot_arguments
 from harness.schema.deployment import Deployment
@@ -73,7 +73,9 @@ def deployment_of(given: Recipe, arguments: Sequence[str], flags: Flags) -> Depl
         [" ".join((flag, *values)) for flag, values in flags.grouped(parted(each, MODEL)[1])]
         for each in (line[1:], arguments)
     )
-    host, port = ([flags.default_of(flag.name) or "?", *flag.values(line)][-1] for flag in (HOST, PORT))
+    host, port = (
+        [default_in(flags.entries.get(flag.name, "")) or "?", *flag.values(line)][-1] for flag in (HOST, PORT)
+    )
     scheme = "https" if "--ssl-key-file" in line else "http"
     return Deployment(
         address=f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}{prefix_of(line)}",

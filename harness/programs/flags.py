@@ -48,10 +48,6 @@ class Flags:
     def mentions(self, flag: str, text: str) -> bool:
         return text in self.entries.get(flag, "")
 
-    def default_of(self, flag: str) -> str | None:
-        found = re.search(r"\(default: '?([^\s,')]+)", " ".join(self.entries.get(flag, "").split()))
-        return found[1] if found else None
-
     def grouped(self, args: Sequence[str]) -> Iterator[tuple[str, Sequence[str]]]:
         """Each flag among `args` with its values. An unknown flag is a group too, so that no word is lost.
 

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness import load_recipe
+from harness.features.server.checks.tools import LACKS
 from harness.features.upgrade import checks
 from harness.parsers.shapes import fields_of
 from harness.records.run_folder import RunFolder
@@ -49,6 +50,7 @@ ANSWERS = {
     "vectors": [[1, 0]],
     "replies": rows("++++++--"),
     "host_bytes": 100 * MIB,
+    "device_bytes": 100 * MIB,
 }
 
 
@@ -218,6 +220,8 @@ def test_a_stream_has_the_fields_of_its_events(event, noise):
     ("part", "answers"),
     [
         ("memory", {"host_bytes": None}),
+        ("memory", {"device_bytes": None}),
+        ("held_out", {"replies": rows("+++")}),
         ("logits", {"likely": {2: {1: 0.6}}}),
         ("held_out", {"replies": {"line 0": {"question": "another", "text": "-", "right": False}}}),
     ],
@@ -225,3 +229,9 @@ def test_a_stream_has_the_fields_of_its_events(event, noise):
 def test_a_part_with_nothing_to_compare_is_not_called_unchanged(compare, part, answers):
     for b, status in ((side(), "pass"), (side(**answers), "unavailable")):
         assert [each.status for each in compare(b).checks if each.name == f"compare.{part}"] == [status]
+
+
+@pytest.mark.parametrize("detail", [*LACKS, "the model did not get to the end of a forced call"])
+def test_the_loss_of_tools_blocks_whatever_its_cause(compare, detail):
+    a, b = (side(checks=[{"name": "server.tools", "status": s, "detail": detail}]) for s in ("pass", "unavailable"))
+    assert blocking(compare(b, a)) == ["api.server.tools"] * (detail in LACKS)

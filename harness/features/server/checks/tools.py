@@ -26,6 +26,11 @@ TOOL = {
         },
     },
 }
+LACKS = _REFUSED, _DROPPED, _NO_CALLS = (
+    "the server refuses tools, because it runs without --jinja",
+    "the chat template has no tools, so the server drops them in silence",
+    "the chat template lists tools, but has no place for their calls",
+)
 _HINT = f"Suspect a proxy in front of the server, then the chat template and the commit. See {REQUESTS}."
 
 
@@ -64,12 +69,10 @@ def check_tools(evidence: Evidence) -> Iterator[Outcome]:
 
 def _lack(seen: ToolUse) -> str | None:
     if seen.prompt_tokens is None:
-        return "the server refuses tools, because it runs without --jinja"
-    if not (are_in_prompt(seen) or seen.claims_tools):
-        return "the chat template has no tools, so the server drops them in silence"
-    if are_in_prompt(seen) and not seen.claims_calls:
-        return "the chat template lists tools, but has no place for their calls"
-    return None
+        return _REFUSED
+    if not are_in_prompt(seen):
+        return None if seen.claims_tools else _DROPPED
+    return None if seen.claims_calls else _NO_CALLS
 
 
 def _faults(seen: ToolUse, replies: dict[str, Completion], last: Completion) -> Iterator[str]:

@@ -117,12 +117,15 @@ def _gaps(part: Part, a: Side, b: Side) -> Iterator[str]:
     old, new = (side.answers or Answers() for side in (a, b))
     if part == "logits" and old.sequence and not old.likely:
         yield "A's server gave no probabilities"
-    if part == "logits" and old.likely and not old.likely.keys() & new.likely.keys():
-        yield "A and B gave probabilities at no common place"
-    if part == "held_out" and old.replies and not outputs.paired_replies(old, new):
-        yield "A and B have no row in common"
+    if part == "logits" and 2 * len(old.likely.keys() & new.likely.keys()) < len(old.likely):
+        yield "B gave probabilities at fewer than half of A's places"
+    if part == "held_out" and (unpaired := len(old.replies) - len(outputs.paired_replies(old, new))):
+        yield f"B was not asked {unpaired} of A's {len(old.replies)} rows"
     if part == "memory" and not (old.host_bytes and new.host_bytes):
         yield "the host memory of a server could not be measured"
+    has_gpu = any(not each.software for side in (a, b) for each in side.offload.devices)
+    if part == "memory" and has_gpu and not (old.device_bytes and new.device_bytes):
+        yield "the offload and the host's memory are no worse, but no driver gave the device's memory for both sides"
     failing = [{each.name for each in side.checks if each.status == "fail"} for side in (a, b)]
     for name in sorted(failing[0] & failing[1]) if part == "api" else ():
         yield f"both sides fail {name}, so the server's later checks did not run"

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 
+from harness.features.server.checks.tools import LACKS
 from harness.features.upgrade.checks.options import (
     applying,
     are_alike,
@@ -123,7 +124,7 @@ def check_changes(a: Side, b: Side) -> Iterator[Change]:
     for check in (each for each in b.checks if each.name.startswith("server.")):
         was = before.get(check.name)
         if check.status in ("fail", "inconclusive") or (check.status == "unavailable" and was == "pass"):
-            blocks = was != check.status and (check.status == "fail" or "has no tools" in check.detail)
+            blocks = was != check.status and (check.status == "fail" or check.detail in LACKS)
             summary = f"{check.name} is {check.status} on B, and {was or 'was not reached'} on A: {check.detail}"
             yield Change(
                 name=f"api.{check.name}", summary=summary, blocks=blocks, hint="B's own record has the evidence."

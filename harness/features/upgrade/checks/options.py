@@ -3,10 +3,9 @@
 import re
 from contextlib import suppress
 
-from harness.llama_flags import as_flag
+from harness.llama_flags import as_flag, default_in
 from harness.schema.upgrade import Side
 
-_DEFAULT = re.compile(r"default: ?('[^']*'|[^\s,)]*)")
 _SWITCHES = {"": "enabled", "on": "enabled", "true": "enabled", "off": "disabled", "false": "disabled"}
 
 
@@ -30,8 +29,7 @@ def spellings(name: str, side: Side) -> list[str]:
 
 
 def default_of(flag: str, side: Side) -> str | None:
-    found = _DEFAULT.search(entry_of(flag, side) or "")
-    return found[1].strip("'") if found else None
+    return default_in(entry_of(flag, side) or "")
 
 
 def given(flag: str, side: Side) -> str | None:
