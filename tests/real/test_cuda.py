@@ -1,4 +1,4 @@
-"""A real CUDA build, which needs no GPU. The first run compiles for about 40 minutes on 2 cores."""
+"""A real CUDA build, which needs no GPU. It leaves out flash attention, whose kernels take long to compile."""
 
 import ctypes
 import os
@@ -17,7 +17,7 @@ TOOLKIT = [
     *("cuda-driver-dev", "cuda-cuobjdump"),
 ]
 NVML = "cuda-nvml-dev=13.1.115"  # conda-forge has none for 13.0
-HOPPER = "build.options.CMAKE_CUDA_ARCHITECTURES=90"
+HOPPER = ["build.options.CMAKE_CUDA_ARCHITECTURES=90", "build.options.GGML_CUDA_FA=OFF"]
 
 
 @pytest.fixture(scope="module")
@@ -35,11 +35,12 @@ def toolkit():
 @pytest.fixture(scope="module")
 def cuda_build(toolkit, tmp_path_factory):
     harness = Harness(tmp_path_factory.mktemp("cuda"))
-    return harness("build", "cuda", f"--set={HOPPER}", "--json", env={"CUDA_PATH": str(toolkit)}, code=0).json["build"]
+    flags = [f"--set={each}" for each in HOPPER]
+    return harness("build", "cuda", *flags, "--json", env={"CUDA_PATH": str(toolkit)}, code=0).json["build"]
 
 
 def verify(harness, toolkit, **env):
-    result = harness.verify("cuda", settings=[HOPPER], env={"CUDA_PATH": str(toolkit), **env}, code=1)
+    result = harness.verify("cuda", settings=HOPPER, env={"CUDA_PATH": str(toolkit), **env}, code=1)
     assert result.json["build"]["reused"]
     return result
 

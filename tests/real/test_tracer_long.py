@@ -16,6 +16,7 @@ from harness.parsers.llama_log import read_facts
 from harness.processes.observe import observation
 from harness.system import environment, logfile
 from tests.support import models
+from tests.support.preloaded import compile_c
 from tests.support.watching import ON_LAVAPIPE, placements, watch
 
 pytestmark = pytest.mark.long
@@ -137,10 +138,13 @@ def architectures(source_tree, vulkan_build, tmp_path_factory):
 @pytest.mark.skipif(sys.platform != "linux", reason="needs lavapipe")
 @pytest.mark.parametrize("layers", [99, 2])
 def test_trace_and_log_agree_on_every_architecture(architectures, vulkan_build, tmp_path, layers):
-    differing = {}
+    """Graphs are scheduled and not computed: Mesa takes over ten minutes to compile one kernel of some of them."""
+    (tmp_path / "idle.c").write_text("int ggml_backend_graph_compute_async(void *backend, void *graph) { return 0; }")
+    compile_c("-shared", "-fPIC", "idle.c", "-o", "idle.so")
+    differing, env = {}, ON_LAVAPIPE | {"LD_PRELOAD": str(tmp_path / "idle.so")}
     for model in architectures:
         argv = [vulkan_build / "llama-cli", "-m", model, "-ngl", layers, "-fit", "off", "-c", 256, "-v"]
-        process = traced_load([*argv, "-st", "-p", "Hi", "-n", 2], model, ON_LAVAPIPE, tmp_path / "log")
+        process = traced_load([*argv, "-st", "-p", "Hi", "-n", 2], model, env, tmp_path / "log")
         traced, logged = offload_of(process), offload_from_log(process.log, process.observation.table)
         if traced.source != "trace" or traced.placement != logged.placement or disagreement_of(process):
             differing[model.name] = disagreement_of(process) or (traced.summary, logged.summary)
