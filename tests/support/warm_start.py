@@ -4,6 +4,7 @@ Each run still is a process of its own, with its own streams, folder and environ
 a cold start: see `_fixed_at_start`. Real tests always get one.
 """
 
+import atexit
 import gc
 import importlib
 import json
@@ -15,6 +16,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -86,13 +88,33 @@ def _import_all():
     import harness
     from harness.parsers.lines import Log
     from harness.parsers.llama_log import read_facts
+    from harness.schema.base import Frozen
 
     names = (each.name for each in pkgutil.walk_packages([str(Path(harness.__file__).parent)], "harness."))
     for name in (*_LIBRARIES, *(each for each in names if each.count(".") > 1)):
         if not _SCRIPTS.search(name):
             importlib.import_module(name)
+    _build_models(Frozen)
     read_facts(Log(_LOG.name, [_LOG.read_text()]))  # RE2 builds its automaton during the first search
     gc.freeze()
+
+
+def _build_models(base):
+    for model in base.__subclasses__():
+        model.model_rebuild()
+        _build_models(model)
+
+
+def _run_command():
+    """Exit without taking the modules apart, which in a fork copies every page of them."""
+    try:
+        importlib.import_module("harness.__main__")
+    except SystemExit as ending:
+        threading._shutdown()
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(ending.code or 0)
 
 
 def _serve():
@@ -132,4 +154,4 @@ if __name__ == "__main__":
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(variables)
-    importlib.import_module("harness.__main__")
+    _run_command()
