@@ -146,6 +146,9 @@ def test_trace_and_log_agree_on_every_architecture(architectures, vulkan_build, 
         argv = [vulkan_build / "llama-cli", "-m", model, "-ngl", layers, "-fit", "off", "-c", 256, "-v"]
         process = traced_load([*argv, "-st", "-p", "Hi", "-n", 2], model, env, tmp_path / "log")
         traced, logged = offload_of(process), offload_from_log(process.log, process.observation.table)
-        if traced.source != "trace" or traced.placement != logged.placement or disagreement_of(process):
+        # The log gives sizes to 0.01 MiB, so only the trace shows that Plamo 2 leaves 8 bytes on the host.
+        is_too_small = 0 < sum(process.observation.table.sizes[name] for name in traced.host_tensors) < 0.005 * 2**20
+        agree = traced.placement == logged.placement or is_too_small
+        if traced.source != "trace" or not agree or disagreement_of(process):
             differing[model.name] = disagreement_of(process) or (traced.summary, logged.summary)
     assert (differing, len(architectures) > 100) == ({}, True)
