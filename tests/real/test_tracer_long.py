@@ -109,7 +109,8 @@ def test_verify_is_traced_in_other_releases(harness, conda_forge, build):
 def traced_load(argv, model, env, log):
     with tracing("run") as tracer, log.open("wb") as file:
         env = tracer.environment(environment.for_child(env))
-        subprocess.run([*map(str, argv)], env=env, stdin=subprocess.DEVNULL, stdout=file, stderr=file, check=False)
+        none = subprocess.DEVNULL  # without a terminal, llama-cli draws its spinner on stdout, into the log's lines
+        subprocess.run([*map(str, argv)], env=env, stdin=none, stdout=none, stderr=file, check=False)
         traced = tracer.read().model_at(str(model))
         assert tracer.why_incomplete() is None
     seen = observation(open_unhashed(model), "text", status=0, traced=True)
