@@ -77,7 +77,7 @@ def matrix(
     elif emit:
         _print_jobs(command.emit_jobs(choice, asked, emit, shown), as_json or emit == Emit.github)
     elif listing:
-        cells, _ = command.list_cells(choice, asked, shown)
+        _, cells, _ = command.list_cells(choice, asked, shown)
         print_result({"cells": [screens.cell_as_data(cell) for cell in cells]}, [screens.of_cells(cells)], as_json)
     else:
         results = command.run_matrix(choice, asked, shown)

@@ -188,7 +188,7 @@ def bundle(
     shown = progress.for_stderr()
     if len(recipes) == 1 and is_matrix(recipes[0]):
         _refuse_changes(model, overrides)
-        cells, _ = list_cells(MatrixChoice(recipes[0], pin, source), MatrixOptions(Path()), shown)
+        _, cells, _ = list_cells(MatrixChoice(recipes[0], pin, source), MatrixOptions(Path()), shown)
         with parts_of(cells, shown, True, with_models) as parts:
             made = write_bundle(parts, (), output, target, installed, shown)
     else:

@@ -107,7 +107,7 @@ class TroubleReader:
                 self._note_server_error(line, finding.detail, is_down)
             elif note := _NOTES.get(finding.rule):
                 note(self, finding)
-            elif finding.rule not in (DOWNLOADS if is_loaded else () if ROUTING in self._signs else (endings.EXITED,)):
+            elif self._is_fatal(finding.rule, is_loaded):
                 if self._are_old:
                     # A load without a file is only the result of the download that failed before it.
                     causes = DOWNLOADS if finding.rule in DOWNLOADS else ()
@@ -115,6 +115,11 @@ class TroubleReader:
                     self._are_old = False
                 self._fatal[finding.rule], is_new = finding, True
         return is_new
+
+    def _is_fatal(self, rule: Rule, is_loaded: bool) -> bool:
+        if rule is endings.EXITED:
+            return is_loaded or ROUTING in self._signs
+        return not (is_loaded and rule in DOWNLOADS)
 
     def _note_sign(self, finding: Finding) -> None:
         self._signs.add(finding.rule)

@@ -295,6 +295,6 @@ def _apply_waivers(result: CellResult, cell: Cell, policy: Policy) -> CellResult
     waivers = sorted((each for each in policy.waivers if is_named(cell, each.cell)), key=lambda each: each.until)
     if not (waivers and result.blocks):
         return result
-    if (last := waivers[-1]).until >= policy.now.date():
+    if (last := waivers[-1]).holds_at(policy.now):
         return result.model_copy(update={"waiver": last})
     return result.model_copy(update={"reason": f"{result.reason}; its waiver ended on {last.until}"})

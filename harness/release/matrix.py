@@ -26,7 +26,7 @@ from harness.recipe.inputs import model_bytes
 from harness.records.store import gather, read
 from harness.redaction import hide_logins
 from harness.release import ci_jobs
-from harness.release.cells import Cell, MatrixFile, cells_of, is_claimed, is_named, read_matrix, select
+from harness.release.cells import Cell, MatrixFile, cells_of, is_claimed, is_named, select
 from harness.release.decide import CellDecider, mark_of, result_of
 from harness.release.gate import MatrixChoice, as_at_flag, open_matrix, policy_for, resolve_branches
 from harness.release.results import JobOutput, record_lost_job, result_from
@@ -61,21 +61,23 @@ class MatrixOptions:
     """A private key that signs the cells' records."""
 
 
-def list_cells(choice: MatrixChoice, options: MatrixOptions, progress: Progress) -> tuple[list[Cell], dict[str, str]]:
-    """Return the selected cells, and the commit of each branch."""
+def list_cells(
+    choice: MatrixChoice, options: MatrixOptions, progress: Progress
+) -> tuple[MatrixFile, list[Cell], dict[str, str]]:
+    """Return the matrix, its selected cells, and the commit of each branch."""
     file = open_matrix(choice, progress)
     commits = resolve_branches(file, choice.commits, progress)
     cells = cells_of(file, commits)
-    return _select(cells, options, _decider(file, cells, options) if options.failed else None), commits
+    return file, _select(cells, options, _decider(file, cells, options) if options.failed else None), commits
 
 
 def emit_jobs(choice: MatrixChoice, options: MatrixOptions, system: str, progress: Progress) -> dict[str, object]:
     """Return the selected cells as jobs for `github` or `gitlab`."""
     if any(hide_logins(word) != word for word in choice.arguments({})):
         raise UsageError("--source holds a login, which would be written into the pipeline", "Use a credential helper.")
-    cells, commits = list_cells(choice, options, progress)
+    file, cells, commits = list_cells(choice, options, progress)
     if choice.pin:  # a release must not wait for a machine that is away, nor fail on a cell that the gate waives
-        waivers = [each for each in read_matrix(choice.file).matrix.waivers if each.until >= datetime.now(UTC).date()]
+        waivers = [each for each in file.matrix.waivers if each.holds_at(datetime.now(UTC))]
         cells = [cell for cell in cells if not any(is_named(cell, each.cell) for each in waivers)] or cells
     ci_jobs.check_runners(cells)
     if system == "github":

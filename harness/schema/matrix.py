@@ -1,6 +1,6 @@
 """What a matrix file holds, which has a published JSON Schema, and what `matrix` and `gate` print."""
 
-from datetime import date
+from datetime import date, datetime
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -83,6 +83,9 @@ class Waiver(Frozen):
     reason: Annotated[Text, shaped(r".*\S.*", "is no reason")]
     until: date
     """The last day on which it holds, in UTC."""
+
+    def holds_at(self, now: datetime) -> bool:
+        return self.until >= now.date()
 
 
 class Matrix(Frozen):

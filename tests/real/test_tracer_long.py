@@ -149,7 +149,7 @@ def test_trace_and_log_agree_on_every_architecture(architectures, vulkan_build, 
         traced, logged = offload_of(process), offload_from_log(process.log, process.observation.table)
         # The log gives sizes to 0.01 MiB, so only the trace shows that Plamo 2 leaves 8 bytes on the host.
         is_too_small = 0 < sum(process.observation.table.sizes[name] for name in traced.host_tensors) < 0.005 * 2**20
-        agree = traced.placement == logged.placement or is_too_small
+        agree = logged.placement == ("full" if is_too_small else traced.placement)
         if traced.source != "trace" or not agree or disagreement_of(process):
             differing[model.name] = disagreement_of(process) or (traced.summary, logged.summary)
     assert (differing, len(architectures) > 100) == ({}, True)

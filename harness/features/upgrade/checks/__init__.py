@@ -125,7 +125,7 @@ def _gaps(part: Part, a: Side, b: Side) -> Iterator[str]:
         yield "the host memory of a server could not be measured"
     has_gpu = any(not each.software for side in (a, b) for each in side.offload.devices)
     if part == "memory" and has_gpu and not (old.device_bytes and new.device_bytes):
-        yield "the offload and the host's memory are no worse, but no driver gave the device's memory for both sides"
+        yield "no driver gave the device's memory for both sides"
     failing = [{each.name for each in side.checks if each.status == "fail"} for side in (a, b)]
     for name in sorted(failing[0] & failing[1]) if part == "api" else ():
         yield f"both sides fail {name}, so the server's later checks did not run"
