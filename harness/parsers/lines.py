@@ -64,12 +64,9 @@ def valid_text(text: str) -> str:
 
 
 def any_of(patterns: Iterable[str]) -> Any:
-    """Compile patterns into one whose `match` runs to the end of the next line that has any of them.
-
-    RE2 takes linear time, whatever the log holds. For `search` it would build a second automaton, to find the start.
-    """
+    """Compile patterns into one search over bytes. RE2 takes linear time, whatever the log holds."""
     either = "|".join(f"(?:{pattern})" for pattern in patterns)
-    return compile_for_bytes(rf"\C*?(?:{either}).*", within_lines=True)
+    return compile_for_bytes(f"(?:{either}).*", within_lines=True)  # to the line's end, so that a line is found once
 
 
 class Sieve(Generic[T]):
@@ -225,16 +222,19 @@ def _without_source(block: bytes) -> bytes:
 
 def _spans(block: bytes, wanted: Any, following: _Following | None) -> Iterator[tuple[int, int]]:
     """Yield the start and end of each wanted line, and of each line that is due after an error."""
-    end = 0
+    matches, end = wanted.finditer(block), 0
     if following and not (following.due or (following.allowed and (_ERROR in block or _HEADING in block))):
         following = None
     while end < len(block):
         if following and following.due:
             start, end = end, block.find(b"\n", end) + 1 or len(block)
-        elif match := wanted.match(block, end):
-            start, end = block.rfind(b"\n", 0, match.end()) + 1, match.end() + 1
-        else:
+        elif (match := next(matches, None)) is None:
             return
+        else:
+            at, line_end = match.span()
+            if at < end:  # given already, as it follows an error
+                continue
+            start, end = block.rfind(b"\n", 0, at) + 1, line_end + 1
         yield start, end
         if following:
             following.after(block[start:end])
